@@ -1,0 +1,125 @@
+"""Which kind of failure an exception is.
+
+Only the text counts. CUDA 10.1 renumbered its codes, and TorchScript and DataParallel rewrap errors
+in other classes.
+"""
+
+import re
+from typing import Any, Iterable, NamedTuple, Optional, Pattern
+
+from ._errors import UnclaimedError, is_settled
+
+LAUNCH = "launch_resources"
+OPTIONAL_KINDS = ("oom", "no_kernel", "launch_config")
+PATTERN = "pattern"
+# These depend on the input's size, so one failure says nothing about the next call.
+SIZE_DEPENDENT = ("oom", "launch_config")
+
+
+class Failure(NamedTuple):
+    kind: str
+    text: str  # The line of the message that names the cause.
+
+
+def _any_of(*phrases: str) -> Pattern[str]:
+    return re.compile("|".join(phrases).replace(" ", "[ _]"), re.IGNORECASE)
+
+
+# In order: a dead context outranks all else, and Inductor calls a launch limit OutOfMemoryError.
+_KINDS = (
+    (
+        "fatal",
+        _any_of(
+            "illegal (memory access|address|instruction)",
+            "device-side assert triggered",
+            "launch (timed out|timeout)",
+            "unspecified launch failure",
+            "misaligned address",
+            "hardware stack error",
+            "invalid program counter",
+            "not supported on global/shared address space",
+            "uncorrectable (ECC|NVLink)",
+            "invalid access of peer GPU memory",
+            "tensor memory (leak|not completely freed)",
+            "MPS client (has been )?terminated",
+            "error has occurred in an external entity",
+            "CUDA ERROR (ASSERT|LAUNCH FAILED|INVALID PC|INVALID ADDRESS SPACE|ECC UNCORRECTABLE"
+            "|CONTAINED|EXTERNAL DEVICE)",
+            r"(cuda execution failed with error |cuda runtime error \()"
+            r"(226|700|702|710|71[4-9]|721|810|911)\b",
+        ),
+    ),
+    (
+        LAUNCH,
+        _any_of(
+            "too many resources requested for launch",
+            "launch ?out ?of ?resources",
+            "out of resource: .{0,80}Required",
+            r"cuda execution failed with error (7|701)\b",
+        ),
+    ),
+    (
+        "oom",
+        _any_of(
+            "CUDA out of memory",
+            r"CUDA (runtime |driver )?error( \(2\) )?:? out of memory",
+            "cudaErrorMemoryAllocation",
+            r"cuda execution failed with error 2\b",
+            "NVML SUCCESS == r INTERNAL ASSERT FAILED.{0,200}CUDACachingAllocator",
+        ),
+    ),
+    (
+        "no_kernel",
+        _any_of(
+            "no kernel image is available",
+            "invalid device function",
+            r"cuda execution failed with error (98|209)\b",
+        ),
+    ),
+    (
+        "launch_config",
+        _any_of("invalid configuration argument", r"cuda execution failed with error 9\b"),
+    ),
+)
+
+
+def _search(kind: str, pattern: Pattern[str], text: str) -> Optional[Failure]:
+    found = pattern.search(text)
+    if found is None:
+        return None
+    start = text.rfind("\n", 0, found.start()) + 1
+    return Failure(kind, text[start:].partition("\n")[0].strip()[:300])
+
+
+def classify(text: str) -> Failure:
+    for kind, pattern in _KINDS:
+        failure = _search(kind, pattern, text)
+        if failure:
+            return failure
+    return Failure("other", text.partition("\n")[0][:300])
+
+
+def rescuable_text(text: str, also: Iterable[Any]) -> Optional[Failure]:
+    """The failure that `text` tells of, if it is one that we were asked to rescue."""
+    failure = classify(text)
+    if failure.kind == "fatal":
+        return None
+    if failure.kind == LAUNCH or failure.kind in also:
+        return failure
+    for pattern in also:
+        matched = None if isinstance(pattern, str) else _search(PATTERN, pattern, text)
+        if matched:
+            return matched
+    return None
+
+
+def rescuable(error: BaseException, also: Iterable[Any]) -> Optional[Failure]:
+    if isinstance(error, UnclaimedError):
+        return error.failure
+    if is_settled(error):
+        return None
+    try:
+        text = str(error)
+    except Exception:  # A broken __str__ must not replace the user's exception.
+        return None
+    return rescuable_text(text, also)

@@ -1,0 +1,262 @@
+"""Every difference between torch versions, found by feature."""
+
+import contextlib
+import functools
+import sys
+from typing import Any, ContextManager, Dict, Iterator, List, Optional, Tuple
+
+import torch
+
+CPU = torch.device("cpu")
+HALVES = tuple(getattr(torch, name) for name in ("float16", "bfloat16") if hasattr(torch, name))
+
+# From torch 2.0 a dispatch mode can watch a backward pass.
+has_modes = hasattr(torch.autograd, "set_multithreading_enabled")
+
+# torch's C functions, never patched.
+functions = torch._C._VariableFunctions
+
+# With no device to simulate, `testing.device()` lets the CPU play the accelerator.
+cpu_is_accelerator = False
+
+
+def is_accelerator(device: torch.device) -> bool:
+    kind = device.type
+    return cpu_is_accelerator if kind == "cpu" else kind != "meta"
+
+
+def cuda_started() -> bool:
+    return torch.cuda._initialized and not _in_bad_fork()
+
+
+def _in_bad_fork() -> bool:
+    check = getattr(torch.cuda, "_is_in_bad_fork", None)
+    return bool(check and check())
+
+
+def with_index(device: torch.device) -> torch.device:
+    if device.index is not None or device.type == "cpu":
+        return device
+    return torch.device(device.type, torch.cuda.current_device() if device.type == "cuda" else 0)
+
+
+@functools.lru_cache(maxsize=None)
+def is_discrete_gpu(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.cuda.get_device_properties(device).is_integrated
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory."""
+    return (getattr(tensor, "untyped_storage", None) or tensor.storage)()._cdata
+
+
+def version(tensor: torch.Tensor) -> Optional[int]:
+    try:
+        return tensor._version
+    except RuntimeError:  # An inference tensor.
+        return None
+
+
+def _false(*args: Any) -> bool:
+    return False
+
+
+_is_functorch = getattr(getattr(torch._C, "_functorch", None), "is_functorch_wrapped_tensor", _false)
+_NO_HANDLER = getattr(torch._C, "_disabled_torch_function_impl", None)
+
+
+def is_plain_memory(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is a strided window on a storage that we can copy."""
+    return not (
+        tensor.layout != torch.strided
+        or getattr(tensor, "is_quantized", False)
+        or getattr(tensor, "is_nested", False)
+        or hasattr(tensor, "__tensor_flatten__")
+        or _is_functorch(tensor)
+    )
+
+
+def is_subclass(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's class takes part in ops, and so must survive a copy."""
+    kind = type(tensor)
+    return kind is not torch.Tensor and getattr(kind, "__torch_function__", None) is not _NO_HANDLER
+
+
+def without_subclasses() -> ContextManager[Any]:
+    for name in ("DisableTorchFunctionSubclass", "DisableTorchFunction"):
+        if hasattr(torch._C, name):
+            return getattr(torch._C, name)()
+    return contextlib.ExitStack()
+
+
+def lazy_signs(tensor: torch.Tensor) -> Tuple[bool, bool]:
+    """Whether a conjugation and a negation are still to be applied to the tensor's memory."""
+    return (tensor.is_conj(), tensor.is_neg()) if hasattr(tensor, "is_neg") else (False, False)
+
+
+def is_channels_last(tensor: torch.Tensor) -> bool:
+    """Whether torch's kernels would answer this 4-D tensor in channels-last."""
+    if not hasattr(torch.Tensor, "as_subclass") or not tensor.stride(1):  # They began to in 1.6.
+        return False
+    least = 0
+    for dim in (1, 3, 2, 0):
+        if not tensor.size(dim) or tensor.stride(dim) < least:
+            return False
+        if dim == 0 and least == tensor.stride(1):
+            return False
+        least = tensor.stride(dim) * tensor.size(dim)
+    return True
+
+
+def is_symbolic() -> bool:
+    """Whether tensors are placeholders now, as under torch.compile and torch.export."""
+    keys = getattr(torch._C, "_TorchDispatchModeKey", None)
+    return keys is not None and torch._C._get_dispatch_mode(keys.FAKE) is not None
+
+
+def is_tracing() -> bool:
+    return torch._C._get_tracing_state() is not None
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and getattr(torch.cuda, "is_current_stream_capturing", _false)()
+
+
+def is_transformed() -> bool:
+    """Whether vmap, torch.func or forward-mode AD is at work."""
+    forward_ad = sys.modules.get("torch.autograd.forward_ad")
+    return (
+        getattr(forward_ad, "_current_level", -1) >= 0
+        or getattr(torch._C, "_are_functorch_transforms_active", _false)()
+    )
+
+
+def saves_through_hooks() -> bool:
+    """Whether something, such as checkpointing, counts the tensors that autograd saves."""
+    top = getattr(getattr(torch._C, "_autograd", None), "_top_saved_tensors_default_hooks", None)
+    return top is not None and torch.is_grad_enabled() and top(True) is not None
+
+
+def unseen_by_hooks() -> ContextManager[Any]:
+    if not saves_through_hooks():
+        return contextlib.ExitStack()
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+
+
+def autocast_dtype() -> Optional[torch.dtype]:
+    if not getattr(torch, "is_autocast_enabled", _false)():
+        return None
+    if hasattr(torch, "get_autocast_dtype"):
+        return torch.get_autocast_dtype("cuda")
+    return getattr(torch, "get_autocast_gpu_dtype", lambda: torch.float16)()
+
+
+@functools.lru_cache(maxsize=None)
+def schemas(qualified: str) -> List[str]:
+    try:
+        return [str(schema) for schema in torch._C._jit_get_schemas_for_operator(qualified)]
+    except RuntimeError:
+        return []
+
+
+@functools.lru_cache(maxsize=None)
+def has_autocast_rule(qualified: str) -> bool:
+    overloads = [schema.partition("(")[0] for schema in schemas(qualified)]
+    if not hasattr(torch._C, "_dispatch_dump"):
+        return False
+    dumps = "\n".join(torch._C._dispatch_dump(overload) for overload in overloads)
+    return "\nAutocastCUDA:" in dumps or "\nAutocast:" in dumps
+
+
+def script_builtins() -> Dict[int, str]:
+    """TorchScript's table from a function's id to its op."""
+    return getattr(torch.jit, "_builtins", torch.jit)._get_builtin_table()
+
+
+def script_classes() -> List[type]:
+    """The classes whose instances run scripted code. Before 1.4 we leave them alone."""
+    if not hasattr(torch._C, "ScriptFunction"):
+        return []
+    return [torch._C.ScriptFunction, torch._C.ScriptMethod]
+
+
+def script_owner(method: Any) -> Any:
+    if hasattr(method, "owner"):
+        return method.owner
+    frame: Any = sys._getframe()
+    while frame is not None:  # Old torch does not say, but the module is among our callers.
+        module = frame.f_locals.get("self")
+        if isinstance(module, torch.jit.ScriptModule) and vars(module).get(method.name) is method:
+            return module._c
+        frame = frame.f_back
+    return None
+
+
+def script_attribute(owner: Any, name: str) -> Any:
+    value = owner.getattr(name)
+    return value._c if isinstance(value, torch.jit.ScriptModule) else value
+
+
+@contextlib.contextmanager
+def one_backward_thread() -> Iterator[None]:
+    """Run a backward pass on the calling thread, unless several GPUs could share the work.
+
+    It saves handing each op to autograd's thread, and the CUDA error flag is the thread's own.
+    """
+    alone = not (cuda_started() and torch.cuda.device_count() > 1)
+    with torch.autograd.set_multithreading_enabled(False) if alone else contextlib.ExitStack():
+        yield
+
+
+def tensor_base() -> type:
+    return getattr(torch._C, "TensorBase", None) or torch._C._TensorBase
+
+
+def op_classes() -> List[type]:
+    """The classes of `torch.ops.x.y`. Before 1.11 there are none: they are plain builtins."""
+    names = ("OpOverloadPacket", "OpOverload")
+    return [getattr(torch._ops, name) for name in names if hasattr(torch._ops, name)]
+
+
+def qualified_name(op: Any) -> str:
+    return vars(op).get("_qualified_op_name") or op._schema.name
+
+
+def shape(tensor: torch.Tensor) -> Any:
+    return (tensor.size(0),) if getattr(tensor, "is_nested", False) else tensor.shape
+
+
+def outside_inference_mode() -> ContextManager[Any]:
+    return torch.inference_mode(False) if hasattr(torch, "inference_mode") else torch.no_grad()
+
+
+def without_autocast() -> ContextManager[Any]:
+    if hasattr(torch, "autocast"):
+        return torch.autocast("cuda", enabled=False)
+    return torch.cuda.amp.autocast(enabled=False)
+
+
+def is_control_flow(error: BaseException) -> bool:
+    """Checkpointing raises from inside an op to stop a recomputation early."""
+    return type(error).__name__ == "_StopRecomputationError"
+
+
+def floor_divide(values: torch.Tensor, by: int) -> torch.Tensor:
+    """For integers that are not negative."""
+    if hasattr(torch, "inference_mode"):  # rounding_mode came before it, in 1.8.
+        return torch.div(values, by, rounding_mode="trunc")
+    return values // by if hasattr(torch, "floor_divide") else values / by
+
+
+def first_argmax(values: torch.Tensor) -> torch.Tensor:
+    """Along the last axis. Before torch 1.7 a tie could go to any of the tied."""
+    if hasattr(torch, "amax"):
+        return values.argmax(-1)
+    order = torch.arange(values.size(-1), 0, -1, device=values.device)
+    return ((values == values.max(-1, keepdim=True)[0]).long() * order).argmax(-1)
+
+
+# torch.compile replaces this function's result as it traces, so it is bound as it is.
+is_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", _false)
+
+can_simulate_a_device = hasattr(getattr(getattr(torch, "library", None), "Library", None), "fallback")

@@ -1,0 +1,151 @@
+"""Copying tensors between devices with no kernel, since any kernel may be the refused one.
+
+`Tensor.cpu()` launches a kernel for a tensor that is not dense. We copy the stretch of storage that
+it looks at instead. That also keeps strides, and keeps overlapping views overlapping.
+"""
+
+import ctypes
+from typing import Any, Dict, Iterator, List, Sequence, Tuple
+
+import torch
+
+from . import _compat
+from ._compat import CPU, functions
+from ._state import during
+
+MAX_PINNED_BYTES = 2**28  # torch caches pinned blocks and never gives them back.
+Stretch = Tuple[int, int, List[int]]  # Start, end, and the indices of the tensors inside.
+
+
+def extent(tensor: torch.Tensor) -> int:
+    """How many elements of storage lie between the tensor's first and last."""
+    if tensor.is_contiguous() or not tensor.numel():
+        return tensor.numel()
+    return 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
+
+
+def buffer(size: int, like: torch.Tensor, device: torch.device, partner: Any) -> torch.Tensor:
+    """Flat memory on `device`, pinned if it is bound to or from a discrete GPU.
+
+    Pinned blocks come from torch's caching allocator. It hands a block out again only when no
+    tensor and no stream uses it, so a result never aliases a buffer. A Jetson's CPU reads pinned
+    memory uncached, so there it would only be slower.
+    """
+    small = 0 < size * like.element_size() <= MAX_PINNED_BYTES
+    if device.type == "cpu" and small and _compat.is_discrete_gpu(partner):
+        return functions.empty(size, dtype=like.dtype, device=device, pin_memory=True)
+    return functions.empty(size, dtype=like.dtype, device=device)
+
+
+def _stretches(tensors: Sequence[torch.Tensor], indices: List[int]) -> Iterator[Stretch]:
+    storages: Dict[Any, List[Tuple[int, int, int]]] = {}
+    for index in indices:
+        tensor = tensors[index]
+        start, size = tensor.storage_offset(), extent(tensor)
+        shared = size and len(indices) > 1
+        key = (_compat.storage_key(tensor), tensor.dtype) if shared else index
+        storages.setdefault(key, []).append((start, start + size, index))
+    for windows in storages.values():
+        windows.sort()
+        start, end, members = windows[0][0], windows[0][1], [windows[0][2]]
+        for first, last, index in windows[1:]:
+            if first >= end:
+                yield start, end, members
+                start, members = first, []
+            end = max(end, last)
+            members.append(index)
+        yield start, end, members
+
+
+def signed(tensor: torch.Tensor, signs: Tuple[bool, bool]) -> torch.Tensor:
+    """Flip the tensor's lazy conjugation and negation, as asked."""
+    tensor = tensor.conj() if signs[0] else tensor
+    return torch._neg_view(tensor) if signs[1] else tensor
+
+
+def _flat(tensor: torch.Tensor, start: int, size: int) -> torch.Tensor:
+    return signed(tensor.detach(), _compat.lazy_signs(tensor)).as_strided((size,), (1,), start)
+
+
+def _bare_copies(tensors: Sequence[torch.Tensor], device: torch.device) -> Dict[int, torch.Tensor]:
+    copies, sources = {}, set()
+    plain = [index for index, tensor in enumerate(tensors) if _compat.is_plain_memory(tensor)]
+    for start, end, members in _stretches(tensors, plain):
+        first = tensors[members[0]]
+        source = first.device
+        memory = buffer(end - start, first, device, source)
+        # CUDA is done with pageable memory when the call returns, and torch tracks pinned memory.
+        unwaited = _compat.is_discrete_gpu(source if device.type == "cpu" else device)
+        memory.copy_(_flat(first, start, end - start), unwaited)
+        if unwaited and device.type == "cpu":
+            sources.add(source)
+        for index in members:
+            tensor = tensors[index]
+            window = memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() - start)
+            copies[index] = signed(window, _compat.lazy_signs(tensor)).detach()
+    for source in sources:
+        torch.cuda.current_stream(source).synchronize()
+    return copies
+
+
+class _Copied(torch.autograd.Function):
+    """Ties a copy to its source in the autograd graph."""
+
+    @staticmethod
+    def forward(ctx: Any, source: torch.Tensor, box: List[torch.Tensor]) -> torch.Tensor:
+        ctx.device = source.device
+        return box.pop()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Tuple[torch.Tensor, None]:
+        with during(rerun=ctx.device):
+            (moved,) = copy_to([gradient], ctx.device)
+        if ctx.device.type == "cuda":  # Autograd orders streams only between nodes on the GPU.
+            torch.cuda.current_stream(ctx.device).synchronize()
+        return moved, None
+
+
+def copy_to(tensors: Sequence[torch.Tensor], device: torch.device) -> List[torch.Tensor]:
+    """Differentiable copies of the tensors, at the cost of one synchronisation at most."""
+    with _compat.without_subclasses():
+        bare = {} if _compat.is_transformed() else _bare_copies(tensors, device)
+        copies = []
+        for index, tensor in enumerate(tensors):
+            copy = bare.get(index)
+            if copy is None:
+                copy = tensor.clone() if tensor.device == device else tensor.to(device)
+            elif tensor.requires_grad and torch.is_grad_enabled():
+                copy = _Copied.apply(tensor, [copy])
+            if type(copy) is torch.Tensor and _compat.is_subclass(tensor):
+                copy = copy.as_subclass(type(tensor))
+                vars(copy).update(vars(tensor))
+            copies.append(copy)
+    return copies
+
+
+def overwrite(tensor: torch.Tensor, source: torch.Tensor) -> None:
+    """Give `tensor` the values of its copy on the CPU."""
+    try:
+        tensor.copy_(source)
+    except RuntimeError:
+        # The copy kernel is refused as well, or the tensor overlaps itself.
+        tracked = torch.is_grad_enabled() and (tensor.requires_grad or source.requires_grad)
+        if tracked or tensor.stride() != source.stride():
+            raise
+        size = extent(tensor)
+        _flat(tensor, tensor.storage_offset(), size).copy_(
+            _flat(source, source.storage_offset(), size)
+        )
+
+
+def contents(tensor: torch.Tensor) -> Any:
+    """The bytes under a CPU tensor: they show the changes that its version counter misses."""
+    if not _compat.is_plain_memory(tensor):
+        return None
+    size = extent(tensor) * tensor.element_size()
+    return bytes((ctypes.c_char * size).from_address(tensor.data_ptr())) if size else b""
+
+
+def contents_on_device(tensors: Sequence[torch.Tensor]) -> List[Any]:
+    with torch.no_grad():
+        return [contents(copy) for copy in copy_to(tensors, CPU)]

@@ -1,0 +1,1 @@
+"""The ways in which calls reach the pipeline."""

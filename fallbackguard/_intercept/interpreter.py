@@ -1,0 +1,263 @@
+"""Runs a TorchScript graph one node at a time, so that each op passes through the pipeline.
+
+Control flow and containers are handled here. Every other node becomes a one-node function, which
+TorchScript itself runs: its meaning is exactly what it was in the graph.
+"""
+
+import functools
+import operator
+import re
+from typing import Any, Callable, Dict, Iterator, List, Optional, Set
+
+import torch
+
+from .. import _compat, _containers, _recovery
+from .._decisions import memory
+from .._op import TORCH, Args, Kwargs, Op
+
+_UNSUPPORTED = {
+    "prim::SetAttr": "it sets an attribute",
+    "prim::PythonOp": "it calls back into Python",
+    "prim::CallMethod": "it calls through an interface",
+    "prim::CreateObject": "it creates an object of a scripted class",
+    "prim::Enter": "it has a with block",
+    "prim::fork": "it forks",
+}
+_IN_PYTHON: Dict[str, Callable[..., Any]] = {
+    "prim::ListConstruct": lambda *items: list(items),
+    "prim::TupleIndex": operator.getitem,
+    "prim::Uninitialized": lambda: None,
+    "prim::unchecked_cast": lambda value: value,
+    "prim::unchecked_unwrap_optional": lambda value: value,
+    "prim::DictConstruct": lambda *items: dict(zip(items[::2], items[1::2])),
+}
+# On a list or dict, which TorchScript would copy at the boundary.
+_ON_CONTAINERS: Dict[str, Callable[..., Any]] = {
+    "aten::__getitem__": operator.getitem,
+    "aten::len": len,
+}
+_CHANGING_CONTAINERS: Dict[str, Callable[..., Any]] = {
+    "aten::_set_item": operator.setitem,
+    "aten::Delete": operator.delitem,
+    "aten::add_": operator.iadd,
+    "aten::mul_": operator.imul,
+    **{
+        f"aten::{name}": functools.partial(lambda name, box, *args: getattr(box, name)(*args), name)
+        for name in "append extend insert pop clear reverse update setdefault popitem".split()
+    },
+}
+_NORMS = re.compile("aten::(batch|instance)_norm$")
+_SCRIPT_CALL = [kind.__call__ for kind in _compat.script_classes()[:1]]  # Before it is patched.
+
+
+class Unsafe(Exception):
+    """Running the graph again could give a wrong answer. The message says why."""
+
+
+class _Frame:
+    def __init__(self, replay: bool) -> None:
+        self.values: Dict[int, Any] = {}
+        self.replay = replay  # A failed run has already been where we are.
+        self.outside: Set[int] = set()  # Storages and containers that outlive the call.
+
+    def admit(self, value: Any) -> Any:
+        if self.replay:
+            tensors = filter(_compat.is_plain_memory, _containers.tensors(value))
+            self.outside.update(map(_compat.storage_key, tensors))
+        return value
+
+
+Step = Callable[[_Frame], None]
+
+
+def _nodes(block: Any) -> Iterator[Any]:
+    for node in block.nodes():
+        yield node
+        for inner in node.blocks():
+            yield from _nodes(inner)
+
+
+def _ids(values: Any) -> List[int]:
+    return [value.unique() for value in values]
+
+
+def _is_container(value: Any) -> bool:
+    return value.type().kind() in ("ListType", "DictType")
+
+
+def _launches(node: Any) -> bool:
+    values = (*node.inputs(), *node.outputs())
+    return not node.kind().startswith("prim::") and any("Tensor" in str(v.type()) for v in values)
+
+
+def _name(node: Any) -> str:
+    if node.kind() == "aten::__interpolate" and node.inputsAt(3).toIValue() == "bilinear":
+        return "upsample_bilinear2d"
+    return node.kind().partition("::")[2]
+
+
+def _as_function(node: Any) -> Callable[..., Any]:
+    graph = torch._C.Graph()
+    inputs = [graph.addInput().setType(value.type()) for value in node.inputs()]
+    clone = graph.createClone(node, lambda value: inputs[0])
+    for place, value in enumerate(inputs):
+        clone.replaceInput(place, value)
+    outputs = list(graph.appendNode(clone).outputs())
+    if len(outputs) != 1:
+        packed = graph.appendNode(graph.create("prim::TupleConstruct", outputs))
+        outputs = [packed.output().setType(torch._C.TupleType([out.type() for out in outputs]))]
+    graph.registerOutput(outputs[0])
+    return functools.partial(_SCRIPT_CALL[0], torch._C._create_function_from_graph("node", graph))
+
+
+class Program:
+    def __init__(self, script: Any, op_for: Callable[..., Optional[Op]]) -> None:
+        self._op_for = op_for
+        self._graph = script.graph.copy()
+        torch._C._jit_pass_inline(self._graph)
+        nodes = list(_nodes(self._graph))
+        self.names = frozenset(_name(node) for node in nodes if _launches(node))
+        self.has_extensions = any(n.kind().partition("::")[0] not in ("aten", "prim") for n in nodes)
+        self._obstacle = next(filter(None, map(self._obstacle_in, nodes)), None)
+        self._steps: Optional[List[Step]] = None
+        self.has_run = self.must_interpret = False
+
+    @property
+    def runnable(self) -> bool:
+        return self._obstacle is None
+
+    @staticmethod
+    def _obstacle_in(node: Any) -> Optional[str]:
+        kind = node.kind()
+        if "c10d" in kind:
+            return "it calls a distributed collective"
+        first = next(iter(node.inputs()), None)
+        if first is not None and _is_container(first):
+            if kind in ("aten::sort", "aten::remove"):
+                return "it reorders a list in place"
+            if kind in _CHANGING_CONTAINERS and first.node().kind() == "prim::GetAttr":
+                return "it changes a list or dict of its module"
+        return _UNSUPPORTED.get(kind)
+
+    def run(self, script: Any, args: Args, kwargs: Kwargs, replay: bool) -> Any:
+        if self._obstacle:
+            raise Unsafe(self._obstacle)
+        if self._steps is None:
+            self._steps = self._compile(self._graph)
+        frame = _Frame(replay)
+        # TorchScript takes lists and dicts by value.
+        given = frame.admit(_containers.replaced(self._bind(script, args, kwargs), {}))
+        frame.values.update(zip(_ids(self._graph.inputs()), given))
+        with torch.jit.optimized_execution(False):
+            for step in self._steps:
+                step(frame)
+        self.has_run = True
+        results = [frame.values[index] for index in _ids(self._graph.outputs())]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _bind(self, script: Any, args: Args, kwargs: Kwargs) -> List[Any]:
+        given, named = list(args), dict(kwargs)
+        if isinstance(script, torch._C.ScriptMethod):
+            given.insert(0, _compat.script_owner(script))
+            if given[0] is None:
+                raise Unsafe("this torch does not tell which module the method belongs to")
+        for argument in script.schema.arguments[len(given) :]:
+            given.append(named.pop(argument.name, argument.default_value))
+        if named or len(given) != len(script.schema.arguments):
+            raise TypeError(f"these arguments do not fit {script.schema}")
+        return given
+
+    def _compile(self, block: Any) -> List[Step]:
+        return [self._step(node) for node in block.nodes() if list(node.blocks()) or _is_needed(node)]
+
+    def _block(self, block: Any) -> Callable[..., List[Any]]:
+        steps, inputs, outputs = self._compile(block), _ids(block.inputs()), _ids(block.outputs())
+
+        def run(frame: _Frame, *values: Any) -> List[Any]:
+            frame.values.update(zip(inputs, values))
+            for step in steps:
+                step(frame)
+            return [frame.values[index] for index in outputs]
+
+        return run
+
+    def _step(self, node: Any) -> Step:
+        inputs, outputs, evaluate = _ids(node.inputs()), _ids(node.outputs()), self._meaning(node)
+        spreads = len(outputs) != 1 or node.kind().endswith(("::If", "::Loop", "Unpack"))
+
+        def step(frame: _Frame) -> None:
+            result = evaluate(frame, *[frame.values[index] for index in inputs])
+            if outputs:
+                frame.values.update(zip(outputs, result if spreads else (result,)))
+
+        return step
+
+    def _meaning(self, node: Any) -> Callable[..., Any]:
+        """A function of the frame and the node's inputs."""
+        kind, blocks = node.kind(), [self._block(block) for block in node.blocks()]
+        if kind == "prim::Constant":
+            value = node.output().toIValue()
+            return lambda frame: frame.admit(_containers.replaced(value, {}))
+        if kind == "prim::If":
+            return lambda frame, condition: blocks[0 if condition else 1](frame)
+        if kind == "prim::Loop":
+            return functools.partial(_loop, blocks[0])
+        if kind == "prim::GetAttr":
+            name = node.s("name")
+            return lambda frame, owner: frame.admit(_compat.script_attribute(owner, name))
+        if kind in ("prim::ListUnpack", "prim::TupleUnpack"):
+            return functools.partial(_unpack, node.outputsSize())
+        on_container = any(map(_is_container, list(node.inputs())[:1]))
+        if on_container and kind in _CHANGING_CONTAINERS:
+            return functools.partial(_change, kind)
+        plain = _IN_PYTHON.get(kind) or (_ON_CONTAINERS.get(kind) if on_container else None)
+        fn = plain or _as_function(node)
+        op = self._op_for(kind, fn) if plain is None and _launches(node) else None
+        if op is None:
+            return lambda frame, *values: fn(*values)
+        op.name, op.needs_scope = _name(node), False
+        return functools.partial(_launch, op)
+
+
+def _is_needed(node: Any) -> bool:
+    """Inlining leaves constants behind that name functions, and have no Python value."""
+    return node.kind() != "prim::Constant" or node.hasUses()
+
+
+def _loop(body: Callable[..., List[Any]], frame: _Frame, most: int, going: bool, *carried: Any) -> Any:
+    turn, values = 0, list(carried)
+    while going and turn < most:
+        going, *values = body(frame, turn, *values)
+        turn += 1
+    return values
+
+
+def _unpack(count: int, frame: _Frame, values: Any) -> Any:
+    if len(values) != count:
+        raise RuntimeError(f"Expected {count} elements in a list but found {len(values)}")
+    return values
+
+
+def _change(kind: str, frame: _Frame, container: Any, *args: Any) -> Any:
+    result = _CHANGING_CONTAINERS[kind](container, *args)
+    return result if kind in ("aten::pop", "aten::popitem", "aten::setdefault") else container
+
+
+def _launch(op: Op, frame: _Frame, *args: Any) -> Any:
+    if not frame.replay:
+        return _recovery.run(op, args, {})
+    if _NORMS.match(op.qualified):
+        written = _containers.tensors(args[3:5]) if args[5] else []
+    else:
+        written = _containers.tensors(args[0]) if op.name.endswith("_") and op.name[-2] != "_" else []
+    if any(_compat.storage_key(tensor) in frame.outside for tensor in written):
+        raise Unsafe(f"{op.name} had already changed one of its inputs or buffers")
+    tensors = [t for t in _containers.tensors(args) if _compat.is_plain_memory(t)]
+    watched = [(t, _compat.version(t)) for t in tensors if _compat.storage_key(t) in frame.outside]
+    was_known = op.name in memory.names
+    result = _recovery.run(op, args, {})
+    if any(_compat.version(tensor) != version for tensor, version in watched):
+        raise Unsafe(f"{op.name} had already changed one of its inputs or buffers")
+    if op.kind == TORCH and not was_known and op.name in memory.names:
+        frame.replay = False  # This is where the failed run stopped.
+    return result

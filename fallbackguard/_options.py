@@ -1,0 +1,130 @@
+"""Options: checking them, reading them from the environment, and layering them."""
+
+import difflib
+import functools
+import os
+import re
+from typing import Any, Dict, Iterable, List, Mapping, NamedTuple, Optional, Tuple
+
+from ._classify import OPTIONAL_KINDS
+from ._names import meanings
+
+PREFIX = "FALLBACKGUARD_"
+
+
+class Options(NamedTuple):
+    force: Mapping[str, str] = {}  # Op name -> the user's spelling of it.
+    exclude: Mapping[str, str] = {}
+    strict: Optional[bool] = None
+    also: Tuple[Any, ...] = ()
+    prefer: Optional[str] = None
+    decisions: Optional[str] = None
+
+    def under(self, inner: "Options") -> "Options":
+        """These options with `inner` on top: lists add up, and `inner` wins any conflict."""
+
+        def names(ours: Mapping[str, str], more: Any, overruled: Any) -> Dict[str, str]:
+            return {**{op: ours[op] for op in ours if op not in overruled}, **more}
+
+        return Options(
+            names(self.force, inner.force, inner.exclude),
+            names(self.exclude, inner.exclude, inner.force),
+            self.strict if inner.strict is None else inner.strict,
+            self.also + inner.also,
+            inner.prefer or self.prefer,
+            inner.decisions or self.decisions,
+        )
+
+
+def _unknown(what: str, given: Any, known: Iterable[str]) -> str:
+    known = list(known)
+    nearest = difflib.get_close_matches(str(given), known, n=1, cutoff=0.5)
+    guess = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return f"unknown {what} {given!r}.{guess} Known: {', '.join(known)}."
+
+
+def _listed(option: str, value: Any) -> List[Any]:
+    if value is None or value is False:
+        return []
+    if isinstance(value, str) or hasattr(value, "search"):
+        return [value]
+    if not isinstance(value, Iterable):
+        raise TypeError(f"{option}= takes a list, not {value!r}")
+    return list(value)
+
+
+def op_names(option: str, value: Any) -> Dict[str, str]:
+    names = {}
+    for given in _listed(option, value):
+        spelling = getattr(given, "__name__", None) if callable(given) else given
+        if not isinstance(spelling, str) or not spelling.strip():
+            raise TypeError(f"{option}= takes op names such as 'radius', not {given!r}")
+        names.update(dict.fromkeys(meanings(spelling.strip()), spelling))
+    return names
+
+
+def _kinds(value: Any) -> Tuple[Any, ...]:
+    kinds = tuple(_listed("also", value))
+    for kind in kinds:
+        if kind not in OPTIONAL_KINDS and not isinstance(getattr(kind, "pattern", None), str):
+            raise ValueError(_unknown("kind of failure", kind, OPTIONAL_KINDS))
+    return kinds
+
+
+def parse(given: Mapping[str, Any]) -> Options:
+    for option in given:
+        if option not in Options._fields:
+            raise TypeError(_unknown("option", option, Options._fields))
+    force, exclude = (op_names(option, given.get(option)) for option in ("force", "exclude"))
+    both = sorted(set(force.values()) & set(exclude.values()))
+    if both:
+        raise ValueError(f"{both[0]!r} is in both force= and exclude=")
+    strict, prefer, path = given.get("strict"), given.get("prefer"), given.get("decisions")
+    if strict not in (None, True, False):
+        raise TypeError(f"strict= takes True or False, not {strict!r}")
+    if prefer not in (None, "cpu", "gpu"):
+        raise ValueError(_unknown("route for prefer=", prefer, ("cpu", "gpu")))
+    if path is not None:
+        if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
+            raise TypeError(f"decisions= takes a file's path, not {path!r}")
+        path = os.path.abspath(os.path.expanduser(os.fspath(path)))
+    return Options(force, exclude, strict, _kinds(given.get("also")), prefer, path)
+
+
+def _truth(variable: str, text: str) -> bool:
+    word = text.strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off", ""):
+        raise ValueError(f"{variable} takes 1 or 0, not {text!r}")
+    return word in ("1", "true", "yes", "on")
+
+
+def _from_text(option: str, text: str) -> Any:
+    if option == "strict":
+        return _truth("strict", text)
+    if option in ("prefer", "decisions"):
+        return text
+    words = [word.strip() for word in re.findall(r"\s*/.+?/\s*(?=,|$)|[^,]+", text)]
+    if option == "also":
+        return [re.compile(w[1:-1]) if re.fullmatch("/.+/", w) else w for w in words if w]
+    return [word for word in words if word]
+
+
+@functools.lru_cache(maxsize=8)
+def _parse_variables(texts: Tuple[str, ...]) -> Options:
+    given = {}
+    for option, text in zip(Options._fields, texts):
+        if text:
+            try:
+                given[option] = _from_text(option, text)
+                parse(given)
+            except (TypeError, ValueError, re.error) as error:
+                raise ValueError(f"{PREFIX}{option.upper()}={text!r}: {error}") from None
+    return parse(given)
+
+
+def from_environment() -> Options:
+    return _parse_variables(tuple(os.environ.get(PREFIX + o.upper(), "") for o in Options._fields))
+
+
+def switched_off() -> bool:
+    return _truth(PREFIX + "DISABLE", os.environ.get(PREFIX + "DISABLE", ""))

@@ -1,0 +1,52 @@
+"""The casts that CUDA autocast would have made. It passes CPU tensors by, so we make them."""
+
+import functools
+from typing import FrozenSet, Tuple
+
+import torch
+
+from .. import _compat, _containers
+from .._op import TORCH, Args, Kwargs, Op
+
+_NARROW = frozenset(
+    "_convolution convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d "
+    "conv_transpose3d prelu addmm addmv addr addbmm baddbmm matmul mm mv bmm linear einsum "
+    "chain_matmul linalg_multi_dot linalg_vecdot lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell "
+    "scaled_dot_product_attention".split()
+)
+_WIDEST = frozenset(
+    "addcdiv addcmul atan2 bilinear cat cross dot vdot equal grid_sampler index_put scatter_add "
+    "stack tensordot".split()
+)
+# These have no rule of their own, but end in an op that has one.
+_INHERITED = {
+    **dict.fromkeys(("linalg_matmul", "lstm", "gru", "rnn_tanh", "rnn_relu"), "mm"),
+    "cross_entropy_loss": "nll_loss",
+    "nll_loss_nd": "nll_loss",
+}
+
+
+@functools.lru_cache(maxsize=None)
+def names() -> FrozenSet[str]:
+    """Every op of torch's that autocast may cast for."""
+    known = (name for name in (*dir(_compat.functions), *dir(torch._C._nn)) if name[:2] != "__")
+    return frozenset(name for name in known if _compat.has_autocast_rule(f"aten::{name}")).union(
+        _INHERITED, _NARROW
+    )
+
+
+def cast(op: Op, args: Args, kwargs: Kwargs) -> Tuple[Args, Kwargs]:
+    narrow = _compat.autocast_dtype()
+    if narrow is None or op.kind != TORCH or op.below_autograd or kwargs.get("out") is not None:
+        return args, kwargs
+    name = _INHERITED.get(op.name, op.name)
+    if not _compat.has_autocast_rule(f"aten::{name}"):
+        return args, kwargs
+    eligible = [
+        tensor
+        for tensor in _containers.tensors((args, kwargs))
+        if tensor.is_floating_point() and tensor.dtype != torch.float64
+    ]
+    all_narrow = all(tensor.dtype == narrow for tensor in eligible)
+    dtype = narrow if name in _NARROW or (name in _WIDEST and all_narrow) else torch.float32
+    return _containers.replaced((args, kwargs), {id(t): t.to(dtype) for t in eligible})

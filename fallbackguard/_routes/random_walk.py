@@ -1,0 +1,30 @@
+"""Uniform `random_walk` as CUDA does it: the same draws, used in the same order."""
+
+from typing import Any
+
+import torch
+
+from .. import _compat
+from .._state import thread
+from . import clouds
+from .registry import twin_of
+
+
+@twin_of("torch_cluster::random_walk")
+def random_walk(
+    rowptr: torch.Tensor, col: torch.Tensor, start: torch.Tensor, walk_length: int, p: float, q: float
+) -> Any:
+    # For biased walks CUDA seeds itself from the clock, so there is nothing to match.
+    if (p, q) != (1, 1) or clouds.cluster_version() < (1, 5, 9):
+        return NotImplemented
+    shape = (len(start), walk_length)
+    draws = _compat.functions.rand(shape, dtype=torch.float32, device=thread.rerun).to(_compat.CPU)
+    nodes, edges = start.new_empty((len(start), walk_length + 1)), start.new_empty(shape)
+    nodes[:, 0] = here = start
+    targets = torch.cat([col, col.new_zeros(1)])  # Edge -1, from a dead end, must index something.
+    for step, draw in enumerate(draws.view(walk_length, len(start))):
+        first, degree = rowptr[here], rowptr[here + 1] - rowptr[here]
+        edge = (first + (draw * degree.float()).long()).masked_fill_(degree == 0, -1)
+        here = torch.where(degree == 0, here, targets[edge])
+        nodes[:, step + 1], edges[:, step] = here, edge
+    return nodes, edges

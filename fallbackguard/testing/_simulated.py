@@ -1,0 +1,155 @@
+"""A second torch device for machines with no GPU.
+
+Its tensors report `lazy:0`, refuse to mix with CPU tensors, and compute with CPU kernels. The name
+is borrowed: a PrivateUse1 back end written in Python aborts the process when an exception leaves a
+backward pass. Where an extension's CPU op differs from its CUDA kernel, the device runs our twin.
+"""
+
+import functools
+from typing import Any, Dict, Set
+
+import torch
+from torch.utils._pytree import tree_map
+
+from .. import _compat, _containers
+from .._routes import TWINS
+from .._state import during, thread
+from . import _refusal
+
+DEVICE = torch.device("lazy", 0)
+_COPIES = {"_to_copy", "copy_", "_local_scalar_dense", "item", "resize_", "as_strided_", "set_"}
+_TAKE_HOST_TENSORS = {"index", "index_put_", "index_put", "_index_put_impl_", "_ctc_loss"}
+
+
+class SimulatedTensor(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    host: torch.Tensor
+
+    @staticmethod
+    def __new__(cls: Any, host: torch.Tensor) -> Any:
+        with torch.inference_mode(host.is_inference()):
+            self = torch.Tensor._make_wrapper_subclass(
+                cls, host.shape, host.stride(), host.storage_offset(), dtype=host.dtype, device=DEVICE
+            )
+        torch._C._set_conj(self, host.is_conj())
+        torch._C._set_neg(self, host.is_neg())
+        self.host = host
+        return self
+
+    def __repr__(self) -> str:
+        return f"simulated({self.host})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _restore, (self.host, self.requires_grad, getattr(self, "_is_param", False))
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return _restore(self.host.clone(), *self.__reduce_ex__(2)[1][1:])
+
+    def untyped_storage(self) -> Any:
+        return self.host.untyped_storage()
+
+    def tolist(self) -> Any:
+        return self.host.tolist()
+
+    def _set_data(self, other: Any) -> None:
+        torch._C.TensorBase.data.__set__(self, other)
+        self.host = other.host
+
+    data = property(torch._C.TensorBase.data.__get__, _set_data)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _run(op, *args, **(kwargs or {}))
+
+
+def _restore(host: torch.Tensor, requires_grad: bool, is_parameter: bool) -> torch.Tensor:
+    tensor = SimulatedTensor(host).requires_grad_(requires_grad)
+    return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor
+
+
+def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
+    name = op._schema.name.partition("::")[2]
+    if name == "to":  # Run on the host tensor, it would alias where a real device copies.
+        return op.decompose(*args, **kwargs)
+    launches = not (name in _COPIES or op.is_view or "empty" in name)
+    if launches and thread.rerun is None:
+        _refusal.check_launch([name])
+    given: Dict[int, Any] = {}
+
+    def to_host(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            stray = launches and value.dim() and not isinstance(value, SimulatedTensor)
+            if stray and name not in _TAKE_HOST_TENSORS:
+                raise RuntimeError("Expected all tensors to be on the same device")
+            host = getattr(value, "host", value)
+            given[id(host)] = value
+            return host
+        return _compat.CPU if isinstance(value, torch.device) else value
+
+    def to_device(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        if id(value) not in given or op.is_view and torch.Tag.inplace_view not in op.tags:
+            return SimulatedTensor(value)
+        return given[id(value)]
+
+    result = op._op(*tree_map(to_host, args), **tree_map(to_host, kwargs))
+    for tensor in given.values():
+        _follow_host(tensor)
+    target = kwargs.get("device")
+    return result if target is not None and target.type == "cpu" else tree_map(to_device, result)
+
+
+def _follow_host(tensor: torch.Tensor) -> None:
+    """Take up the shape that an in-place op or `out=` gave the host tensor."""
+    host = getattr(tensor, "host", tensor)
+    layout = (host.shape, host.stride(), host.storage_offset()) if host is not tensor else None
+    if layout and layout != (tensor.shape, tensor.stride(), tensor.storage_offset()):
+        tensor.data = SimulatedTensor(host)
+
+
+def _run_extension(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """An extension that picks its kernel by `is_cuda` knows no other device, so we step in."""
+    qualified = op._schema.name
+    refused = _refusal.refuses([qualified.partition("::")[2]])
+    tensors = _containers.tensors((args, kwargs))
+    with during(rerun=DEVICE, kept=None):
+        hosts = {id(tensor): tensor.to(_compat.CPU) for tensor in tensors}
+        args, kwargs = _containers.replaced((args, kwargs), hosts)
+        result = TWINS[qualified](*args, **kwargs) if qualified in TWINS else NotImplemented
+        if result is NotImplemented:
+            result = op._op(*args, **kwargs)
+        back = {id(tensor): tensor.to(DEVICE) for tensor in _containers.tensors(result)}
+        for tensor in tensors:
+            if id(hosts[id(tensor)]) in back:  # It was the op's `out`.
+                back[id(hosts[id(tensor)])] = tensor.copy_(hosts[id(tensor)])
+        result = _containers.replaced(result, back)
+    return _refusal.spoil(result) if refused else result
+
+
+_library = torch.library.Library("_", "IMPL")
+_library.fallback(_run, "Lazy")
+_extension_libraries: Dict[str, Any] = {}
+_adopted: Set[str] = set()
+
+
+def _adopt_extensions() -> None:
+    catch_all = torch._C._dispatch_get_registrations_for_dispatch_key("CompositeImplicitAutograd")
+    for qualified in set(catch_all) - _adopted:
+        _adopted.add(qualified)
+        namespace, _, name = qualified.partition("::")
+        if namespace.startswith("torch_") and "." not in name:
+            op = getattr(getattr(torch.ops, namespace), name).default
+            if namespace not in _extension_libraries:
+                _extension_libraries[namespace] = torch.library.Library(namespace, "IMPL")
+            for key in ("AutogradLazy", "Lazy"):
+                _extension_libraries[namespace].impl(name, functools.partial(_run_extension, op), key)
+
+
+def _load_library(path: str, load: Any = torch.ops.load_library) -> None:
+    load(path)
+    _adopt_extensions()
+
+
+torch.ops.load_library = _load_library
+_adopt_extensions()

@@ -1,0 +1,101 @@
+"""What several test files share."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fallbackguard
+
+ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+REFUSED = "too many resources requested for launch"
+RESIZE = "upsample_bilinear2d"
+HAS_SECOND_DEVICE = torch.cuda.is_available() or hasattr(
+    getattr(getattr(torch, "library", None), "Library", None), "fallback"
+)
+
+needs_second_device = pytest.mark.skipif(
+    not HAS_SECOND_DEVICE, reason="this torch cannot simulate a second device"
+)
+
+
+def needs(*packages):
+    missing = [name for name in packages if importlib.util.find_spec(name) is None]
+    return pytest.mark.skipif(bool(missing), reason="needs " + ", ".join(missing))
+
+
+def needs_torch(owner, feature):
+    return pytest.mark.skipif(not hasattr(owner, feature), reason="this torch has no " + feature)
+
+
+def use_old_torch_path():
+    from fallbackguard import _blame, _compat
+
+    _compat.has_modes = False
+    _blame._torch_runtime = lambda: None
+
+
+def has_modes():
+    from fallbackguard import _compat
+
+    return _compat.has_modes
+
+
+def resize(x, mode="bilinear"):
+    return F.interpolate(x, size=(7, 9), mode=mode, align_corners=False if mode == "bilinear" else None)
+
+
+def image(device, *shape, **options):
+    return torch.rand(*(shape or (2, 3, 4, 5))).to(device).requires_grad_(options.get("grad", False))
+
+
+def fallen():
+    return {record.op for record in fallbackguard.report()}
+
+
+def assert_same(actual, expected, tolerance=1e-5):
+    if isinstance(expected, (tuple, list)):
+        assert len(actual) == len(expected)
+        for pair in zip(actual, expected):
+            assert_same(*pair, tolerance=tolerance)
+        return
+    assert (actual.device, actual.dtype, actual.shape) == (expected.device, expected.dtype, expected.shape)
+    actual, expected = (tensor.detach().cpu() for tensor in (actual, expected))
+    if expected.is_floating_point():
+        gap = (actual.double() - expected.double()).abs()
+        assert (gap <= tolerance * (1 + expected.double().abs())).all(), gap.max()
+    else:
+        assert torch.equal(actual, expected)
+
+
+def write(path, source):
+    path.write_text(textwrap.dedent(source), encoding="utf-8")
+    return str(path)
+
+
+def environment(**variables):
+    paths = [ROOT] + os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    return dict(os.environ, PYTHONPATH=os.pathsep.join(filter(None, paths)), **variables)
+
+
+def python(*arguments, cwd=None, **variables):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        encoding="utf-8",
+        env=environment(**variables),
+        cwd=cwd and str(cwd),
+        timeout=600,
+    )
+
+
+def output_of(*arguments, **options):
+    done = python(*arguments, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

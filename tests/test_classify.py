@@ -1,0 +1,87 @@
+import json
+import os
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fallbackguard
+from fallbackguard._classify import classify, rescuable
+
+from .support import REFUSED, fallen, image
+
+with open(os.path.join(os.path.dirname(__file__), "data", "errors.jsonl"), encoding="utf-8") as file:
+    LINES = [json.loads(line) for line in file]
+EVERYTHING = ["oom", "no_kernel", "launch_config"]
+each_line = pytest.mark.parametrize("line", LINES, ids=[f"{n}-{x['kind']}" for n, x in enumerate(LINES)])
+
+
+def failing(line, **options):
+    error = type(line["type"], (Exception,), {})(line["text"])
+
+    def kernel(x):
+        raise error
+
+    return error, fallbackguard.guard(kernel, cpu=lambda x: x + 1, **options)
+
+
+@each_line
+def test_each_real_text_gets_its_label(line):
+    assert classify(line["text"]).kind == line["kind"]
+
+
+@each_line
+@pytest.mark.parametrize("also", [[], ["oom"], ["no_kernel"], ["launch_config"], EVERYTHING])
+def test_only_the_kinds_asked_for_are_rescued(device, line, also):
+    error, kernel = failing(line, also=also)
+    x = image(device)
+    if line["kind"] in ["launch_resources"] + also:
+        assert (kernel(x) == x + 1).all()
+        assert [record.reason for record in fallbackguard.report()] == [line["kind"]]
+    else:
+        with pytest.raises(Exception) as caught:
+            kernel(x)
+        assert caught.value is error and not fallen()
+
+
+@pytest.mark.parametrize("line", [line for line in LINES if line["kind"] == "fatal"])
+def test_no_pattern_retries_a_dead_context(device, line):
+    error, kernel = failing(line, also=[re.compile(".")])
+    with pytest.raises(Exception) as caught:
+        kernel(image(device))
+    assert caught.value is error
+
+
+def test_a_pattern_adds_a_kind(device):
+    _, kernel = failing({"type": "E", "text": "CUDNN_STATUS_NOT_SUPPORTED"}, also=[re.compile("CUDNN_")])
+    kernel(image(device))
+    assert fallbackguard.report()[0].reason == "pattern"
+
+
+@pytest.mark.parametrize("code", [226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911])
+def test_fatal_codes_are_known_by_number(code):
+    assert classify(f"cuda execution failed with error {code}").kind == "fatal"
+
+
+noise = st.text(st.characters(blacklist_categories=("Cs",)), max_size=40)
+
+
+@given(st.sampled_from(LINES), noise, noise)
+def test_wrapping_a_text_keeps_its_kind(line, before, after):
+    assert classify(f"{before}\n{line['text']}\n{after}").kind == line["kind"]
+
+
+@given(st.sampled_from([line for line in LINES if line["kind"] == "fatal"]), st.sampled_from(LINES))
+def test_a_dead_context_outranks_whatever_else_is_said(fatal, other):
+    for text in (f"{fatal['text']}\n{other['text']}", f"{other['text']}\n{fatal['text']}"):
+        assert rescuable(RuntimeError(text), EVERYTHING) is None
+
+
+def test_our_own_errors_and_unprintable_ones_are_not_failures():
+    class Unprintable(Exception):
+        def __str__(self):
+            raise TypeError
+
+    assert rescuable(fallbackguard.FallbackError(REFUSED), ()) is None
+    assert rescuable(Unprintable(), ()) is None

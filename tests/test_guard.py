@@ -1,0 +1,273 @@
+import copy
+import functools
+import inspect
+import io
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import fallbackguard
+from fallbackguard import FallbackError, guard
+from fallbackguard.testing import refuse
+
+from .support import REFUSED, RESIZE, assert_same, fallen, image, resize
+
+
+@guard
+def bare(x: torch.Tensor, gain: float = 2.0) -> torch.Tensor:
+    """Resize and scale."""
+    return resize(x) * gain
+
+
+class Holder:
+    def __init__(self, gain):
+        self.gain = gain
+
+    @guard
+    def method(self, x):
+        return resize(x) * self.gain
+
+    @guard
+    @classmethod
+    def outer_class(cls, x):
+        return resize(x) * 2
+
+    @classmethod
+    @guard
+    def inner_class(cls, x):
+        return resize(x) * 2
+
+    @guard
+    @staticmethod
+    def outer_static(x):
+        return resize(x) * 2
+
+    @staticmethod
+    @guard
+    def inner_static(x):
+        return resize(x) * 2
+
+    def __call__(self, x):
+        return resize(x) * self.gain
+
+    def plain(self, x):
+        return resize(x) * self.gain
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 4, 1)
+
+    def forward(self, x):
+        return resize(self.conv(x))
+
+    def predict(self, x):
+        return self.forward(x)
+
+
+class GuardedForward(Net):
+    @guard
+    def forward(self, x):
+        return resize(self.conv(x))
+
+
+@guard
+class GuardedClass(Net):
+    pass
+
+
+def doubled(x, gain=2):
+    return resize(x) * gain
+
+
+CALLABLES = {
+    "function": lambda: bare,
+    "with options": lambda: guard(name="mine")(doubled),
+    "lambda": lambda: guard(lambda x: resize(x) * 2),
+    "partial": lambda: guard(functools.partial(doubled, gain=2)),
+    "method": lambda: Holder(2).method,
+    "method on the class": lambda: functools.partial(Holder.method, Holder(2)),
+    "bound method": lambda: guard(Holder(2).plain),
+    "callable object": lambda: guard(Holder(2)),
+    **{name: functools.partial(getattr, Holder, name) for name in (
+        "outer_class", "inner_class", "outer_static", "inner_static")},
+    "static on an instance": lambda: Holder(2).outer_static,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("kind", CALLABLES)
+def test_each_kind_of_callable_is_rescued_and_then_skips_the_gpu(device, kind):
+    fn, x = CALLABLES[kind](), image(device)
+    healthy = doubled(x)
+    assert_same(fn(x), healthy)
+    with refuse(RESIZE) as refused:
+        assert_same(fn(x), healthy)
+        count = refused.count
+        assert_same(fn(x), healthy)
+        assert refused.count == count > 0
+    assert [record.calls for record in fallbackguard.report()] == [2]
+
+
+@pytest.mark.parametrize("kind", [kind for kind in CALLABLES if kind != "lambda"])
+@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda fn: pickle.loads(pickle.dumps(fn))])
+def test_copies_stay_guarded(device, kind, clone):
+    fn, x = clone(CALLABLES[kind]()), image(device)
+    healthy = doubled(x)
+    with refuse(RESIZE):
+        assert_same(fn(x), healthy)
+
+
+def test_a_builtin_is_rescued(device):
+    x = image(device)
+    healthy = torch.cumsum(x, 1)
+    assert_same(guard(torch.cumsum, force=True)(x, 1), healthy)
+    assert_same(guard(torch.Tensor.cumsum, force=True)(x, 1), healthy)
+    assert fallen() == {"cumsum"}
+
+
+def test_signature_and_docstring_survive():
+    assert list(inspect.signature(bare).parameters) == ["x", "gain"]
+    assert (bare.__name__, bare.__doc__) == ("bare", "Resize and scale.")
+    assert list(inspect.signature(Holder(1).method).parameters) == ["x"]
+
+
+def test_a_method_s_own_tensors_travel_too(device):
+    holder, x = Holder(torch.full((9,), 2.0).to(device)), image(device)
+    healthy = doubled(x)
+    with refuse(RESIZE):
+        assert_same(holder.method(x), healthy)
+    assert holder.gain.device == x.device
+
+
+MODULES = {
+    "module": lambda net: guard(net),
+    "chained": lambda net: guard(net).eval().float(),
+    "its forward": lambda net: guard(net.forward),
+    "forward through the guard": lambda net: guard(net).forward,
+    "own method": lambda net: guard(net).predict,
+    "submodule": lambda net: nn.Sequential(guard(net)),
+    "deep copy": lambda net: copy.deepcopy(guard(net)),
+    "saved": lambda net: saved_and_loaded(guard(net)),
+}
+
+
+def saved_and_loaded(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    trusting = "weights_only" in inspect.signature(torch.load).parameters
+    return torch.load(file, **({"weights_only": False} if trusting else {}))
+
+
+@pytest.mark.parametrize("kind", MODULES)
+def test_on_a_module_only_the_failing_op_moves(device, kind):
+    net, x = Net().to(device), image(device)
+    healthy, model = net(x), MODULES[kind](net)
+    with refuse(RESIZE):
+        assert_same(model(x), healthy)
+        with pytest.raises(RuntimeError, match=REFUSED):
+            net(x)
+    assert fallen() == {RESIZE} and net.conv.weight.device == x.device
+
+
+@pytest.mark.parametrize("kind", [GuardedForward, GuardedClass])
+def test_a_module_s_class_can_be_decorated(device, kind):
+    net, x = kind().to(device), image(device)
+    healthy = net(x)
+    with refuse(RESIZE):
+        for model in (net, copy.deepcopy(net), saved_and_loaded(net)):
+            assert_same(model(x), healthy)
+    assert fallen() == {RESIZE}
+
+
+def test_a_guarded_module_is_the_same_module():
+    net = Net()
+    model = guard(net)
+    assert isinstance(model, Net) and list(model.state_dict()) == list(net.state_dict())
+    assert model.eval() is model and not net.training
+
+
+def test_the_twin_runs_on_copies_and_its_result_comes_back(device):
+    x, seen = image(device), []
+
+    def twin(value):
+        seen.extend([value, value + 1])
+        return seen[-1]
+
+    with refuse(RESIZE):
+        result = guard(resize, cpu=twin)(x)
+    assert seen[0].device.type == "cpu" and seen[0] is not x and result is not seen[1]
+    assert_same(result, x + 1)
+    seen[1].zero_()
+    assert_same(result, x + 1)
+
+
+def test_the_twin_outranks_a_rescue_inside(device):
+    x = image(device)
+    with refuse(RESIZE), fallbackguard.enabled():
+        assert_same(guard(resize, cpu=torch.neg)(x), -x)
+    assert fallen() == {"resize"}
+
+
+def test_a_mode_does_not_condemn_another(device):
+    fn, x = guard(resize), image(device)
+    with refuse(RESIZE):
+        fn(x, "bilinear")
+        fn(x, "nearest")
+    assert [record.calls for record in fallbackguard.report()] == [1]
+
+
+def test_other_exceptions_pass_through_as_they_are(device):
+    error = KeyError("mine")
+
+    @guard
+    def fn(x):
+        raise error
+
+    with pytest.raises(KeyError) as caught, fallbackguard.enabled():
+        fn(image(device))
+    assert caught.value is error and error.__context__ is None
+
+
+def test_a_failed_rerun_shows_both_causes(device):
+    def twin(x):
+        raise ValueError("no luck here either")
+
+    with refuse(RESIZE), pytest.raises(FallbackError) as caught:
+        guard(resize, cpu=twin)(image(device))
+    assert REFUSED in str(caught.value) and "ValueError: no luck here either" in str(caught.value)
+    assert isinstance(caught.value, RuntimeError) and not fallen()
+
+
+def test_the_failed_attempt_s_tensors_are_freed_before_the_rerun(device):
+    import weakref
+
+    scratch = []
+
+    def fn(x):
+        big = x + 1
+        scratch.append(weakref.ref(big))
+        return resize(big)
+
+    with refuse(RESIZE):
+        assert guard(fn, cpu=lambda x: scratch[0]() is None)(image(device)) is True
+
+
+@pytest.mark.parametrize(
+    "make, kind, words",
+    [
+        (lambda: guard(3), TypeError, "function or a module"),
+        (lambda: guard(None), TypeError, "function or a module"),
+        (lambda: guard(Holder), TypeError, "no class but"),
+        (lambda: guard(resize, cpu=3), TypeError, "cpu="),
+        (lambda: guard(Net(), force=True), TypeError, "describe one op"),
+        (lambda: guard(resize, froce=True), TypeError, "Did you mean 'force'"),
+        (lambda: guard(torch.distributed.all_reduce), TypeError, "collective"),
+    ],
+)
+def test_bad_arguments_name_the_cause(make, kind, words):
+    with pytest.raises(kind, match=words):
+        make()

@@ -1,0 +1,166 @@
+"""The twins against plain loops that follow the CUDA kernels. tests/gpu has the kernels themselves."""
+
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fallbackguard
+from fallbackguard import FallbackError, enabled, guard
+from fallbackguard._routes import clouds, fps, knn, radius
+from fallbackguard._state import during
+from fallbackguard.testing import refuse
+
+from .support import REFUSED, assert_same, fallen, needs, needs_second_device
+
+DTYPES = {torch.float16: np.float16, torch.float32: np.float32, torch.float64: np.float64}
+
+
+def squared(a, b):
+    total = a.dtype.type(0)
+    for step in a - b:
+        if a.dtype == np.float16:
+            total = total + step * step
+        else:  # One rounding for the multiply and the add.
+            total = a.dtype.type(float(Fraction(float(step)) ** 2 + Fraction(float(total))))
+    return total
+
+
+@st.composite
+def batches(draw):
+    """Clouds on a lattice of tenths, so that ties and pairs on the very edge abound."""
+    sizes = draw(st.lists(st.tuples(st.integers(0, 14), st.integers(0, 6)), min_size=1, max_size=4))
+    sizes[0] = (sizes[0][0] + 1, sizes[0][1] + 1)
+    random, dtype = np.random.RandomState(draw(st.integers(0, 99))), draw(st.sampled_from(list(DTYPES)))
+    ptrs = [np.cumsum([0] + [size[side] for size in sizes]) for side in (0, 1)]
+    x, y = ((random.randint(0, 5, (ptr[-1], 3)) / 10).astype(DTYPES[dtype]) for ptr in ptrs)
+    return x, y, ptrs[0], ptrs[1]
+
+
+def pairs_of(x, y, ptr_x, ptr_y):
+    for cloud in range(len(ptr_x) - 1):
+        for row in range(ptr_y[cloud], ptr_y[cloud + 1]):
+            yield row, [(squared(x[c], y[row]), c) for c in range(ptr_x[cloud], ptr_x[cloud + 1])]
+
+
+def tensors(arrays):
+    return [torch.from_numpy(array) for array in arrays]
+
+
+@given(
+    batches(), st.sampled_from([0.1, 0.2, 0.3, 0.5]), st.sampled_from([1, 3, 64]),
+    st.sampled_from([(1, 5, 4), (1, 5, 9), (1, 6, 3)]), st.sampled_from([4, 40, 2**20]),
+)  # fmt: skip
+def test_radius(batch, r, cap, version, tile):
+    kind = batch[0].dtype.type
+
+    def within(d):
+        if version >= (1, 6):
+            return d < kind(r * r)
+        return np.sqrt(d) < kind(r) if version == (1, 5, 9) else np.sqrt(d) <= kind(r)
+
+    expected = [[row, c] for row, all_ in pairs_of(*batch) for c in [c for d, c in all_ if within(d)][:cap]]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(clouds, "cluster_version", lambda: version)
+        for name, value in (("_CPU_PAIRS", tile), ("_MOST_HITS", tile // 2), ("_FEWEST_QUERIES", 2)):
+            patch.setattr(radius, name, value)
+        assert radius.radius(*tensors(batch), r, cap).t().tolist() == expected
+
+
+@given(batches(), st.integers(1, 5))
+def test_knn_and_nearest(batch, k):
+    found = list(pairs_of(*batch))
+    expected = [[row, c] for row, all_ in found for _, c in sorted(all_)[:k]]
+    x, y, ptr_x, ptr_y = tensors(batch)
+    assert knn.knn(x, y, ptr_x, ptr_y, k).t().tolist() == expected
+    assert knn.nearest(y, x, ptr_y, ptr_x).tolist() == [min(all_)[1] if all_ else 0 for _, all_ in found]
+
+
+@given(batches(), st.sampled_from([0.25, 0.5, 1.0]), st.sampled_from([0, 2**18]))
+def test_fps(batch, ratio, table):
+    x, _, ptr, _ = batch
+    expected = []
+    for start, end in zip(ptr, ptr[1:]):
+        best, pick = {n: np.inf for n in range(start, end)}, start
+        for _ in range(int(np.ceil((end - start) * ratio))):
+            expected.append(pick)
+            best = {n: min(d, squared(x[pick], x[n])) for n, d in best.items()}
+            pick = max(best, key=lambda n, best=best: (best[n], -((n - start) % 4), -n))
+    x, ptr = tensors([x, ptr])
+    with pytest.MonkeyPatch.context() as patch, during(rerun=x.device):
+        patch.setattr(fps, "_THREADS", 4)
+        patch.setattr(fps, "_TABLE_PAIRS", table)
+        assert fps.fps(x, ptr, torch.tensor(ratio).to(x.dtype), False).tolist() == expected
+
+
+def test_points_that_are_not_finite_match_nothing():
+    x = torch.tensor([[0.0], [float("nan")], [float("inf")], [0.1], [1e30]])
+    assert radius.radius(x, x, None, None, 0.5, 8).t().tolist() == [[0, 0], [0, 3], [3, 0], [3, 3], [4, 4]]
+
+
+@pytest.fixture
+def cloud(device):
+    batch = torch.tensor([0] * 60 + [1] * 25)
+    return torch.rand(85, 3).to(device), batch.to(device)
+
+
+@needs("torch_cluster")
+@pytest.mark.parametrize("how", ["guard", "enabled", "guard around more"])
+def test_an_unchecked_launch_is_blamed_on_its_own_op(cloud, how):
+    from torch_cluster import radius_graph
+
+    pos, batch = cloud
+    near = ((pos[:, None] - pos).pow(2).sum(2) < 0.25) & (batch[:, None] == batch)
+    expected = (near & (near.long().cumsum(1) <= 8)).nonzero().t().flip(0)
+
+    def graph(pos, batch):
+        return radius_graph(pos, 0.5, batch, loop=True, max_num_neighbors=8) + 0
+
+    with refuse("radius"):
+        with pytest.raises(RuntimeError, match=REFUSED):
+            graph(pos, batch).neg()
+        if how == "guard":
+            result = guard(radius_graph)(pos, 0.5, batch, True, 8)
+        else:
+            result = (enabled() if how == "enabled" else guard)(graph)(pos, batch)
+    assert_same(result, expected)
+    assert fallen() == {"radius"}
+    assert_same(guard(graph, force=True)(pos, batch), expected)  # The twin serves whole reruns too.
+
+
+@needs("torch_cluster")
+@needs_second_device
+def test_fps_leaves_the_generator_where_a_healthy_run_would(cloud):
+    from torch_cluster import fps
+
+    def run():
+        torch.manual_seed(3)
+        return [fps(*cloud), fps(*cloud), torch.rand(2, device=cloud[0].device)]
+
+    healthy = run()
+    with refuse("fps"), enabled():
+        assert_same(run(), healthy, 0)
+
+
+@needs("torch_cluster")
+def test_a_leftover_error_is_never_pinned_on_the_next_op(cloud):
+    from torch_cluster import fps
+
+    with refuse("fps"):
+        for innocent in (lambda i: cloud[0][i], lambda i: i.cpu(), guard(torch.neg), lambda i: None):
+            garbage = fps(*cloud)
+            with pytest.raises(FallbackError, match="probably.*garbage"), enabled():
+                innocent(garbage)
+    assert not fallen()
+
+
+@needs("torch_cluster")
+def test_an_excluded_unchecked_op_raises_rather_than_return_garbage(cloud):
+    from torch_cluster import fps
+
+    with refuse("fps"), pytest.raises(FallbackError, match="garbage"), enabled(exclude=["fps"]):
+        guard(fps)(*cloud)
+    assert not fallbackguard.report()

@@ -1,0 +1,120 @@
+import io
+from typing import Dict, List, Optional, Tuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fallbackguard import FallbackError, enabled, guard
+from fallbackguard.testing import refuse
+
+from .support import REFUSED, RESIZE, assert_same, fallen, image, output_of, write
+
+
+def grow(x: torch.Tensor, size: int = 6) -> torch.Tensor:
+    return F.interpolate(x, size=[size, size], mode="bilinear", align_corners=False)
+
+
+def control_flow(x: torch.Tensor, turns: int = 3, bias: Optional[torch.Tensor] = None):
+    kept: List[torch.Tensor] = []
+    named: Dict[str, torch.Tensor] = {}
+    for turn in range(turns):
+        if turn == 1:
+            continue
+        y = grow(x, 4 + turn)
+        y += 1
+        kept.append(y if bias is None else y + bias)
+    while len(kept) < 4:
+        kept = kept + [kept[-1] * 0.5]
+    kept[0] = kept[0].neg()
+    named["last"] = kept[-1]
+    values, places = named["last"].max(1)
+    pair: Tuple[torch.Tensor, torch.Tensor] = (values, places)
+    return kept, pair
+
+
+def mutates_first(x: torch.Tensor) -> torch.Tensor:
+    x[0].add_(1)
+    return grow(x)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.ReLU(True))
+
+    def forward(self, x):
+        return grow(self.layers(x))
+
+
+def loaded(model, x):
+    file = io.BytesIO()
+    torch.jit.save(torch.jit.script(model), file)
+    file.seek(0)
+    return torch.jit.load(file)
+
+
+def test_control_flow_and_containers(device):
+    x, scripted = image(device), torch.jit.script(control_flow)
+    healthy = [control_flow(x), control_flow(x, 4, x.sum())]
+    with refuse(RESIZE) as refused:
+        with pytest.raises(RuntimeError, match=REFUSED):
+            scripted(x)
+        with enabled():
+            assert_same(scripted(x), healthy[0])
+            count = refused.count
+            assert_same(scripted(x, bias=x.sum(), turns=4), healthy[1])
+            assert refused.count == count
+    assert fallen() == {RESIZE}
+
+
+@pytest.mark.parametrize("make", [lambda m, x: torch.jit.script(m), torch.jit.trace, loaded])
+def test_modules_scripted_traced_or_loaded(device, make):
+    if device.type == "lazy" and make is loaded:
+        pytest.skip("TorchScript cannot save the simulated device's tensors")
+    model, x = Net().eval().to(device), image(device)
+    scripted = make(model, x)
+    healthy = model(x)
+    with refuse(RESIZE), enabled():
+        assert_same([scripted(x), scripted(x)], [healthy] * 2)
+    assert fallen() == {RESIZE}
+
+
+def test_a_guarded_script_function_trains(device):
+    x = image(device, grad=True)
+    healthy = torch.autograd.grad(grow(x).pow(2).sum(), x)
+    with refuse(RESIZE):
+        assert_same(torch.autograd.grad(guard(torch.jit.script(grow))(x).pow(2).sum(), x), healthy)
+
+
+def test_scripting_inside_the_scope():
+    layers = [nn.Conv2d(3, 4, 3), nn.Upsample(None, 2.0, "bilinear", False), nn.MaxPool2d(2), nn.Softplus()]
+    model, x = nn.Sequential(*layers, nn.Dropout(), nn.Linear(3, 2), nn.Softmax(1)).eval(), image("cpu")
+    with enabled():
+        scripted, rnn = torch.jit.script(model), torch.jit.script(nn.LSTM(5, 2))
+        assert_same(scripted(x), model(x))
+        assert rnn(x[0])[0].shape == (3, 4, 2)
+    assert_same(scripted(x), model(x))
+    assert "PythonOp" not in str(scripted.graph)
+
+
+def test_code_that_changed_its_input_or_buffers_names_the_cure(device):
+    for scripted in (torch.jit.script(mutates_first), torch.jit.script(Net().to(device).train())):
+        with refuse(RESIZE), enabled(), pytest.raises(FallbackError, match="PYTORCH_JIT=0"):
+            scripted(image(device))
+
+
+def test_the_cure_works(tmp_path):
+    path = write(tmp_path / "cure.py", """
+        import torch, fallbackguard
+        from tests.support import RESIZE, assert_same, image
+        from tests.test_script import mutates_first
+
+        x = image(fallbackguard.testing.device())
+        healthy = mutates_first(x.clone())
+        with fallbackguard.testing.refuse(RESIZE), fallbackguard.enabled():
+            assert_same(torch.jit.script(mutates_first)(x), healthy)
+        print(*(record.op for record in fallbackguard.report()))
+    """)  # fmt: skip
+    assert output_of(path, PYTORCH_JIT="0").strip() == RESIZE

@@ -1,0 +1,200 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from fallbackguard import FallbackError, enabled, guard
+from fallbackguard.testing import refuse
+
+from .support import RESIZE, assert_same, fallen, has_modes, image, needs_torch, resize
+
+BACKWARD = RESIZE + "_backward"
+
+
+class Lambda(nn.Module):
+    def __init__(self, fn):
+        super().__init__()
+        self.fn = fn
+
+    def forward(self, x):
+        return self.fn(x)
+
+
+def grid_sample(x):
+    return F.grid_sample(x, x[:, :2].permute(0, 2, 3, 1).tanh(), align_corners=False)
+
+
+# The layer, its op, and its backward op with dispatch modes.
+LAYERS = {
+    "resize": (lambda: Lambda(resize), RESIZE, BACKWARD),
+    "unfold": (lambda: nn.Unfold(2), "im2col", "col2im"),
+    "convolution": (lambda: nn.Conv2d(4, 2, 3, dilation=2), "conv2d", "convolution_backward"),
+    "depthwise": (lambda: nn.Conv2d(4, 4, 3, groups=4), "conv2d", "convolution_backward"),
+    "max pooling": (lambda: nn.MaxPool2d(2), "max_pool2d", "max_pool2d_with_indices_backward"),
+    "average pooling": (lambda: nn.AvgPool2d(2), "avg_pool2d", "avg_pool2d_backward"),
+    "grid sampling": (lambda: Lambda(grid_sample), "grid_sampler", "grid_sampler_2d_backward"),
+}
+
+
+def gradients(model, x, how="backward"):
+    """The gain's gradient arrives before the layer's backward fails, so a retry would double it."""
+    model = copy.deepcopy(model)
+    loss = model(x).pow(2).mean()
+    if how == "grad":
+        return torch.autograd.grad(loss, list(model.parameters()))
+    loss.backward()
+    return [parameter.grad for parameter in model.parameters()]
+
+
+def around(layer, device):
+    return nn.Sequential(nn.Conv1d(3, 4, 1), Lambda(lambda x: x.view(2, 4, 6, 6)), layer, nn.PReLU()).to(device)
+
+
+@pytest.mark.parametrize("how", ["backward", "grad"])
+@pytest.mark.parametrize("refused", ["forward", "backward", "both"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_gradients_match_whichever_pass_is_refused(device, name, refused, how):
+    make, forward, backward = LAYERS[name]
+    backward = backward if has_modes() else forward + "_backward"
+    ops = {"forward": [forward], "backward": [backward], "both": [forward, backward]}[refused]
+    model, x = around(make(), device), image(device, 2, 3, 36)
+    healthy = gradients(model, x, how)
+    with refuse(*ops) as refusals:
+        with pytest.raises(RuntimeError, match="too many resources"):
+            gradients(model, x, how)
+        with enabled():
+            assert_same(gradients(model, x, how), healthy, 1e-4)
+            count = refusals.count
+            assert_same(gradients(model, x, how), healthy, 1e-4)
+            assert refusals.count == count
+    assert ops[0] in fallen() <= set(ops)
+
+
+@pytest.mark.parametrize("what", ["function", "module"])
+def test_a_guard_covers_a_backward_pass_outside_any_scope(device, what):
+    x = image(device, 2, 3, 36)
+    plain = around(Lambda(resize), device)
+    model = guard(plain) if what == "module" else copy.deepcopy(plain)
+    if what == "function":
+        model[2].fn = guard(resize)
+    healthy = gradients(plain, x)
+    with refuse(BACKWARD):
+        assert_same(gradients(model, x), healthy)
+    assert fallen() == {BACKWARD if what == "module" else "resize_backward"}
+
+
+def test_a_guarded_function_s_closure_keeps_its_gradient(device):
+    x, weight = image(device, grad=True), image(device, 9, grad=True)
+
+    def fn(x):
+        return resize(x) * weight
+
+    healthy = torch.autograd.grad(fn(x).sum(), [x, weight])
+    assert_same(torch.autograd.grad(guard(fn)(x).sum(), [x, weight]), healthy)
+
+
+def test_hooks_fire_once_and_related_inputs_count_once(device):
+    def run(fn):
+        x, seen = torch.arange(120.0).view(2, 3, 4, 5).to(device).requires_grad_(), []
+        y = x * 2
+        y.register_hook(seen.append)
+        fn(x, y, y).relu_().sum().backward()
+        return [x.grad] + seen
+
+    def fn(a, b, c):
+        return resize(a + b * 3 + c)
+
+    healthy = run(fn)
+    assert_same(run(guard(fn)), healthy)
+    with refuse(BACKWARD):
+        assert_same(run(guard(fn)), healthy)
+
+
+def test_an_input_may_change_after_a_healthy_guarded_call(device):
+    def run(fn):
+        x = torch.ones(2, 3, 4, 5).to(device).requires_grad_()
+        y = x * 2
+        out = fn(y)
+        y.mul_(3)
+        return torch.autograd.grad(out.sum() + y.sum(), x)
+
+    assert_same(run(guard(resize)), run(resize))
+
+
+def test_the_graph_is_freed_and_retained_as_usual(device):
+    x = image(device, grad=True)
+    loss = guard(lambda x: resize(x).exp())(x).sum()
+    loss.backward(retain_graph=True)
+    once = x.grad.clone()
+    loss.backward()
+    assert_same(x.grad, once * 2)
+    with pytest.raises(RuntimeError, match="second time"):
+        loss.backward()
+
+
+def test_a_random_callable_is_not_recomputed_with_other_draws(device):
+    fn = guard(lambda x: F.dropout(resize(x)))
+    with refuse(BACKWARD), pytest.raises(FallbackError, match="draws random numbers"):
+        fn(image(device, grad=True)).sum().backward()
+
+
+@pytest.mark.parametrize("op", [RESIZE, BACKWARD])
+def test_double_backward(device, op):
+    x = image(device, grad=True)
+
+    def penalty():
+        (first,) = torch.autograd.grad(resize(x * x).pow(2).sum(), x, create_graph=True)
+        return torch.autograd.grad(first.pow(2).sum(), x)
+
+    healthy = penalty()
+    with refuse(op), enabled():
+        assert_same(penalty(), healthy, 1e-4)
+
+
+@pytest.mark.parametrize("op", [RESIZE, BACKWARD, "mul"])
+@pytest.mark.parametrize("options", [{"use_reentrant": True}, {"use_reentrant": False}])
+def test_checkpointing(device, op, options):
+    counted = hasattr(getattr(torch._C, "_autograd", None), "_top_saved_tensors_default_hooks")
+    if not options["use_reentrant"] and not (counted and has_modes()):
+        pytest.skip("this torch does not tell when checkpointing counts saved tensors")
+    if device.type == "lazy":
+        options = dict(options, preserve_rng_state=False)
+    x = image(device)
+
+    def run():
+        leaf = x.clone().requires_grad_()
+        extra = options if hasattr(torch, "compile") else {}
+        checkpoint(lambda y: resize(y.sin() * y).exp(), leaf, **extra).sum().backward()
+        return leaf.grad
+
+    if device.type == "lazy":
+        torch.lazy = type("NoAutocast", (), {})
+    healthy = run()
+    with refuse(op), enabled():
+        assert_same([run(), run()], [healthy] * 2, 1e-4)
+    assert op in fallen()
+
+
+def test_a_backward_op_out_of_reach_is_rescued_or_names_the_cure(device):
+    x = image(device, grad=True)
+    (healthy,) = torch.autograd.grad(x.sigmoid().sum(), x)
+    with refuse("sigmoid_backward"):
+        if not has_modes():
+            with pytest.raises(FallbackError, match="force="), enabled():
+                x.sigmoid().sum().backward()
+        with enabled(force=[] if has_modes() else ["sigmoid"]):
+            assert_same(torch.autograd.grad(x.sigmoid().sum(), x)[0], healthy)
+
+
+@needs_torch(torch, "func")
+def test_function_transforms(device):
+    if device.type == "lazy":
+        pytest.skip("the simulated device does not work under torch.func")
+    x = image(device, 3, 2, 3, 4, 5)
+    fn = torch.func.vmap(torch.func.grad(lambda y: resize(y).pow(2).sum()))
+    healthy = fn(x)
+    with enabled(force=[RESIZE]):
+        assert_same(fn(x), healthy, 1e-4)
