@@ -40,20 +40,26 @@ def _torch_runtime() -> Optional[_Runtime]:
 
 class Flag:
     def __init__(self) -> None:
+        self._simulated: Optional[Callable[[], List[str]]] = None
+        self._always_look = False
         self.forget()
-        self.simulate(None)
 
     def forget(self) -> None:
         self._torch: Optional[_Runtime] = None
         self._runtimes: List[_Runtime] = []
         self._libraries = -1
         self._peek: Callable[[], Any] = self._peek_once_started
+        self._bind()
 
-    def simulate(self, texts: Optional[Callable[[], List[str]]]) -> None:
+    def simulate(self, texts: Optional[Callable[[], List[str]]], always_look: bool = False) -> None:
         """Add a flag of `testing`'s: `texts()` is the list of this thread's pending errors."""
-        self._simulated = texts
+        self._simulated, self._always_look = texts, always_look
+        self._bind()
+
+    def _bind(self) -> None:
+        texts, always = self._simulated, self._always_look
         # Truthy if torch's runtime may hold an error. This is on every op's path.
-        self.peek = self._peek if texts is None else lambda: texts() or self._peek()
+        self.peek = self._peek if texts is None else lambda: always or texts() or self._peek()
 
     def _peek_once_started(self) -> Any:
         if not torch.cuda._initialized or not _compat.cuda_started():
@@ -68,7 +74,7 @@ class Flag:
         self._runtimes = list({runtime.address: runtime for runtime in found}.values())
         self._libraries = len(libraries)
         self._peek = self._torch.peek if self._torch else int
-        self.simulate(self._simulated)
+        self._bind()
 
     def raised(self) -> bool:
         """Whether any runtime may hold an error."""
@@ -134,10 +140,5 @@ def require_clear(when: str, also: Iterable[Any]) -> None:
         raise leftover(failure, when)
 
 
-def _after_fork() -> None:
-    flag.forget()
-    flag.simulate(flag._simulated)
-
-
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=flag.forget)

@@ -186,8 +186,10 @@ def script_owner(method: Any) -> Any:
     frame: Any = sys._getframe()
     while frame is not None:  # Old torch does not say, but the module is among our callers.
         module = frame.f_locals.get("self")
-        if isinstance(module, torch.jit.ScriptModule) and vars(module).get(method.name) is method:
-            return module._c
+        if isinstance(module, torch.jit.ScriptModule):
+            module = vars(module).get("_actual_script_module", module)
+            if vars(module).get(method.name) is method:
+                return module._c
         frame = frame.f_back
     return None
 
@@ -260,3 +262,33 @@ def first_argmax(values: torch.Tensor) -> torch.Tensor:
 is_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", _false)
 
 can_simulate_a_device = hasattr(getattr(getattr(torch, "library", None), "Library", None), "fallback")
+
+
+def _detached_is_frozen() -> bool:
+    try:
+        functions.empty(1, device=CPU).detach().resize_(2)
+    except RuntimeError:
+        return True
+    return False
+
+
+_DETACHED_IS_FROZEN = _detached_is_frozen()
+
+
+def standalone(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, as a tensor that is no view and has no history.
+
+    Old torch forbids `resize_` or `squeeze_` on the result of `detach`.
+    """
+    detached = tensor.detach()
+    return detached.new_empty(0).set_(detached) if _DETACHED_IS_FROZEN else detached
+
+
+@functools.lru_cache(maxsize=None)
+def resize_to_one_takes_the_first() -> bool:
+    """Old torch resizes a row to one pixel by taking its first, not its middle."""
+    row = functions.tensor([[[[0.0, 1.0]]]], device=CPU)
+    return _upsample(row, (1, 1), False).item() == 0
+
+
+_upsample = torch._C._nn.upsample_bilinear2d

@@ -10,7 +10,7 @@ import torch
 
 from ._errors import FallbackError
 
-MAX_DEPTH = 200
+MAX_DEPTH = 100
 Entries = List[Tuple[Any, Any]]
 
 _ATOMS = frozenset([int, float, bool, str, bytes, type(None), slice, torch.Size, torch.dtype])
@@ -34,7 +34,11 @@ def _is_record(value: Any) -> bool:
         return True
     if isinstance(value, types.FunctionType) or hasattr(type(value), "__del__"):
         return False
-    return any(isinstance(field, torch.Tensor) for field in getattr(value, "__dict__", {}).values())
+    try:  # Not getattr: a __getattr__ of the object's own may do anything.
+        fields = object.__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):
+        return False
+    return any(isinstance(field, torch.Tensor) for field in fields.values())
 
 
 def entries(value: Any) -> Optional[Entries]:

@@ -82,7 +82,8 @@ def _bare_copies(tensors: Sequence[torch.Tensor], device: torch.device) -> Dict[
         for index in members:
             tensor = tensors[index]
             window = memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() - start)
-            copies[index] = signed(window, _compat.lazy_signs(tensor)).detach()
+            copy, signs = _compat.standalone(window), _compat.lazy_signs(tensor)
+            copies[index] = signed(copy, signs).detach() if any(signs) else copy
     for source in sources:
         torch.cuda.current_stream(source).synchronize()
     return copies

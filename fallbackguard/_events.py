@@ -35,15 +35,6 @@ def warn(event: str, message: str, **data: Any) -> None:
     logger.bind(fallbackguard=dict(data, event=event)).warning("{}", printable(message))
 
 
-def added(record: Record, calls: int, transfer: float, compute: float, moved: int) -> Record:
-    return record._replace(
-        calls=record.calls + calls,
-        transfer_seconds=record.transfer_seconds + transfer,
-        compute_seconds=record.compute_seconds + compute,
-        bytes_moved=record.bytes_moved + moved,
-    )
-
-
 class Ledger:
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -78,12 +69,12 @@ class Ledger:
     ) -> None:  # fmt: skip
         with self.lock:
             known = self._records.get(key)
-            record = known or describe()
-            record = self._records[key] = added(record, 1, transfer, compute, moved)
+            record = (known or describe())._replace(
+                calls=1, transfer_seconds=transfer, compute_seconds=compute, bytes_moved=moved
+            )
+            self._records[key] = known.plus(record) if known else record
             for listener in self.on_call:
-                listener(key, record._replace(
-                    calls=1, transfer_seconds=transfer, compute_seconds=compute, bytes_moved=moved
-                ))  # fmt: skip
+                listener(key, record)
         if known is None:
             route = "the CPU" if record.route == "cpu" else "the GPU by another route"
             warn(

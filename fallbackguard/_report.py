@@ -29,6 +29,14 @@ class Record(NamedTuple):
     def seconds(self) -> float:
         return self.transfer_seconds + self.compute_seconds
 
+    def plus(self, later: "Record") -> "Record":
+        return self._replace(
+            calls=self.calls + later.calls,
+            transfer_seconds=self.transfer_seconds + later.transfer_seconds,
+            compute_seconds=self.compute_seconds + later.compute_seconds,
+            bytes_moved=self.bytes_moved + later.bytes_moved,
+        )
+
     def to_dict(self) -> Dict[str, Any]:
         shapes = [list(shape) for shape in self.shapes]
         return dict(self._asdict(), options=list(self.options), shapes=shapes)

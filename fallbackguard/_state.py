@@ -3,15 +3,20 @@
 import functools
 import os
 import threading
-from typing import Any, Callable, Dict, Iterable, List, Optional, Set
+from typing import Any, Callable, Dict, Iterable, List, NamedTuple, Optional, Set
 
 from ._decisions import memory
 from ._events import ledger
 from ._options import Options, from_environment
 
 
+class Guard(NamedTuple):
+    op: Any
+    options: Options
+
+
 class _Thread(threading.local):
-    guard: Any = None  # The innermost guarded callable that is running.
+    guard: Any = None  # The innermost `Guard` whose op is running.
     probing = False  # Failures must reach the pipeline that is already running.
     rerun: Any = None  # During a CPU rerun, the device that it stands in for.
     kept: Any = None  # During a callable's rerun, the tensors that it put on the CPU itself.

@@ -71,8 +71,8 @@ def test_control_flow_and_containers(device):
 
 @pytest.mark.parametrize("make", [lambda m, x: torch.jit.script(m), torch.jit.trace, loaded])
 def test_modules_scripted_traced_or_loaded(device, make):
-    if device.type == "lazy" and make is loaded:
-        pytest.skip("TorchScript cannot save the simulated device's tensors")
+    if device.type == "lazy" and make in (torch.jit.trace, loaded):
+        pytest.skip("TorchScript cannot trace or save the simulated device's tensors")
     model, x = Net().eval().to(device), image(device)
     scripted = make(model, x)
     healthy = model(x)
@@ -92,9 +92,9 @@ def test_scripting_inside_the_scope():
     layers = [nn.Conv2d(3, 4, 3), nn.Upsample(None, 2.0, "bilinear", False), nn.MaxPool2d(2), nn.Softplus()]
     model, x = nn.Sequential(*layers, nn.Dropout(), nn.Linear(3, 2), nn.Softmax(1)).eval(), image("cpu")
     with enabled():
-        scripted, rnn = torch.jit.script(model), torch.jit.script(nn.LSTM(5, 2))
+        scripted, rnn = torch.jit.script(model), torch.jit.script(nn.LSTMCell(5, 2))
         assert_same(scripted(x), model(x))
-        assert rnn(x[0])[0].shape == (3, 4, 2)
+        assert rnn(x[0, 0])[0].shape == (4, 2)
     assert_same(scripted(x), model(x))
     assert "PythonOp" not in str(scripted.graph)
 

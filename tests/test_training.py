@@ -198,3 +198,18 @@ def test_function_transforms(device):
     healthy = fn(x)
     with enabled(force=[RESIZE]):
         assert_same(fn(x), healthy, 1e-4)
+
+
+def test_a_guarded_function_may_checkpoint(device):
+    x, weight = image("cpu", grad=True), image("cpu", 5, grad=True)
+    extra = {"use_reentrant": True} if hasattr(torch, "compile") else {}
+    guard(lambda x: checkpoint(lambda y: y * weight, x, **extra))(x).sum().backward()
+    assert_same(weight.grad, x.sum((0, 1, 2)))
+
+
+# Last, since on torch 1.4 this error leaves checkpointing switched off for the process.
+def test_changing_a_saved_output_in_place_stays_an_error(device):
+    out = guard(lambda x: x.exp())(image(device, grad=True))
+    out.unsqueeze_(0).add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()

@@ -100,7 +100,7 @@ def test_cycles_and_sharing_cost_linear_time(device):
     cycle.append({"again": (cycle,)})
     assert on_cpu(lambda c: c[1]["again"][0] is c)(cycle)
     doubling = [image(device)]
-    for _ in range(100):  # 2**100 paths.
+    for _ in range(90):  # 2**90 paths.
         doubling = [doubling, doubling]
     assert on_cpu(lambda d: d)(doubling) is doubling
     assert on_cpu(len)([image(device)] + list(range(200000))) == 200001

@@ -15,7 +15,7 @@ from .. import _recovery, _state
 from .._api import guard
 from .._op import CALLABLE, Args, Kwargs, Op
 from .._options import parse, switched_off
-from .._state import thread
+from .._state import Guard, thread
 from . import extensions, placement, retry
 from .scope import Scope
 
@@ -95,15 +95,6 @@ def _identify(fn: Any, name: Optional[str]) -> Op:
     return Op(f"{module.partition('.')[0]}::{name}@{module}.{where}", fn, CALLABLE, name)
 
 
-class _Active:
-    """A guard, as the pipeline sees it while the callable runs."""
-
-    __slots__ = ("op", "options")
-
-    def __init__(self, op: Op, options: Any) -> None:
-        self.op, self.options = op, options
-
-
 def _op_caller(fn: Any, recipe: _Recipe) -> Callable[..., Any]:
     op = _identify(fn, recipe.name)
     op.cpu = recipe.cpu
@@ -112,7 +103,7 @@ def _op_caller(fn: Any, recipe: _Recipe) -> Callable[..., Any]:
     if recipe.forced:
         options = options._replace(force={op.name: op.name})
     _state.announce(options, lasting=True)
-    plain = _Active(op, options)
+    plain = Guard(op, options)
 
     def call(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
         active = plain
@@ -126,9 +117,9 @@ def _op_caller(fn: Any, recipe: _Recipe) -> Callable[..., Any]:
                 if getattr(fn, "__self__", None) is None:
                     # As an argument, the instance has its tensors moved too.
                     bound.fn, args = fn, (instance, *args)
-            active = _Active(bound, options)
+            active = Guard(bound, options)
         outer = thread.guard
-        thread.guard = active if outer is None else _Active(active.op, outer.options.under(options))
+        thread.guard = active if outer is None else Guard(active.op, outer.options.under(options))
         try:
             return retry.call(active.op, args, kwargs, _recovery.run)
         finally:
@@ -151,8 +142,15 @@ class _Copyable:
 
 class _BoundGuarded(wrapt.BoundFunctionWrapper):
     def __reduce_ex__(self, protocol: Any) -> Any:
-        owner = self._self_instance or getattr(self.__wrapped__, "__self__", None)
-        return self.__qualname__ if owner is None else (getattr, (owner, self.__name__))
+        owner = self._self_instance
+        if owner is None:
+            class_name = self.__qualname__.rpartition(".")[0]
+            home = sys.modules[self.__wrapped__.__module__]
+            owner = getattr(self.__wrapped__, "__self__", None) or operator.attrgetter(class_name)(home)
+        return getattr, (owner, self.__name__)
+
+    def __copy__(self) -> Any:
+        return self
 
     def __deepcopy__(self, memo: Dict[int, Any]) -> Any:
         owner = self._self_instance

@@ -16,7 +16,6 @@ from .._decisions import memory
 from .._op import TORCH, Args, Kwargs, Op
 
 _UNSUPPORTED = {
-    "prim::SetAttr": "it sets an attribute",
     "prim::PythonOp": "it calls back into Python",
     "prim::CallMethod": "it calls through an interface",
     "prim::CreateObject": "it creates an object of a scripted class",
@@ -205,6 +204,8 @@ class Program:
         if kind == "prim::GetAttr":
             name = node.s("name")
             return lambda frame, owner: frame.admit(_compat.script_attribute(owner, name))
+        if kind == "prim::SetAttr":
+            return functools.partial(_set_attribute, node.s("name"))
         if kind in ("prim::ListUnpack", "prim::TupleUnpack"):
             return functools.partial(_unpack, node.outputsSize())
         on_container = any(map(_is_container, list(node.inputs())[:1]))
@@ -236,6 +237,12 @@ def _unpack(count: int, frame: _Frame, values: Any) -> Any:
     if len(values) != count:
         raise RuntimeError(f"Expected {count} elements in a list but found {len(values)}")
     return values
+
+
+def _set_attribute(name: str, frame: _Frame, owner: Any, value: Any) -> None:
+    if frame.replay:
+        raise Unsafe(f"it had already set its module's {name}")
+    owner.setattr(name, value)
 
 
 def _change(kind: str, frame: _Frame, container: Any, *args: Any) -> Any:

@@ -17,8 +17,9 @@ import torch
 from .. import _compat, _containers, _recovery, _state
 from .._errors import FallbackError
 from .._op import CALLABLE, EXTENSION, TORCH, Args, Kwargs, Op
+from .._options import Options
 from .._routes import cpu, precision
-from .._state import during, thread
+from .._state import Guard, during, thread
 
 # torch's ops whose backward kernels are known to be refused. Covering all would be too slow.
 _RISKY = re.compile(
@@ -75,7 +76,7 @@ class _Leave(torch.autograd.Function):
     def forward(ctx: Any, box: List[torch.Tensor], *inputs: torch.Tensor) -> Any:
         _leave_missing_gradients(ctx)
         ctx.save_for_backward(box[0])
-        return tuple(tensor.detach() for tensor in box[0].grad_fn.kept.outputs)
+        return tuple(map(_compat.standalone, box[0].grad_fn.kept.outputs))
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
@@ -105,21 +106,27 @@ class _Piece:
         every = _containers.tensors(result)
         self.places = [index for index, tensor in enumerate(every) if tensor.requires_grad]
         self.outputs = [every[index] for index in self.places]
-        self.guard = thread.guard
+        self.scoped, self.guard = _state.scoped, thread.guard
         self.versions = self._versions()
+        self.handed_out: List[Tuple[torch.Tensor, int]] = []
 
     def _versions(self) -> List[Optional[int]]:
         values = (*self.args, *self.kwargs.values())
         return [_compat.version(value) for value in values if isinstance(value, torch.Tensor)]
 
     def backward(self, gradients: Sequence[Any]) -> Any:
+        for output, (alias, version) in zip(self.outputs, self.handed_out):
+            if alias._version != version:  # Changed in place: let torch object, if it saved it.
+                output.detach().as_strided((0,), (1,)).zero_()
         forward = self.op
         namespace, _, rest = forward.qualified.partition("::")
         name, at, where = rest.partition("@")
         op = Op(f"{namespace}::{name}_backward{at}{where}", self._on_device, EXTENSION)
         op.name, op.cpu, op.is_backward = f"{forward.name}_backward", self._on_cpu, True
         op.around_rerun, op.random = forward.around_rerun, False
-        with during(guard=self.guard):
+        # The forward pass's options hold, though its scope may have closed.
+        options = self.scoped or Options()
+        with during(guard=Guard(op, options.under(self.guard.options) if self.guard else options)):
             kwargs = dict(self.kwargs, _inputs=self.inputs, _gradients=gradients)
             return _recovery.run(op, self.args, kwargs)
 
@@ -159,7 +166,8 @@ def _depends_only_on(outputs: Sequence[torch.Tensor], entry: Any) -> bool:
         node = stack.pop()
         if node is None or node is entry or node in seen:
             continue
-        if hasattr(node, "variable"):
+        # A checkpoint hides what it depends on, and refuses to run under `autograd.grad`.
+        if hasattr(node, "variable") or "Checkpoint" in type(node).__name__:
             return False
         seen.add(node)
         stack.extend(earlier for earlier, _ in node.next_functions)
@@ -199,6 +207,7 @@ def call(op: Op, args: Args, kwargs: Kwargs, run: Run) -> Any:
         tensor.copy_(alias)  # The values are there already. This brings their history along.
     if piece.outputs and not written and _can_hide(piece, entry):
         outer = _Leave.apply([_Keep.apply(_ANCHOR, piece)], *inputs)
+        piece.handed_out = [(tensor.detach(), tensor._version) for tensor in outer]
         replacements.update(zip(map(id, piece.outputs), outer))
     if not any(id(tensor) in replacements for tensor in _containers.tensors(result)):
         return result

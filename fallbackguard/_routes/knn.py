@@ -34,7 +34,8 @@ def _search(
     x: torch.Tensor, y: torch.Tensor, ptr_x: Optional[torch.Tensor], ptr_y: Optional[torch.Tensor],
     k: int, cosine: bool, too_far: float, threads: Optional[int] = None,
 ) -> torch.Tensor:  # fmt: skip
-    dtype, x, y = x.dtype, x.detach().flatten(1), y.detach().flatten(1)
+    dtype = x.dtype
+    x, y = (clouds.widened(points.detach().flatten(1)) for points in (x, y))
     relative, absolute = clouds.rounding_error(dtype, x.size(1))
     if cosine:  # Between unit vectors, the squared distance is twice the cosine distance.
         product = clouds.Product(*(v.double() / v.double().norm(dim=1, keepdim=True) for v in (x, y)))
@@ -50,7 +51,7 @@ def _search(
         reach = kth * (1 + 3 * relative) + 3 * (absolute + product.error)
         cloud, query, place = ((near <= reach) & (near < clouds.INFINITY)).nonzero().unbind(1)
         rows, columns = queries[cloud, query], points[cloud, place]
-        distance = measure(clouds.widened(x[columns]).t(), clouds.widened(y[rows]).t(), dtype)
+        distance = measure(x[columns].t(), y[rows].t(), dtype)
         keep = (distance < clouds.constant(too_far, dtype)).nonzero().view(-1)
         if not len(keep):
             continue

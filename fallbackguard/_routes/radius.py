@@ -23,7 +23,7 @@ class _Search:
     def __init__(
         self, x: torch.Tensor, y: torch.Tensor, r: float, cap: int, skip_self: Optional[bool]
     ) -> None:
-        self.x, self.y, self.dtype, self.cap = x, y, x.dtype, cap
+        self.x, self.y, self.dtype, self.cap = clouds.widened(x), clouds.widened(y), x.dtype, cap
         self.skip_self = bool(skip_self)
         # Up to 1.5.8 the test is d <= r, in 1.5.9 d < r, and since then (and in pyg-lib) d² < r².
         self.version = clouds.cluster_version() if skip_self is None else (1, 6)
@@ -38,8 +38,8 @@ class _Search:
         self.sure = squared * (1 - relative) - absolute - self.product.error
 
     def in_range(self, rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
-        a = clouds.widened(self.x.index_select(0, columns)).t()
-        b = clouds.widened(self.y.index_select(0, rows)).t()
+        a = self.x.index_select(0, columns).t()
+        b = self.y.index_select(0, rows).t()
         distance = clouds.squared_distance(a, b, self.dtype)
         if self.version < (1, 6):
             distance = clouds.rounded(distance.double().sqrt(), self.dtype)

@@ -43,7 +43,7 @@ def on_cpu(input: torch.Tensor, output_size: Any, align_corners: bool, *more: An
     if not _is_ordinary(input, size) or _compat.is_channels_last(input):
         return NotImplemented
     shape = torch.Size((*input.shape[:2], *size))
-    out = _copies.buffer(shape.numel(), input, CPU, thread.rerun).view(shape).detach()
+    out = _compat.standalone(_copies.buffer(shape.numel(), input, CPU, thread.rerun).view(shape))
     return _upsample(input, size, align_corners, *(scales if any(scales) else ()), out=out)
 
 
@@ -53,7 +53,7 @@ def _taps(
     device: torch.device,
 ) -> Tuple[torch.Tensor, ...]:  # fmt: skip
     """Each output position's two sources and their weights, rounded as the kernel rounds them."""
-    if align_corners:
+    if align_corners or (new == 1 and _compat.resize_to_one_takes_the_first()):
         step = (old - 1) / (new - 1) if new > 1 else 0.0
     else:
         step = 1 / scale if scale and scale > 0 else old / new
@@ -93,7 +93,7 @@ def _resize(image: torch.Tensor, size: Tuple[int, ...], align: bool, scales: Sca
     if planes >= count * channels and not last:
         return piece(image).to(image.dtype).contiguous()
     if last:
-        out = image.new_empty((count, *size, channels)).permute(0, 3, 1, 2).detach()
+        out = _compat.standalone(image.new_empty((count, *size, channels)).permute(0, 3, 1, 2))
     else:
         out = image.new_empty((count, channels, *size))
     images = max(1, planes // channels)

@@ -28,6 +28,7 @@ def refuse(*ops: str) -> "ContextManager[Refusal]":
     garbage and leave the error for the next op. The block's value has a `count` of the refusals.
 
     "conv2d[dilated]" refuses only the calls that have this word among a record's `options`.
+    "*" refuses every op.
     """
     from ._refusal import refusing
 

@@ -36,16 +36,16 @@ _pending = _Pending()
 _counting = threading.Lock()
 
 
-def refuses(names: Iterable[str]) -> bool:
+def refuses(names: Sequence[str]) -> bool:
     for refusal in _active:
-        if not refusal.names.isdisjoint(names):
+        if not refusal.names.isdisjoint(names) or ("*" in refusal.names and names):
             with _counting:
                 refusal.count += 1
             return True
     return False
 
 
-def check_launch(names: Iterable[str]) -> None:
+def check_launch(names: Sequence[str]) -> None:
     """What one of torch's own kernels does: launch, then read the flag."""
     if refuses(names) or _pending.texts:
         _pending.texts.clear()
@@ -81,9 +81,8 @@ def _launch(op: Op, args: Args, kwargs: Kwargs) -> Any:
     device = call.device
     if device is None or op.is_backward or _compat.is_symbolic():
         return op.fn(*args, **kwargs)
-    if op.inner_names:  # A simulated device refuses each op itself, as the script reaches it.
-        if device.type != "lazy":
-            check_launch(op.inner_names)
+    if op.inner_names:  # Up front, since TorchScript would drop a Python exception's text.
+        check_launch(op.inner_names)
     elif op.kind == EXTENSION and is_unchecked(op.qualified):
         if device.type != "lazy" and refuses([op.name]):
             return spoil(op.fn(*args, **kwargs))
@@ -108,7 +107,7 @@ def _update() -> None:
     forwards = {name[: -len("_backward")] for name in names if name.endswith("_backward")}
     _state.watch(__name__, names | forwards)
     _state.simulate = _launch if _active else None
-    flag.simulate((lambda: _pending.texts) if _active else None)
+    flag.simulate((lambda: _pending.texts) if _active else None, always_look="*" in names)
 
 
 @contextlib.contextmanager

@@ -127,8 +127,15 @@ def _run_extension(op: Any, *args: Any, **kwargs: Any) -> Any:
     return _refusal.spoil(result) if refused else result
 
 
-_library = torch.library.Library("_", "IMPL")
-_library.fallback(_run, "Lazy")
+def _copy_from(source: Any, target: Any, non_blocking: bool = False) -> torch.Tensor:
+    """`torch.tensor(data, device=...)` goes around `__torch_dispatch__`, and ends here."""
+    getattr(target, "host", target).copy_(getattr(source, "host", source))
+    return target
+
+
+_factories, _aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+_factories.fallback(_run, "Lazy")
+_aten.impl("_copy_from", _copy_from, "Lazy")
 _extension_libraries: Dict[str, Any] = {}
 _adopted: Set[str] = set()
 

@@ -1,0 +1,150 @@
+"""Trying one kernel, in a process of its own: some extensions exit, or kill the CUDA context."""
+
+import multiprocessing
+import warnings
+from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
+
+import torch
+
+from .. import _classify, _decisions, _state
+from .._api import enabled
+from .._blame import flag
+from .._classify import LAUNCH, Failure
+from .._environment import environment
+from .._events import ledger
+from .probes import Probe
+
+TIMEOUT_SECONDS = 300
+_TOLERANCES = {torch.float32: 5e-3, torch.float16: 5e-2}  # Room for TF32. Garbage is far off.
+_KERNEL_WORDS = {"dilated", "undilated", "grouped", "ungrouped", "cudnn", "no-cudnn"}
+Finding = Dict[str, Any]
+
+
+class Died(Exception):
+    pass
+
+
+def isolated(fn: Callable[[], Any]) -> Any:
+    """`fn()` in a forked process. This one has not started CUDA, so that one can."""
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe(duplex=False)
+    process = context.Process(target=lambda: theirs.send(fn()))
+    process.start()
+    theirs.close()
+    try:
+        if not ours.poll(TIMEOUT_SECONDS):
+            raise Died(f"no answer in {TIMEOUT_SECONDS} s")
+        return ours.recv()
+    except EOFError:
+        process.join()
+        raise Died(f"the process ended with status {process.exitcode}") from None
+    finally:
+        process.terminate()
+        process.join()
+
+
+def _run(probe: Probe, device: Any, dtype: torch.dtype, rounding: Any, backward: bool) -> List[Any]:
+    inputs: List[torch.Tensor] = []
+
+    def make(*shape: int) -> torch.Tensor:
+        values = torch.rand(shape, generator=torch.Generator().manual_seed(sum(shape)))
+        inputs.append(values.to(rounding).to(dtype).to(device).requires_grad_(backward))
+        return inputs[-1]
+
+    results = probe.run(make)
+    if backward:
+        weights = make(*results[0].shape).detach()
+        results = torch.autograd.grad(results[0], inputs[0], weights)
+    return [result.detach().cpu().double() for result in results]
+
+
+def _agree(found: List[Any], expected: List[Any], dtype: torch.dtype) -> bool:
+    return all(
+        a.shape == b.shape and bool(((a - b).abs() <= _TOLERANCES[dtype] * (1 + b.abs())).all())
+        for a, b in zip(found, expected)
+    )
+
+
+def _try(run: Callable[[], List[Any]], expected: List[Any], dtype: torch.dtype) -> Tuple[str, str]:
+    try:
+        found = run()
+    except Exception as error:
+        failure = _classify.classify(str(error))
+        if "not implemented for" in failure.text:
+            return "ok", ""  # This build has no such kernel to refuse.
+        return "refused" if failure.kind == LAUNCH else "error", failure.text
+    pending = flag.take(_classify.OPTIONAL_KINDS)
+    if pending or not _agree(found, expected, dtype):
+        return "silent", pending.text if pending else "its values differ from the CPU's"
+    return "ok", ""
+
+
+def _rescue(probe: Probe, device: Any, right: Callable[[], bool]) -> Tuple[Optional[str], List[Any]]:
+    """The first options that give the right answer, and the decisions that go with them."""
+    from loguru import logger
+
+    logger.disable("fallbackguard")
+    keys: List[Any] = []
+    ledger.on_call.append(lambda key, record: keys.append(key[0]))
+    choices: Dict[str, Any] = {"": {}, "--also no_kernel ": {"also": ["no_kernel"]}}
+    for flags, options in {**choices, f"--force {probe.op} ": {"force": [probe.op]}}.items():
+        _state.reset()
+        keys.clear()
+        try:
+            with enabled(**options):
+                if not right():
+                    continue
+        except RuntimeError:
+            continue
+        failure = Failure("no_kernel" if "also" in options else LAUNCH, "")
+        # The kernel fails whatever the call's other options are, so these decisions name none.
+        wide = [key._replace(options=key.options & _KERNEL_WORDS) for key in keys]
+        return flags, [_decisions.entry(key, failure, environment(key.op, device)) for key in wide]
+    return None, []
+
+
+def _finding(kernel: str, op: str, package: str, status: str, detail: str = "") -> Finding:
+    return {
+        "kernel": kernel, "op": op, "package": package, "status": status, "detail": detail,
+        "dtypes": [], "rescue": None, "decisions": [],
+    }  # fmt: skip
+
+
+def _examine(probe: Probe, device: torch.device) -> Iterator[Finding]:
+    warnings.simplefilter("ignore")
+    failed = set()
+    for kernel in filter(None, (probe.kernel, probe.backward)):
+        backward = kernel == probe.backward
+        finding = _finding(kernel, probe.op, probe.package, "ok")
+        for dtype in [dtype for dtype in _TOLERANCES if dtype not in failed]:
+
+            def run(dtype: torch.dtype = dtype, backward: bool = backward) -> List[Any]:
+                return _run(probe, device, dtype, dtype, backward)
+
+            try:
+                with _state.during(rerun=device):  # Plain CPU ops, whatever `testing` simulates.
+                    expected = _run(probe, "cpu", torch.float32, dtype, backward)
+            except Exception as error:
+                yield _finding(kernel, probe.op, probe.package, "untested", f"on the CPU: {error}"[:200])
+                return
+            status, detail = _try(run, expected, dtype)
+            if status != "ok":
+                failed.add(dtype)
+                flags, decisions = _rescue(
+                    probe, device, lambda e=expected, d=dtype, r=run: _agree(r(), e, d)  # type: ignore[misc]
+                )
+                if not finding["dtypes"]:
+                    rescue = None if flags is None else f"fallbackguard run {flags}script.py"
+                    finding.update(status=status, detail=detail, rescue=rescue)
+                finding["dtypes"].append(str(dtype).partition(".")[2])
+                finding["decisions"] += decisions
+        if backward and finding["status"] == "ok" and len(failed) == len(_TOLERANCES):
+            finding.update(status="untested", detail="its forward kernel fails")
+        yield finding
+
+
+def examine(probe: Probe, device: torch.device) -> List[Finding]:
+    try:
+        return isolated(lambda: list(_examine(probe, device)))
+    except Died as death:
+        return [_finding(probe.kernel, probe.op, probe.package, "crashed", str(death))]

@@ -1,0 +1,110 @@
+"""`fallbackguard doctor`."""
+
+import json
+import os
+import sys
+from typing import Any, Dict, Iterator, List, Optional
+
+import torch
+
+from .. import _decision_file
+from .._options import PREFIX
+from .._report import wrapped
+from . import board, checkup
+from .checkup import Finding
+from .probes import PROBES
+
+FAILED = ("refused", "silent", "error", "crashed")
+_MEANINGS = {
+    "refused": "cannot launch",
+    "silent": "fails silently, and returns garbage",
+    "error": "raises",
+    "crashed": "ends the process",
+}
+
+
+def _cure(finding: Finding, facts: Dict[str, Any]) -> str:
+    gpu, package = facts["gpu"] or {}, finding["package"]
+    capability = gpu.get("capability", 53)
+    target = f'TORCH_CUDA_ARCH_LIST="{capability // 10}.{capability % 10}"'
+    if "no kernel image" in finding["detail"] or "invalid device function" in finding["detail"]:
+        return f"rebuild {package} with {target}"
+    registers = (gpu.get("registers_per_block") or 32768) // (gpu.get("threads_per_block") or 1024)
+    return (
+        f"give {finding['kernel']} __launch_bounds__ or fewer threads a block, or compile it with "
+        f"-maxrregcount={registers}; then rebuild {package} with {target}"
+    )
+
+
+def try_kernels(device: torch.device, facts: Dict[str, Any]) -> List[Finding]:
+    probes = [probe for probe in PROBES if facts["packages"].get(probe.package, {}).get("version")]
+    findings = []
+    for number, probe in enumerate(probes, 1):
+        print(f"[{number}/{len(probes)}] {probe.kernel} ... ", end="", file=sys.stderr, flush=True)
+        found = checkup.examine(probe, device)
+        print(", backward ".join(finding["status"] for finding in found), file=sys.stderr)
+        for finding in found:
+            finding["cure"] = _cure(finding, facts) if finding["status"] in FAILED else None
+        findings += found
+    return findings
+
+
+def _facts_text(facts: Dict[str, Any]) -> Iterator[str]:
+    gpu = facts["gpu"]
+    yield f"Board: {facts['board']}" + (f", {facts['l4t']}" if facts["l4t"] else "")
+    if gpu:
+        yield f"GPU: {gpu['name']}, sm_{gpu['capability']}, {gpu['memory_mb']} MB"
+        yield f"Limits: {gpu['registers_per_block']} registers, {gpu['threads_per_block']} threads a block"
+    yield f"Python {facts['python']}, CUDA {facts['cuda']}, fallbackguard {facts['fallbackguard']}"
+    for name, package in facts["packages"].items():
+        yield f"{name} {package['version'] or ''}" + (f": {package['fit']}" if package["fit"] else "")
+
+
+def findings_text(findings: List[Finding]) -> Iterator[str]:
+    failures = [finding for finding in findings if finding["status"] in FAILED]
+    for finding in failures:
+        yield ""
+        calls = ", ".join([finding["op"], *finding["dtypes"]])
+        yield from wrapped(f"{finding['kernel']} ({calls}) {_MEANINGS[finding['status']]}")
+        yield from wrapped(finding["detail"], "  ")
+        rescue = finding["rescue"] or "fallbackguard.guard(fn, cpu=twin, force=True) on its caller"
+        yield from wrapped(f"Rescue: {rescue}", "  ")
+        yield from wrapped(f"Cure: {finding['cure']}", "  ")
+    yield ""
+    for finding in findings:
+        if finding["status"] == "untested":
+            yield from wrapped(f"{finding['kernel']} was not tried: {finding['detail']}")
+    tried = sum(finding["status"] != "untested" for finding in findings)
+    yield f"{len(failures)} of {tried} kernel checks failed."
+
+
+def save(path: str, findings: List[Finding]) -> int:
+    entries = {json.dumps(e): e for finding in findings for e in finding["decisions"]}
+    _decision_file.add(os.path.abspath(path), entries.values())
+    return len(entries)
+
+
+def main(as_json: bool, path: Optional[str]) -> int:
+    for name in [name for name in os.environ if name.startswith(PREFIX)]:
+        del os.environ[name]  # The user's options must not change what we find.
+    try:
+        if path:
+            _decision_file.read(path)  # Before minutes of work, not after.
+        facts = checkup.isolated(board.describe)
+        if not as_json:
+            print("\n".join(line for text in _facts_text(facts) for line in wrapped(text)), flush=True)
+        findings = try_kernels(torch.device("cuda", 0), facts) if facts["gpu"] else []
+        if as_json:
+            print(json.dumps(dict(facts, kernels=findings), indent=1))
+        elif facts["gpu"]:
+            print("\n".join(findings_text(findings)))
+        if not facts["gpu"]:
+            unsaved = ", and nothing was saved" if path else ""
+            stream = sys.stderr if as_json else sys.stdout
+            print(f"No GPU: torch sees no CUDA device. No kernel was tried{unsaved}.", file=stream)
+        elif path:
+            print(f"Saved {save(path, findings)} decisions in {path}.", file=sys.stderr)
+    except (_decision_file.UnusableFile, checkup.Died) as error:
+        print(f"fallbackguard doctor: {error}", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,88 @@
+"""Parsing the command line."""
+
+import argparse
+import os
+import sys
+from typing import Any, List, Optional
+
+from .. import __version__
+from .._options import PREFIX, Options, from_environment, switched_off
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="fallbackguard", description="Rescue PyTorch ops whose CUDA kernels cannot launch."
+    )
+    parser.add_argument("--version", action="version", version=f"fallbackguard {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="{run,doctor}")
+
+    run = commands.add_parser(
+        "run",
+        help="run a script, unedited, with every op guarded",
+        usage="fallbackguard run [options] (script.py | -m module) [arguments]",
+        allow_abbrev=False,
+    )
+    run.add_argument("--force", action="append", metavar="OPS", help="never try these on the GPU")
+    run.add_argument("--exclude", action="append", metavar="OPS", help="never rescue these")
+    run.add_argument("--strict", action="store_const", const="1", help="raise on any unlisted rescue")
+    run.add_argument("--no-strict", dest="strict", action="store_const", const="0", help="do not")
+    run.add_argument(
+        "--also", action="append", metavar="KINDS", help="oom, no_kernel, launch_config or /regex/"
+    )
+    run.add_argument("--prefer", metavar="ROUTE", help="gpu: try a stand-in before the CPU")
+    run.add_argument("--decisions", metavar="FILE", help="keep decisions in this file")
+    run.add_argument("--report", metavar="FILE", help="write the report there too, as JSON")
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+
+    doctor = commands.add_parser("doctor", help="check which known kernels fail on this board")
+    doctor.add_argument("--json", action="store_true", help="print JSON, for a bug report")
+    doctor.add_argument("--save", metavar="FILE", help="add what failed to this decisions file")
+    return parser
+
+
+def _run(parser: argparse.ArgumentParser, given: Any, argv: List[str]) -> None:
+    from . import run
+
+    # argparse drops a "--" from the remainder, so take the script's words from argv itself.
+    ours = 1
+    takes_value = ("--force", "--exclude", "--also", "--prefer", "--decisions", "--report")
+    while ours < len(argv) and argv[ours].startswith("--") and argv[ours] != "--":
+        ours += 2 if argv[ours] in takes_value else 1
+    command = argv[ours + 1 :] if argv[ours : ours + 1] == ["--"] else argv[ours:]
+    if command in ([], ["-m"]):
+        parser.error("run needs a script, or -m and a module")
+
+    # A flag is its variable, which is also how it reaches child processes.
+    for option in Options._fields:
+        value = getattr(given, option)
+        if value is not None:
+            os.environ[PREFIX + option.upper()] = ",".join(value) if isinstance(value, list) else value
+    report = given.report and os.path.abspath(given.report)
+    if report and (os.path.isdir(report) or not os.access(os.path.dirname(report), os.W_OK)):
+        parser.error(f"cannot write the report to {report}")
+    try:
+        decisions, off = from_environment().decisions, switched_off()
+    except ValueError as error:
+        parser.error(str(error))
+    if decisions:  # The script may change directory.
+        os.environ[PREFIX + "DECISIONS"] = decisions
+        if decisions == report:
+            parser.error("--report would overwrite the decisions file")
+    if not off:
+        run.prepare(report)
+    os.execv(sys.executable, [sys.executable, *command])
+
+
+def main(argv: Optional[List[str]] = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = _parser()
+    given = parser.parse_args(argv)
+    if given.command == "run":
+        _run(parser, given, argv)
+    if given.command == "doctor":
+        from . import doctor
+
+        return doctor.main(given.json, given.save)
+    parser.print_help(sys.stderr)
+    return 2

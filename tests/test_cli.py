@@ -1,0 +1,123 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from .support import REFUSED, RESIZE, environment, output_of, python, write
+
+RUN = ("-m", "fallbackguard", "run")
+PRELUDE = """
+import os, sys, torch
+from fallbackguard import testing
+from tests.support import RESIZE, image, resize
+
+def work(calls=1):
+    with testing.refuse(RESIZE):
+        for _ in range(calls):
+            resize(image(testing.device()))
+"""
+
+
+@pytest.mark.parametrize("start", [["pkg/tool.py"], ["-m", "pkg.tool"]])
+def test_the_script_sees_what_it_would_under_python(tmp_path, start):
+    (tmp_path / "pkg").mkdir()
+    write(tmp_path / "pkg" / "tool.py", """
+        import os, signal, sys
+        print(sys.argv, sys.path, __name__, __file__, sys.modules["__main__"].__file__)
+        print([signal.getsignal(n) for n in (2, 13, 15)], "torch" in sys.modules)
+        sys.exit(7)
+    """)  # fmt: skip
+    command = start + ["--force", "--", "-m", "two words", "--help"]
+    plain, guarded = (python(*how, *command, cwd=tmp_path) for how in ((), (*RUN, "--strict")))
+    assert (guarded.returncode, guarded.stdout) == (7, plain.stdout)
+    assert guarded.stderr == "fallbackguard: no op fell back.\n"
+
+
+def test_children_are_guarded_and_counted_once(tmp_path):
+    script = write(tmp_path / "family.py", PRELUDE + """
+if __name__ == "__main__":
+    import multiprocessing, subprocess
+    if sys.argv[1:]:
+        sys.exit(work(1000))
+    for method, calls in (("fork", 10), ("spawn", 100)):
+        child = multiprocessing.get_context(method).Process(target=work, args=(calls,))
+        child.start()
+        child.join()
+    subprocess.check_call([sys.executable, __file__, "child"])
+    work()
+""")  # fmt: skip
+    done = python(*RUN, "--report", tmp_path / "r.json", "--exclude", "raduis", script)
+    assert done.returncode == 0, done.stderr
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert [(r["op"], r["calls"]) for r in report["records"]] == [(RESIZE, 1111)]
+    assert report["unmatched"] == ["raduis"] and done.stderr.count("op  ") == 1
+
+
+@pytest.mark.parametrize(
+    "ending, status",
+    [("1 / 0", 1), ("os._exit(3)", 3), ("os.kill(os.getpid(), 9)", -9), ("os.kill(os.getpid(), 15)", -15)],
+)
+def test_the_report_comes_after_a_crash(tmp_path, ending, status):
+    script = write(tmp_path / "crash.py", f"{PRELUDE}\nwork(3)\n{ending}")
+    (tmp_path / "temp").mkdir()
+    done = python(*RUN, script, TMPDIR=str(tmp_path / "temp"))
+    assert done.returncode == status
+    (row,) = [line.split() for line in done.stderr.splitlines() if line.startswith(RESIZE)]
+    assert row[:3] == [RESIZE, "cpu", "3"]
+    assert not [name for name in os.listdir(str(tmp_path / "temp")) if "fallbackguard" in name]
+
+
+def test_ctrl_c_reaches_the_script_once(tmp_path):
+    script = write(tmp_path / "wait.py", """
+        import time
+        try:
+            print("ready", flush=True)
+            time.sleep(60)
+        finally:
+            time.sleep(0.3)
+            print("cleaned up")
+    """)  # fmt: skip
+    process = subprocess.Popen(
+        [sys.executable, *RUN, script], stdout=subprocess.PIPE, stderr=subprocess.PIPE, bufsize=0,
+        env=environment(), start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    )  # fmt: skip
+    process.stdout.readline()
+    os.killpg(process.pid, signal.SIGINT)
+    out, err = process.communicate()
+    assert out == b"cleaned up\n" and b"KeyboardInterrupt" in err and err.endswith(b"fell back.\n")
+
+
+def test_a_flag_outranks_its_variable_and_disable_outranks_all(tmp_path):
+    script = write(tmp_path / "plain.py", PRELUDE + "work()")
+    assert "strict=True" in python(*RUN, script, FALLBACKGUARD_STRICT="1").stderr
+    output_of(*RUN, "--no-strict", script, FALLBACKGUARD_STRICT="1")
+    off = python(*RUN, "--force", RESIZE, script, FALLBACKGUARD_DISABLE="1")
+    assert off.returncode == 1 and REFUSED in off.stderr.splitlines()[-1]
+
+
+def test_an_existing_sitecustomize_still_runs(tmp_path):
+    write(tmp_path / "sitecustomize.py", "print('theirs')")
+    env = environment()
+    env["PYTHONPATH"] += os.pathsep + str(tmp_path)
+    out = subprocess.check_output([sys.executable, *RUN, write(tmp_path / "a.py", "print('script')")], env=env)
+    assert out.split()[-2:] == [b"theirs", b"script"] and out.count(b"theirs") <= 2
+
+
+@pytest.mark.parametrize(
+    "arguments, words",
+    [
+        (["run"], "needs a script"),
+        (["run", "--also", "ooom", "a.py"], "Did you mean 'oom'"),
+        (["run", "--report", "/no/such/folder/r.json", "a.py"], "cannot write the report"),
+        (["run", "--report", "d.json", "--decisions", "d.json", "a.py"], "would overwrite"),
+        (["run", "no_such_script.py"], "can't open file"),
+        ([], "usage"),
+    ],
+)
+def test_bad_command_lines_name_the_cause(arguments, words):
+    done = python("-m", "fallbackguard", *arguments)
+    assert done.returncode == 2 and words in done.stderr and "Traceback" not in done.stderr

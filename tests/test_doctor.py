@@ -1,0 +1,82 @@
+import importlib.util
+import json
+import struct
+
+import pytest
+import torch
+
+from fallbackguard._cli import board
+
+from .support import RESIZE, output_of, python, write
+
+CHECK_UP = """
+import json, os, sys, torch
+from fallbackguard import testing
+from fallbackguard._cli import board, doctor, probes
+
+if "exit" in sys.argv:
+    probes.PROBES.insert(0, probes.Probe("exits", "exits", lambda make: os._exit(255)))
+facts = board.describe()
+with testing.refuse(*sys.argv[2:]):
+    findings = doctor.try_kernels(testing.device(), facts)
+doctor.save(sys.argv[1], findings)
+print(json.dumps([findings, list(doctor.findings_text(findings))]))
+"""
+no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs the doctor on a GPU")
+
+
+@no_gpu
+def test_it_finds_what_is_refused_and_its_file_spares_the_next_process(tmp_path):
+    has_cluster = importlib.util.find_spec("torch_cluster") is not None
+    path, script = tmp_path / "d.json", write(tmp_path / "check.py", CHECK_UP)
+    findings, text = json.loads(output_of(script, path, RESIZE, "avg_pool2d_backward", "fps", "exit"))
+    failed = {f["kernel"]: f["status"] for f in findings if f["status"] not in ("ok", "untested")}
+    expected = {RESIZE: "refused", "avg_pool2d_backward": "refused", "exits": "crashed"}
+    assert failed == dict(expected, **({"fps_kernel": "silent"} if has_cluster else {}))
+    assert max(map(len, text)) <= 80
+    assert "  Rescue: fallbackguard run script.py" in text and "maxrregcount" in " ".join(text)
+
+    later = """
+import sys, torch, fallbackguard
+x = torch.rand(2, 2, 5, 5).to(fallbackguard.testing.device()).requires_grad_()
+with fallbackguard.testing.refuse("upsample_bilinear2d", "avg_pool2d_backward") as refused:
+    with fallbackguard.enabled(decisions=sys.argv[1], strict=True):
+        y = torch.nn.functional.interpolate(x, scale_factor=2, mode="bilinear", align_corners=True)
+        torch.nn.functional.avg_pool2d(y, 3).sum().backward()
+print(refused.count, len(fallbackguard.report()))
+"""
+    assert output_of("-c", later, path).split() == ["0", "2"]
+
+
+@no_gpu
+def test_with_no_gpu_it_says_so(tmp_path):
+    assert "No GPU" in output_of("-m", "fallbackguard", "doctor", "--save", tmp_path / "d.json")
+    assert not (tmp_path / "d.json").exists()
+    facts = json.loads(output_of("-m", "fallbackguard", "doctor", "--json"))
+    assert facts["gpu"] is None and facts["packages"]["torch"]["version"] == torch.__version__
+
+
+def test_it_will_not_save_over_another_file(tmp_path):
+    done = python("-m", "fallbackguard", "doctor", "--save", write(tmp_path / "train.py", "print(1)"))
+    assert done.returncode == 1 and "not valid JSON" in done.stderr
+    assert (tmp_path / "train.py").read_text() == "print(1)"
+
+
+def test_architectures_are_read_from_a_fat_binary(tmp_path):
+    body = b"".join(struct.pack("<HHIQ12xI", kind, 0x101, 32, 8, sm) + b"x" * 8 for kind, sm in [(2, 53), (1, 72)])
+    (tmp_path / "a.so").write_bytes(b"ELF" + struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(body)) + body)
+    assert board.architectures_in(str(tmp_path / "a.so")) == {"sm_53", "compute_72"}
+
+
+@pytest.mark.parametrize(
+    "built, words",
+    [
+        (["sm_53", "sm_62"], "built for this GPU"),
+        (["sm_60"], "built for an earlier"),
+        (["sm_53", "compute_53"], "not built for this GPU: its kernels"),
+        (["sm_72", "compute_72"], "NOT built"),
+        ([], "built without CUDA"),
+    ],
+)
+def test_what_a_build_means_for_a_tx2(built, words):
+    assert board.fit(built, 62).startswith(words)
