@@ -49,7 +49,13 @@ class NonBottleneck(nn.Module):
 
 def up(before, after):
     grow = nn.ConvTranspose2d(before, after, 3, 2, 1, output_padding=1)
-    return [grow, nn.BatchNorm2d(after, eps=1e-3), nn.ReLU(), NonBottleneck(after), NonBottleneck(after)]
+    return [
+        grow,
+        nn.BatchNorm2d(after, eps=1e-3),
+        nn.ReLU(),
+        NonBottleneck(after),
+        NonBottleneck(after),
+    ]
 
 
 def erfnet(classes=20):

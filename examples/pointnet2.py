@@ -19,7 +19,9 @@ def mlp(*widths):
 def group(pos, batch, ratio, r):
     """Pick well-spread centres, and find the points around each."""
     centres = torch_cluster.fps(pos, batch, ratio=ratio)
-    row, col = torch_cluster.radius(pos, pos[centres], r, batch, batch[centres], max_num_neighbors=64)
+    row, col = torch_cluster.radius(
+        pos, pos[centres], r, batch, batch[centres], max_num_neighbors=64
+    )
     return centres, torch.stack([col, row])
 
 

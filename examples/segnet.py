@@ -30,7 +30,9 @@ def segnet(classes=4, thinning=1):
 
 def make(device, size=64, thinning=1):
     torch.manual_seed(0)
-    labels = torch.randint(4, (4, 4, 4)).repeat_interleave(size // 4, 1).repeat_interleave(size // 4, 2)
+    labels = (
+        torch.randint(4, (4, 4, 4)).repeat_interleave(size // 4, 1).repeat_interleave(size // 4, 2)
+    )
     images = torch.rand(4, 3)[labels].permute(0, 3, 1, 2) + 0.1 * torch.randn(4, 3, size, size)
     return segnet(4, thinning).to(device), images.contiguous().to(device), labels.to(device)
 
@@ -45,7 +47,9 @@ def step(model, images, labels):
 
 def main(steps=20, thinning=1):
     model, images, labels = make(demo.device(), thinning=thinning)
-    gap = demo.show(lambda: step(copy.deepcopy(model), images, labels), "upsample_bilinear2d_backward")
+    gap = demo.show(
+        lambda: step(copy.deepcopy(model), images, labels), "upsample_bilinear2d_backward"
+    )
 
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
     with fallbackguard.testing.refuse("upsample_bilinear2d", "upsample_bilinear2d_backward"):

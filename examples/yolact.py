@@ -23,7 +23,9 @@ class FPN(nn.Module):
     def __init__(self, resize):
         super().__init__()
         self.resize = resize
-        self.lateral3, self.lateral4, self.lateral5 = (nn.Conv2d(c, 256, 1) for c in (512, 1024, 2048))
+        self.lateral3, self.lateral4, self.lateral5 = (
+            nn.Conv2d(c, 256, 1) for c in (512, 1024, 2048)
+        )
         self.smooth3, self.smooth4, self.smooth5 = (nn.Conv2d(256, 256, 3, 1, 1) for _ in range(3))
         self.down = nn.ModuleList([nn.Conv2d(256, 256, 3, 2, 1) for _ in range(2)])
 

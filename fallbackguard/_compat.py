@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import sys
 from typing import Any, ContextManager, Dict, Iterator, List, Optional, Tuple
 
@@ -61,7 +62,9 @@ def _false(*args: Any) -> bool:
     return False
 
 
-_is_functorch = getattr(getattr(torch._C, "_functorch", None), "is_functorch_wrapped_tensor", _false)
+_is_functorch = getattr(
+    getattr(torch._C, "_functorch", None), "is_functorch_wrapped_tensor", _false
+)
 _NO_HANDLER = getattr(torch._C, "_disabled_torch_function_impl", None)
 
 
@@ -261,7 +264,9 @@ def first_argmax(values: torch.Tensor) -> torch.Tensor:
 # torch.compile replaces this function's result as it traces, so it is bound as it is.
 is_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", _false)
 
-can_simulate_a_device = hasattr(getattr(getattr(torch, "library", None), "Library", None), "fallback")
+can_simulate_a_device = hasattr(
+    getattr(getattr(torch, "library", None), "Library", None), "fallback"
+)
 
 
 def _detached_is_frozen() -> bool:
@@ -292,3 +297,10 @@ def resize_to_one_takes_the_first() -> bool:
 
 
 _upsample = torch._C._nn.upsample_bilinear2d
+
+
+def architectures() -> List[str]:
+    """What torch's own kernels were compiled for."""
+    if hasattr(torch._C, "_cuda_getArchFlags"):
+        return re.findall(r"(?:sm|compute)_\d+", torch._C._cuda_getArchFlags() or "")
+    return re.findall(r"code=((?:sm|compute)_\d+)", torch.__config__.show())

@@ -81,7 +81,9 @@ def _bare_copies(tensors: Sequence[torch.Tensor], device: torch.device) -> Dict[
             sources.add(source)
         for index in members:
             tensor = tensors[index]
-            window = memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() - start)
+            window = memory.as_strided(
+                tensor.shape, tensor.stride(), tensor.storage_offset() - start
+            )
             copy, signs = _compat.standalone(window), _compat.lazy_signs(tensor)
             copies[index] = signed(copy, signs).detach() if any(signs) else copy
     for source in sources:

@@ -64,9 +64,13 @@ class Ledger:
                 listener(self._matched)
 
     def count(
-        self, key: Hashable, describe: Callable[[], Record], transfer: float, compute: float,
+        self,
+        key: Hashable,
+        describe: Callable[[], Record],
+        transfer: float,
+        compute: float,
         moved: int,
-    ) -> None:  # fmt: skip
+    ) -> None:
         with self.lock:
             known = self._records.get(key)
             record = (known or describe())._replace(

@@ -61,7 +61,9 @@ class Op:
         return self._writes or kwargs.get("out") is not None
 
     def _tensor_schemas(self) -> List[str]:
-        return [s for s in _compat.schemas(self.qualified) if "(Tensor" in s and "Tensor[](" not in s]
+        return [
+            s for s in _compat.schemas(self.qualified) if "(Tensor" in s and "Tensor[](" not in s
+        ]
 
     @property
     def keeps_statistics(self) -> bool:

@@ -97,7 +97,9 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
 def _raise_pending(op: Op) -> None:
     failure = flag.take(_state.options().also)
     if failure:
-        raise unclaimed(failure, f"A kernel launch in {op.name} was refused: its output is garbage.")
+        raise unclaimed(
+            failure, f"A kernel launch in {op.name} was refused: its output is garbage."
+        )
 
 
 def _recognise(op: Op, error: Exception) -> Optional[Failure]:
@@ -181,9 +183,14 @@ def _rescue(op: Op, args: Args, kwargs: Kwargs, failure: Failure, before: Dict[i
 
 
 def _reroute(
-    op: Op, args: Args, kwargs: Kwargs, call: Call, failure: Failure, options: Options,
+    op: Op,
+    args: Args,
+    kwargs: Kwargs,
+    call: Call,
+    failure: Failure,
+    options: Options,
     attempt: Optional[Attempt],
-) -> Any:  # fmt: skip
+) -> Any:
     _check_allowed(op, call, failure, options)
     stand_in = None
     if call.key not in memory.failed_stand_ins and failure.kind != "oom":
@@ -203,9 +210,21 @@ def _reroute(
     def first_record() -> Record:
         key, shapes = call.key, tuple(tuple(map(int, _compat.shape(t))) for t in call.tensors[:4])
         return Record(
-            op.name, route, failure.kind, 0, key.device, key.dtype, tuple(sorted(key.options)),
-            shapes, users_line(), failure.text, stand_in is not None, 0.0, 0.0, 0,
-        )  # fmt: skip
+            op.name,
+            route,
+            failure.kind,
+            0,
+            key.device,
+            key.dtype,
+            tuple(sorted(key.options)),
+            shapes,
+            users_line(),
+            failure.text,
+            stand_in is not None,
+            0.0,
+            0.0,
+            0,
+        )
 
     ledger.count((call.key, route, failure.kind), first_record, *outcome[1:])
     return outcome.result

@@ -53,9 +53,12 @@ def printable(text: str) -> str:
 
 def wrapped(text: str, indent: str = "") -> List[str]:
     return textwrap.wrap(
-        printable(text), WIDTH, initial_indent=indent, subsequent_indent=indent + "  ",
+        printable(text),
+        WIDTH,
+        initial_indent=indent,
+        subsequent_indent=indent + "  ",
         break_on_hyphens=False,
-    )  # fmt: skip
+    )
 
 
 def _scaled(value: float, units: Tuple[str, ...]) -> str:

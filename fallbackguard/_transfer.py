@@ -12,7 +12,11 @@ from ._op import Args, Call, Kwargs
 
 
 def _geometry(tensor: torch.Tensor) -> Any:
-    return (tensor.shape, tensor.stride()) if _compat.is_plain_memory(tensor) else _compat.shape(tensor)
+    return (
+        (tensor.shape, tensor.stride())
+        if _compat.is_plain_memory(tensor)
+        else _compat.shape(tensor)
+    )
 
 
 def _bytes(tensor: torch.Tensor) -> int:
@@ -109,7 +113,9 @@ class Trip:
         for passenger in changed:
             storage = _storage(passenger.host)
             if passenger.rebased and storage and storages.count(storage) > 1:
-                raise FallbackError("it writes to one of two overlapping tensors that need gradients")
+                raise FallbackError(
+                    "it writes to one of two overlapping tensors that need gradients"
+                )
 
     def home(self, result: Any, changed: List[Passenger], kept: List[torch.Tensor]) -> Any:
         """Write the changes back, and return the result as the device would have given it.
@@ -162,7 +168,9 @@ class Trip:
             if storage in staying:
                 continue
             owners = inputs.get(storage, []) if storage else []
-            owner = next((p for p in owners if p.host is tensor._base), owners[0] if owners else None)
+            owner = next(
+                (p for p in owners if p.host is tensor._base), owners[0] if owners else None
+            )
             if owner and owner.host.dtype == tensor.dtype:
                 brought[id(tensor)] = _view_like(tensor, owner.host, owner.original)
             else:

@@ -12,7 +12,9 @@ try:
 except ImportError:  # The torch 1.1 environment has no property tests.
     pass
 else:
-    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, max_examples=60, database=None
+    )
     settings.load_profile("seeded")
 
 for variable in [name for name in os.environ if name.startswith("FALLBACKGUARD_")]:
@@ -55,7 +57,9 @@ def log():
     records = []
     sink = logger.add(
         lambda message: records.append(message.record),
-        filter=lambda r: r["extra"].get("fallbackguard", {}).get("event") not in (None, "simulated"),
+        filter=lambda r: (
+            r["extra"].get("fallbackguard", {}).get("event") not in (None, "simulated")
+        ),
     )
     yield records
     logger.remove(sink)

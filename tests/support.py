@@ -47,11 +47,15 @@ def has_modes():
 
 
 def resize(x, mode="bilinear"):
-    return F.interpolate(x, size=(7, 9), mode=mode, align_corners=False if mode == "bilinear" else None)
+    return F.interpolate(
+        x, size=(7, 9), mode=mode, align_corners=False if mode == "bilinear" else None
+    )
 
 
 def image(device, *shape, **options):
-    return torch.rand(*(shape or (2, 3, 4, 5))).to(device).requires_grad_(options.get("grad", False))
+    return (
+        torch.rand(*(shape or (2, 3, 4, 5))).to(device).requires_grad_(options.get("grad", False))
+    )
 
 
 def fallen():
@@ -64,7 +68,11 @@ def assert_same(actual, expected, tolerance=1e-5):
         for pair in zip(actual, expected):
             assert_same(*pair, tolerance=tolerance)
         return
-    assert (actual.device, actual.dtype, actual.shape) == (expected.device, expected.dtype, expected.shape)
+    assert (actual.device, actual.dtype, actual.shape) == (
+        expected.device,
+        expected.dtype,
+        expected.shape,
+    )
     actual, expected = (tensor.detach().cpu() for tensor in (actual, expected))
     if expected.is_floating_point():
         gap = (actual.double() - expected.double()).abs()

@@ -11,10 +11,14 @@ from fallbackguard._classify import classify, rescuable
 
 from .support import REFUSED, fallen, image
 
-with open(os.path.join(os.path.dirname(__file__), "data", "errors.jsonl"), encoding="utf-8") as file:
+with open(
+    os.path.join(os.path.dirname(__file__), "data", "errors.jsonl"), encoding="utf-8"
+) as file:
     LINES = [json.loads(line) for line in file]
 EVERYTHING = ["oom", "no_kernel", "launch_config"]
-each_line = pytest.mark.parametrize("line", LINES, ids=[f"{n}-{x['kind']}" for n, x in enumerate(LINES)])
+each_line = pytest.mark.parametrize(
+    "line", LINES, ids=[f"{n}-{x['kind']}" for n, x in enumerate(LINES)]
+)
 
 
 def failing(line, **options):
@@ -54,7 +58,9 @@ def test_no_pattern_retries_a_dead_context(device, line):
 
 
 def test_a_pattern_adds_a_kind(device):
-    _, kernel = failing({"type": "E", "text": "CUDNN_STATUS_NOT_SUPPORTED"}, also=[re.compile("CUDNN_")])
+    _, kernel = failing(
+        {"type": "E", "text": "CUDNN_STATUS_NOT_SUPPORTED"}, also=[re.compile("CUDNN_")]
+    )
     kernel(image(device))
     assert fallbackguard.report()[0].reason == "pattern"
 

@@ -24,12 +24,15 @@ def work(calls=1):
 @pytest.mark.parametrize("start", [["pkg/tool.py"], ["-m", "pkg.tool"]])
 def test_the_script_sees_what_it_would_under_python(tmp_path, start):
     (tmp_path / "pkg").mkdir()
-    write(tmp_path / "pkg" / "tool.py", """
+    write(
+        tmp_path / "pkg" / "tool.py",
+        """
         import os, signal, sys
         print(sys.argv, sys.path, __name__, __file__, sys.modules["__main__"].__file__)
         print([signal.getsignal(n) for n in (2, 13, 15)], "torch" in sys.modules)
         sys.exit(7)
-    """)  # fmt: skip
+    """,
+    )
     command = start + ["--force", "--", "-m", "two words", "--help"]
     plain, guarded = (python(*how, *command, cwd=tmp_path) for how in ((), (*RUN, "--strict")))
     assert (guarded.returncode, guarded.stdout) == (7, plain.stdout)
@@ -37,7 +40,10 @@ def test_the_script_sees_what_it_would_under_python(tmp_path, start):
 
 
 def test_children_are_guarded_and_counted_once(tmp_path):
-    script = write(tmp_path / "family.py", PRELUDE + """
+    script = write(
+        tmp_path / "family.py",
+        PRELUDE
+        + """
 if __name__ == "__main__":
     import multiprocessing, subprocess
     if sys.argv[1:]:
@@ -48,7 +54,8 @@ if __name__ == "__main__":
         child.join()
     subprocess.check_call([sys.executable, __file__, "child"])
     work()
-""")  # fmt: skip
+""",
+    )
     done = python(*RUN, "--report", tmp_path / "r.json", "--exclude", "raduis", script)
     assert done.returncode == 0, done.stderr
     report = json.loads((tmp_path / "r.json").read_text())
@@ -58,7 +65,12 @@ if __name__ == "__main__":
 
 @pytest.mark.parametrize(
     "ending, status",
-    [("1 / 0", 1), ("os._exit(3)", 3), ("os.kill(os.getpid(), 9)", -9), ("os.kill(os.getpid(), 15)", -15)],
+    [
+        ("1 / 0", 1),
+        ("os._exit(3)", 3),
+        ("os.kill(os.getpid(), 9)", -9),
+        ("os.kill(os.getpid(), 15)", -15),
+    ],
 )
 def test_the_report_comes_after_a_crash(tmp_path, ending, status):
     script = write(tmp_path / "crash.py", f"{PRELUDE}\nwork(3)\n{ending}")
@@ -71,7 +83,9 @@ def test_the_report_comes_after_a_crash(tmp_path, ending, status):
 
 
 def test_ctrl_c_reaches_the_script_once(tmp_path):
-    script = write(tmp_path / "wait.py", """
+    script = write(
+        tmp_path / "wait.py",
+        """
         import time
         try:
             print("ready", flush=True)
@@ -79,12 +93,17 @@ def test_ctrl_c_reaches_the_script_once(tmp_path):
         finally:
             time.sleep(0.3)
             print("cleaned up")
-    """)  # fmt: skip
+    """,
+    )
     process = subprocess.Popen(
-        [sys.executable, *RUN, script], stdout=subprocess.PIPE, stderr=subprocess.PIPE, bufsize=0,
-        env=environment(), start_new_session=True,
+        [sys.executable, *RUN, script],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        bufsize=0,
+        env=environment(),
+        start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
-    )  # fmt: skip
+    )
     process.stdout.readline()
     os.killpg(process.pid, signal.SIGINT)
     out, err = process.communicate()
@@ -103,7 +122,9 @@ def test_an_existing_sitecustomize_still_runs(tmp_path):
     write(tmp_path / "sitecustomize.py", "print('theirs')")
     env = environment()
     env["PYTHONPATH"] += os.pathsep + str(tmp_path)
-    out = subprocess.check_output([sys.executable, *RUN, write(tmp_path / "a.py", "print('script')")], env=env)
+    out = subprocess.check_output(
+        [sys.executable, *RUN, write(tmp_path / "a.py", "print('script')")], env=env
+    )
     assert out.split()[-2:] == [b"theirs", b"script"] and out.count(b"theirs") <= 2
 
 

@@ -104,7 +104,9 @@ def test_a_bad_file_is_explained_once_and_never_overwritten(device, path, log, d
     path.write_text(damage(path.read_text()))
     before = path.read_bytes()
     assert refusals(device, path) > 0
-    (message,) = [r["message"] for r in log if r["extra"]["fallbackguard"]["event"] == "decisions_file"]
+    (message,) = [
+        r["message"] for r in log if r["extra"]["fallbackguard"]["event"] == "decisions_file"
+    ]
     assert cause in message and str(path) in message and path.read_bytes() == before
 
 

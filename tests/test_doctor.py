@@ -29,7 +29,9 @@ no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs th
 def test_it_finds_what_is_refused_and_its_file_spares_the_next_process(tmp_path):
     has_cluster = importlib.util.find_spec("torch_cluster") is not None
     path, script = tmp_path / "d.json", write(tmp_path / "check.py", CHECK_UP)
-    findings, text = json.loads(output_of(script, path, RESIZE, "avg_pool2d_backward", "fps", "exit"))
+    findings, text = json.loads(
+        output_of(script, path, RESIZE, "avg_pool2d_backward", "fps", "exit")
+    )
     failed = {f["kernel"]: f["status"] for f in findings if f["status"] not in ("ok", "untested")}
     expected = {RESIZE: "refused", "avg_pool2d_backward": "refused", "exits": "crashed"}
     assert failed == dict(expected, **({"fps_kernel": "silent"} if has_cluster else {}))
@@ -57,14 +59,21 @@ def test_with_no_gpu_it_says_so(tmp_path):
 
 
 def test_it_will_not_save_over_another_file(tmp_path):
-    done = python("-m", "fallbackguard", "doctor", "--save", write(tmp_path / "train.py", "print(1)"))
+    done = python(
+        "-m", "fallbackguard", "doctor", "--save", write(tmp_path / "train.py", "print(1)")
+    )
     assert done.returncode == 1 and "not valid JSON" in done.stderr
     assert (tmp_path / "train.py").read_text() == "print(1)"
 
 
 def test_architectures_are_read_from_a_fat_binary(tmp_path):
-    body = b"".join(struct.pack("<HHIQ12xI", kind, 0x101, 32, 8, sm) + b"x" * 8 for kind, sm in [(2, 53), (1, 72)])
-    (tmp_path / "a.so").write_bytes(b"ELF" + struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(body)) + body)
+    body = b"".join(
+        struct.pack("<HHIQ12xI", kind, 0x101, 32, 8, sm) + b"x" * 8
+        for kind, sm in [(2, 53), (1, 72)]
+    )
+    (tmp_path / "a.so").write_bytes(
+        b"ELF" + struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(body)) + body
+    )
     assert board.architectures_in(str(tmp_path / "a.so")) == {"sm_53", "compute_72"}
 
 

@@ -53,12 +53,16 @@ SPELLINGS = [
     ("index", lambda x: x[:, [2, 0]]),
     ("index_put_", assign),
     ("topk", lambda x: x.topk(2)),
-    ("mish" if hasattr(torch, "mish") else "hardshrink", lambda x: getattr(
-        torch.ops.aten, "mish" if hasattr(torch, "mish") else "hardshrink")(x)),
-]  # fmt: skip
+    (
+        "mish" if hasattr(torch, "mish") else "hardshrink",
+        lambda x: getattr(torch.ops.aten, "mish" if hasattr(torch, "mish") else "hardshrink")(x),
+    ),
+]
 
 
-@pytest.mark.parametrize("op, call", SPELLINGS, ids=[f"{n}-{s[0]}" for n, s in enumerate(SPELLINGS)])
+@pytest.mark.parametrize(
+    "op, call", SPELLINGS, ids=[f"{n}-{s[0]}" for n, s in enumerate(SPELLINGS)]
+)
 def test_every_spelling_of_an_op_is_guarded(device, op, call):
     x = image(device)
     healthy = call(x)
@@ -109,7 +113,15 @@ def test_reset_forgets(device):
 
 
 def snapshot():
-    owners = [torch, F, torch._C._nn, torch._C, torch.Tensor, torch.autograd.Variable, sys.modules[__name__]]
+    owners = [
+        torch,
+        F,
+        torch._C._nn,
+        torch._C,
+        torch.Tensor,
+        torch.autograd.Variable,
+        sys.modules[__name__],
+    ]
     owners += [getattr(torch, "_VF", torch), getattr(torch, "linalg", torch)]
     return [dict(vars(owner)) for owner in owners]
 
@@ -213,7 +225,9 @@ def test_an_error_that_no_op_can_claim_names_the_cure():
 
 
 def test_a_healthy_model_gives_the_same_bits(device):
-    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(True), nn.Dropout(), nn.MaxPool2d(2))
+    model = nn.Sequential(
+        nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(True), nn.Dropout(), nn.MaxPool2d(2)
+    )
     x = image(device, 2, 3, 8, 8)
 
     def step(net):
@@ -234,8 +248,13 @@ def test_tensors_do_not_turn_into_sequences():
             pass
 
         late = torch.tensor(3.0).as_subclass(Late) if hasattr(torch.Tensor, "as_subclass") else 3.0
-        assert torch.tensor([torch.tensor(1.0), nn.Parameter(torch.tensor(2.0)), late]).tolist() == [1, 2, 3]
-        assert torch.arange(4.0).view(2, 2)[[torch.tensor(1), torch.tensor(0)], 0].tolist() == [2, 0]
+        assert torch.tensor(
+            [torch.tensor(1.0), nn.Parameter(torch.tensor(2.0)), late]
+        ).tolist() == [1, 2, 3]
+        assert torch.arange(4.0).view(2, 2)[[torch.tensor(1), torch.tensor(0)], 0].tolist() == [
+            2,
+            0,
+        ]
 
     with enabled():
         check()

@@ -15,7 +15,9 @@ def unfold(x):
 
 
 @pytest.mark.parametrize("op, fn", [(RESIZE, resize), ("im2col", unfold)])
-@pytest.mark.parametrize("wrap", [fallbackguard.guard, fallbackguard.enabled()], ids=["guard", "enabled"])
+@pytest.mark.parametrize(
+    "wrap", [fallbackguard.guard, fallbackguard.enabled()], ids=["guard", "enabled"]
+)
 def test_rescued_with_its_gradient(device, op, fn, wrap, log):
     x = image(device, grad=True)
 

@@ -92,10 +92,12 @@ CALLABLES = {
     "method on the class": lambda: functools.partial(Holder.method, Holder(2)),
     "bound method": lambda: guard(Holder(2).plain),
     "callable object": lambda: guard(Holder(2)),
-    **{name: functools.partial(getattr, Holder, name) for name in (
-        "outer_class", "inner_class", "outer_static", "inner_static")},
+    **{
+        name: functools.partial(getattr, Holder, name)
+        for name in ("outer_class", "inner_class", "outer_static", "inner_static")
+    },
     "static on an instance": lambda: Holder(2).outer_static,
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("kind", CALLABLES)
@@ -112,7 +114,9 @@ def test_each_kind_of_callable_is_rescued_and_then_skips_the_gpu(device, kind):
 
 
 @pytest.mark.parametrize("kind", [kind for kind in CALLABLES if kind != "lambda"])
-@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda fn: pickle.loads(pickle.dumps(fn))])
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda fn: pickle.loads(pickle.dumps(fn))]
+)
 def test_copies_stay_guarded(device, kind, clone):
     fn, x = clone(CALLABLES[kind]()), image(device)
     healthy = doubled(x)

@@ -11,7 +11,8 @@ from .support import REFUSED, RESIZE, assert_same, fallen, image, resize
 
 
 @pytest.mark.parametrize(
-    "name", [RESIZE, "aten::" + RESIZE, "interpolate", "F.interpolate", torch.nn.functional.interpolate]
+    "name",
+    [RESIZE, "aten::" + RESIZE, "interpolate", "F.interpolate", torch.nn.functional.interpolate],
 )
 def test_force_never_tries_the_gpu(device, name):
     x = image(device)
@@ -56,7 +57,9 @@ def test_strict_allows_only_what_was_listed(device):
                 resize(x)
 
 
-@pytest.mark.parametrize("text", ["CUDA out of memory.", "CUDA error: invalid configuration argument"])
+@pytest.mark.parametrize(
+    "text", ["CUDA out of memory.", "CUDA error: invalid configuration argument"]
+)
 def test_one_oversized_input_does_not_condemn_small_ones(device, text, log):
     def kernel(x):
         if x.numel() > 100:
@@ -106,7 +109,10 @@ def test_variables_are_options_and_code_outranks_them(device, monkeypatch):
         resize(-image(device))
     with enabled(prefer="cpu"):
         resize(image(device))
-    assert sorted((r.op, r.route) for r in fallbackguard.report()) == [(RESIZE, "cpu"), (RESIZE, "gpu")]
+    assert sorted((r.op, r.route) for r in fallbackguard.report()) == [
+        (RESIZE, "cpu"),
+        (RESIZE, "gpu"),
+    ]
 
 
 def test_a_variable_can_hold_a_pattern(monkeypatch):

@@ -34,7 +34,10 @@ def batches(draw):
     """Clouds on a lattice of tenths, so that ties and pairs on the very edge abound."""
     sizes = draw(st.lists(st.tuples(st.integers(0, 14), st.integers(0, 6)), min_size=1, max_size=4))
     sizes[0] = (sizes[0][0] + 1, sizes[0][1] + 1)
-    random, dtype = np.random.RandomState(draw(st.integers(0, 99))), draw(st.sampled_from(list(DTYPES)))
+    random, dtype = (
+        np.random.RandomState(draw(st.integers(0, 99))),
+        draw(st.sampled_from(list(DTYPES))),
+    )
     ptrs = [np.cumsum([0] + [size[side] for size in sizes]) for side in (0, 1)]
     x, y = ((random.randint(0, 5, (ptr[-1], 3)) / 10).astype(DTYPES[dtype]) for ptr in ptrs)
     return x, y, ptrs[0], ptrs[1]
@@ -51,9 +54,12 @@ def tensors(arrays):
 
 
 @given(
-    batches(), st.sampled_from([0.1, 0.2, 0.3, 0.5]), st.sampled_from([1, 3, 64]),
-    st.sampled_from([(1, 5, 4), (1, 5, 9), (1, 6, 3)]), st.sampled_from([4, 40, 2**20]),
-)  # fmt: skip
+    batches(),
+    st.sampled_from([0.1, 0.2, 0.3, 0.5]),
+    st.sampled_from([1, 3, 64]),
+    st.sampled_from([(1, 5, 4), (1, 5, 9), (1, 6, 3)]),
+    st.sampled_from([4, 40, 2**20]),
+)
 def test_radius(batch, r, cap, version, tile):
     kind = batch[0].dtype.type
 
@@ -62,10 +68,16 @@ def test_radius(batch, r, cap, version, tile):
             return d < kind(r * r)
         return np.sqrt(d) < kind(r) if version == (1, 5, 9) else np.sqrt(d) <= kind(r)
 
-    expected = [[row, c] for row, all_ in pairs_of(*batch) for c in [c for d, c in all_ if within(d)][:cap]]
+    expected = [
+        [row, c] for row, all_ in pairs_of(*batch) for c in [c for d, c in all_ if within(d)][:cap]
+    ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(clouds, "cluster_version", lambda: version)
-        for name, value in (("_CPU_PAIRS", tile), ("_MOST_HITS", tile // 2), ("_FEWEST_QUERIES", 2)):
+        for name, value in (
+            ("_CPU_PAIRS", tile),
+            ("_MOST_HITS", tile // 2),
+            ("_FEWEST_QUERIES", 2),
+        ):
             patch.setattr(radius, name, value)
         assert radius.radius(*tensors(batch), r, cap).t().tolist() == expected
 
@@ -76,7 +88,9 @@ def test_knn_and_nearest(batch, k):
     expected = [[row, c] for row, all_ in found for _, c in sorted(all_)[:k]]
     x, y, ptr_x, ptr_y = tensors(batch)
     assert knn.knn(x, y, ptr_x, ptr_y, k).t().tolist() == expected
-    assert knn.nearest(y, x, ptr_y, ptr_x).tolist() == [min(all_)[1] if all_ else 0 for _, all_ in found]
+    assert knn.nearest(y, x, ptr_y, ptr_x).tolist() == [
+        min(all_)[1] if all_ else 0 for _, all_ in found
+    ]
 
 
 @given(batches(), st.sampled_from([0.25, 0.5, 1.0]), st.sampled_from([0, 2**18]))
@@ -98,7 +112,13 @@ def test_fps(batch, ratio, table):
 
 def test_points_that_are_not_finite_match_nothing():
     x = torch.tensor([[0.0], [float("nan")], [float("inf")], [0.1], [1e30]])
-    assert radius.radius(x, x, None, None, 0.5, 8).t().tolist() == [[0, 0], [0, 3], [3, 0], [3, 3], [4, 4]]
+    assert radius.radius(x, x, None, None, 0.5, 8).t().tolist() == [
+        [0, 0],
+        [0, 3],
+        [3, 0],
+        [3, 3],
+        [4, 4],
+    ]
 
 
 @pytest.fixture
@@ -150,7 +170,12 @@ def test_a_leftover_error_is_never_pinned_on_the_next_op(cloud):
     from torch_cluster import fps
 
     with refuse("fps"):
-        for innocent in (lambda i: cloud[0][i], lambda i: i.cpu(), guard(torch.neg), lambda i: None):
+        for innocent in (
+            lambda i: cloud[0][i],
+            lambda i: i.cpu(),
+            guard(torch.neg),
+            lambda i: None,
+        ):
             garbage = fps(*cloud)
             with pytest.raises(FallbackError, match="probably.*garbage"), enabled():
                 innocent(garbage)

@@ -53,17 +53,22 @@ def test_a_name_stays_text(device, log):
 
 
 def test_the_log_needs_no_set_up_and_leaves_the_sinks_alone():
-    done = python("-c", """
+    done = python(
+        "-c",
+        """
 import torch, fallbackguard
 from loguru import logger
 sinks = dict(logger._core.handlers)
 with fallbackguard.enabled(force=["neg"]):
     -torch.ones(2).to(fallbackguard.testing.device())
 assert logger._core.handlers == sinks
-""")  # fmt: skip
+""",
+    )
     assert done.returncode == 0 and done.stderr.count("neg runs on the CPU") == 1
 
 
 def test_importing_loads_neither_torch_nor_loguru():
-    source = "import sys, fallbackguard; print(sorted({'torch', 'loguru', 'wrapt'} & set(sys.modules)))"
+    source = (
+        "import sys, fallbackguard; print(sorted({'torch', 'loguru', 'wrapt'} & set(sys.modules)))"
+    )
     assert output_of("-c", source).strip() == "[]"

@@ -89,8 +89,16 @@ def test_a_guarded_script_function_trains(device):
 
 
 def test_scripting_inside_the_scope():
-    layers = [nn.Conv2d(3, 4, 3), nn.Upsample(None, 2.0, "bilinear", False), nn.MaxPool2d(2), nn.Softplus()]
-    model, x = nn.Sequential(*layers, nn.Dropout(), nn.Linear(3, 2), nn.Softmax(1)).eval(), image("cpu")
+    layers = [
+        nn.Conv2d(3, 4, 3),
+        nn.Upsample(None, 2.0, "bilinear", False),
+        nn.MaxPool2d(2),
+        nn.Softplus(),
+    ]
+    model, x = (
+        nn.Sequential(*layers, nn.Dropout(), nn.Linear(3, 2), nn.Softmax(1)).eval(),
+        image("cpu"),
+    )
     with enabled():
         scripted, rnn = torch.jit.script(model), torch.jit.script(nn.LSTMCell(5, 2))
         assert_same(scripted(x), model(x))
@@ -106,7 +114,9 @@ def test_code_that_changed_its_input_or_buffers_names_the_cure(device):
 
 
 def test_the_cure_works(tmp_path):
-    path = write(tmp_path / "cure.py", """
+    path = write(
+        tmp_path / "cure.py",
+        """
         import torch, fallbackguard
         from tests.support import RESIZE, assert_same, image
         from tests.test_script import mutates_first
@@ -116,5 +126,6 @@ def test_the_cure_works(tmp_path):
         with fallbackguard.testing.refuse(RESIZE), fallbackguard.enabled():
             assert_same(torch.jit.script(mutates_first)(x), healthy)
         print(*(record.op for record in fallbackguard.report()))
-    """)  # fmt: skip
+    """,
+    )
     assert output_of(path, PYTORCH_JIT="0").strip() == RESIZE

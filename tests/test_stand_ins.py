@@ -34,7 +34,13 @@ def check(op, fn, inputs, route, chunk):
     assert [(r.route, r.bytes_moved) for r in fallbackguard.report()] == [("gpu", 0)]
 
 
-@given(sides, sides, st.tuples(sides, sides) | st.sampled_from([1.0, 1.3, 2.0, 2.5]), st.booleans(), chunks)
+@given(
+    sides,
+    sides,
+    st.tuples(sides, sides) | st.sampled_from([1.0, 1.3, 2.0, 2.5]),
+    st.booleans(),
+    chunks,
+)
 def test_resize(device, height, width, target, align, chunk):
     how = {"size": target} if isinstance(target, tuple) else {"scale_factor": target}
 
@@ -52,7 +58,14 @@ def test_unfold(device, kernel, dilation, stride, padding):
     check("im2col", fn, [image(device, 2, 3, 8, 9, grad=True)], unfold_route, 2**22)
 
 
-@given(steps, steps.filter(lambda d: d != (1, 1)), steps, st.sampled_from([1, 2, 4]), st.booleans(), chunks)
+@given(
+    steps,
+    steps.filter(lambda d: d != (1, 1)),
+    steps,
+    st.sampled_from([1, 2, 4]),
+    st.booleans(),
+    chunks,
+)
 def test_dilated_convolution(device, kernel, dilation, stride, groups, bias, chunk):
     def fn(x, weight, bias=None):
         return F.conv2d(x, weight, bias, stride, (1, 2), dilation, groups)
@@ -69,7 +82,9 @@ def test_the_cpu_takes_over_from_a_refused_stand_in(device):
         count = refused.count
         assert_same(resize(x), healthy)
         assert refused.count == count
-    assert [(r.op, r.route, r.unused_stand_in) for r in fallbackguard.report()] == [(RESIZE, "cpu", False)]
+    assert [(r.op, r.route, r.unused_stand_in) for r in fallbackguard.report()] == [
+        (RESIZE, "cpu", False)
+    ]
 
 
 @pytest.mark.parametrize("prefer", ["cpu", "gpu"])

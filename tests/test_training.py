@@ -50,7 +50,9 @@ def gradients(model, x, how="backward"):
 
 
 def around(layer, device):
-    return nn.Sequential(nn.Conv1d(3, 4, 1), Lambda(lambda x: x.view(2, 4, 6, 6)), layer, nn.PReLU()).to(device)
+    return nn.Sequential(
+        nn.Conv1d(3, 4, 1), Lambda(lambda x: x.view(2, 4, 6, 6)), layer, nn.PReLU()
+    ).to(device)
 
 
 @pytest.mark.parametrize("how", ["backward", "grad"])

@@ -14,8 +14,15 @@ from fallbackguard._containers import MAX_DEPTH, entries
 from fallbackguard.testing import refuse
 
 from .support import (
-    RESIZE, assert_same, fallen, image, needs, needs_second_device, needs_torch, resize,
-)  # fmt: skip
+    RESIZE,
+    assert_same,
+    fallen,
+    image,
+    needs,
+    needs_second_device,
+    needs_torch,
+    resize,
+)
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -59,7 +66,9 @@ def test_any_nesting_goes_there_and_back(device, tree):
         assert tensor.device.type == "cpu"
         return tensor + 1
 
-    given = mapped(tree, lambda leaf: torch.tensor([leaf]).to(device) if type(leaf) is float else leaf)
+    given = mapped(
+        tree, lambda leaf: torch.tensor([leaf]).to(device) if type(leaf) is float else leaf
+    )
     result = on_cpu(lambda anchor, value: mapped(value, each_tensor(bump)))(image(device), given)
     described = mapped(result, each_tensor(lambda tensor: (tensor.device.type, tensor.item())))
     expected = mapped(tree, lambda leaf: (device.type, leaf + 1) if type(leaf) is float else leaf)
@@ -164,7 +173,9 @@ def test_the_same_tensor_twice_and_overlapping_views(device):
 
 def test_results_alias_what_they_would_have(device):
     x = image(device, 4, 6)[1:]
-    same, row, (left, right), whole = on_cpu(lambda x: (x, x[1], *(lambda y: (y.chunk(2, 1), y))(x * 2)))(x)
+    same, row, (left, right), whole = on_cpu(
+        lambda x: (x, x[1], *(lambda y: (y.chunk(2, 1), y))(x * 2))
+    )(x)
     assert same is x
     row.zero_(), right.fill_(7)
     assert x[1].sum() == 0 and (whole[:, 3:] == 7).all() and left.stride() == (6, 1)

@@ -8,13 +8,12 @@ import importlib.util
 import mmap
 import os
 import platform
-import re
 import struct
 from typing import Any, Dict, List, Optional, Set
 
 import torch
 
-from .. import __version__
+from .. import __version__, _compat
 
 EXTENSIONS = ("torchvision", "torch_cluster", "torch_scatter", "torch_sparse", "pyg_lib")
 _LIMITS = {"threads_per_block": 1, "registers_per_block": 12}  # CUdevice_attribute numbers.
@@ -57,14 +56,16 @@ def architectures_in(path: str) -> Set[str]:
 
 def _architectures(package: str, folder: str) -> List[str]:
     if package == "torch":
-        return sorted(set(re.findall(r"code=((?:sm|compute)_\d+)", torch.__config__.show())))
+        return sorted(set(_compat.architectures()))
     libraries = filter(os.path.getsize, glob.glob(os.path.join(glob.escape(folder), "*.so")))
     return sorted(set().union(*map(architectures_in, libraries)))
 
 
 def fit(architectures: List[str], capability: int) -> str:
-    numbers = {kind: [int(a.partition("_")[2]) for a in architectures if a.startswith(kind)]
-               for kind in ("sm", "compute")}  # fmt: skip
+    numbers = {
+        kind: [int(a.partition("_")[2]) for a in architectures if a.startswith(kind)]
+        for kind in ("sm", "compute")
+    }
     if capability in numbers["sm"]:
         return "built for this GPU"
     if any(number // 10 == capability // 10 and number < capability for number in numbers["sm"]):

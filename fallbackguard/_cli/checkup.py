@@ -79,7 +79,9 @@ def _try(run: Callable[[], List[Any]], expected: List[Any], dtype: torch.dtype) 
     return "ok", ""
 
 
-def _rescue(probe: Probe, device: Any, right: Callable[[], bool]) -> Tuple[Optional[str], List[Any]]:
+def _rescue(
+    probe: Probe, device: Any, right: Callable[[], bool]
+) -> Tuple[Optional[str], List[Any]]:
     """The first options that give the right answer, and the decisions that go with them."""
     from loguru import logger
 
@@ -105,9 +107,15 @@ def _rescue(probe: Probe, device: Any, right: Callable[[], bool]) -> Tuple[Optio
 
 def _finding(kernel: str, op: str, package: str, status: str, detail: str = "") -> Finding:
     return {
-        "kernel": kernel, "op": op, "package": package, "status": status, "detail": detail,
-        "dtypes": [], "rescue": None, "decisions": [],
-    }  # fmt: skip
+        "kernel": kernel,
+        "op": op,
+        "package": package,
+        "status": status,
+        "detail": detail,
+        "dtypes": [],
+        "rescue": None,
+        "decisions": [],
+    }
 
 
 def _examine(probe: Probe, device: torch.device) -> Iterator[Finding]:
@@ -125,13 +133,17 @@ def _examine(probe: Probe, device: torch.device) -> Iterator[Finding]:
                 with _state.during(rerun=device):  # Plain CPU ops, whatever `testing` simulates.
                     expected = _run(probe, "cpu", torch.float32, dtype, backward)
             except Exception as error:
-                yield _finding(kernel, probe.op, probe.package, "untested", f"on the CPU: {error}"[:200])
+                yield _finding(
+                    kernel, probe.op, probe.package, "untested", f"on the CPU: {error}"[:200]
+                )
                 return
             status, detail = _try(run, expected, dtype)
             if status != "ok":
                 failed.add(dtype)
                 flags, decisions = _rescue(
-                    probe, device, lambda e=expected, d=dtype, r=run: _agree(r(), e, d)  # type: ignore[misc]
+                    probe,
+                    device,
+                    lambda e=expected, d=dtype, r=run: _agree(r(), e, d),  # type: ignore[misc]
                 )
                 if not finding["dtypes"]:
                     rescue = None if flags is None else f"fallbackguard run {flags}script.py"

@@ -57,7 +57,9 @@ def _facts_text(facts: Dict[str, Any]) -> Iterator[str]:
         yield f"Limits: {gpu['registers_per_block']} registers, {gpu['threads_per_block']} threads a block"
     yield f"Python {facts['python']}, CUDA {facts['cuda']}, fallbackguard {facts['fallbackguard']}"
     for name, package in facts["packages"].items():
-        yield f"{name} {package['version'] or ''}" + (f": {package['fit']}" if package["fit"] else "")
+        yield f"{name} {package['version'] or ''}" + (
+            f": {package['fit']}" if package["fit"] else ""
+        )
 
 
 def findings_text(findings: List[Finding]) -> Iterator[str]:
@@ -92,7 +94,9 @@ def main(as_json: bool, path: Optional[str]) -> int:
             _decision_file.read(path)  # Before minutes of work, not after.
         facts = checkup.isolated(board.describe)
         if not as_json:
-            print("\n".join(line for text in _facts_text(facts) for line in wrapped(text)), flush=True)
+            print(
+                "\n".join(line for text in _facts_text(facts) for line in wrapped(text)), flush=True
+            )
         findings = try_kernels(torch.device("cuda", 0), facts) if facts["gpu"] else []
         if as_json:
             print(json.dumps(dict(facts, kernels=findings), indent=1))

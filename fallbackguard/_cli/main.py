@@ -24,7 +24,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.add_argument("--force", action="append", metavar="OPS", help="never try these on the GPU")
     run.add_argument("--exclude", action="append", metavar="OPS", help="never rescue these")
-    run.add_argument("--strict", action="store_const", const="1", help="raise on any unlisted rescue")
+    run.add_argument(
+        "--strict", action="store_const", const="1", help="raise on any unlisted rescue"
+    )
     run.add_argument("--no-strict", dest="strict", action="store_const", const="0", help="do not")
     run.add_argument(
         "--also", action="append", metavar="KINDS", help="oom, no_kernel, launch_config or /regex/"
@@ -32,7 +34,9 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--prefer", metavar="ROUTE", help="gpu: try a stand-in before the CPU")
     run.add_argument("--decisions", metavar="FILE", help="keep decisions in this file")
     run.add_argument("--report", metavar="FILE", help="write the report there too, as JSON")
-    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m")
+    run.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m"
+    )
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
 
     doctor = commands.add_parser("doctor", help="check which known kernels fail on this board")
@@ -57,7 +61,9 @@ def _run(parser: argparse.ArgumentParser, given: Any, argv: List[str]) -> None:
     for option in Options._fields:
         value = getattr(given, option)
         if value is not None:
-            os.environ[PREFIX + option.upper()] = ",".join(value) if isinstance(value, list) else value
+            os.environ[PREFIX + option.upper()] = (
+                ",".join(value) if isinstance(value, list) else value
+            )
     report = given.report and os.path.abspath(given.report)
     if report and (os.path.isdir(report) or not os.access(os.path.dirname(report), os.W_OK)):
         parser.error(f"cannot write the report to {report}")

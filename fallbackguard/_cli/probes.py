@@ -60,34 +60,44 @@ def _cluster(name: str, call: Callable[[Any, torch.Tensor], torch.Tensor]) -> Pr
 
 PROBES = [
     Probe(
-        "upsample_bilinear2d", "upsample_bilinear2d",
+        "upsample_bilinear2d",
+        "upsample_bilinear2d",
         lambda make: [F.interpolate(make(1, 3, 40, 40), (64, 64), None, "bilinear", False)],
         backward="upsample_bilinear2d_backward",
     ),
     Probe(
-        "upsample_nearest2d", "upsample_nearest2d",
+        "upsample_nearest2d",
+        "upsample_nearest2d",
         lambda make: [F.interpolate(make(1, 3, 32, 32), (64, 64))],
         backward="upsample_nearest2d_backward",
     ),
     Probe("im2col", "im2col", lambda make: [F.unfold(make(1, 4, 16, 16), 3)], backward="col2im"),
     Probe("im2col", "conv2d", _without_cudnn),
     Probe(
-        "conv_depthwise2d_forward", "conv2d",
+        "conv_depthwise2d_forward",
+        "conv2d",
         lambda make: [F.conv2d(make(1, 4, 16, 16), make(4, 1, 3, 3), groups=4)],
         backward="conv_depthwise2d_backward",
     ),
     Probe("max_pool_forward", "max_pool2d", _max_pool, backward="max_pool_backward"),
     Probe(
-        "avg_pool2d", "avg_pool2d", lambda make: [F.avg_pool2d(make(1, 4, 32, 32), 2)],
+        "avg_pool2d",
+        "avg_pool2d",
+        lambda make: [F.avg_pool2d(make(1, 4, 32, 32), 2)],
         backward="avg_pool2d_backward",
     ),
     Probe(
-        "grid_sampler_2d", "grid_sampler",
-        lambda make: [F.grid_sample(make(1, 2, 4, 4), make(1, 6, 6, 2).detach(), align_corners=True)],
+        "grid_sampler_2d",
+        "grid_sampler",
+        lambda make: [
+            F.grid_sample(make(1, 2, 4, 4), make(1, 6, 6, 2).detach(), align_corners=True)
+        ],
         backward="grid_sampler_2d_backward",
     ),
     Probe(
-        "layer_norm", "layer_norm", lambda make: [F.layer_norm(make(8, 64), (64,), make(64), make(64))],
+        "layer_norm",
+        "layer_norm",
+        lambda make: [F.layer_norm(make(8, 64), (64,), make(64), make(64))],
         backward="layer_norm_backward",
     ),
     Probe("topk", "topk", lambda make: [make(2, n).topk(100)[0] for n in (500, 200000)]),
@@ -97,4 +107,4 @@ PROBES = [
     _cluster("radius", lambda cluster, x: cluster.radius(x, x, 6.5)),
     _cluster("knn", lambda cluster, x: cluster.knn(x, x, 3)),
     _cluster("fps", lambda cluster, x: cluster.fps(x, ratio=0.5, random_start=False)),
-]  # fmt: skip
+]

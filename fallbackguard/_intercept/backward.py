@@ -12,7 +12,7 @@ import torch
 from .. import _classify, _compat, _recovery, _state
 from .._blame import require_clear
 from .._errors import UnclaimedError, unclaimed
-from .._op import TORCH, Op
+from .._op import TORCH
 from .._state import thread
 from .sites import Patches
 
@@ -56,11 +56,17 @@ def _mode() -> Callable[[], Any]:
         def ignore_compile_internals(cls) -> bool:
             return True
 
-        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
             try:
                 _, fn, handler = known[id(func)]
             except KeyError:
-                _, fn, handler = known[id(func)] = (func, getattr(func, "_op", func), _handler(func))
+                _, fn, handler = known[id(func)] = (
+                    func,
+                    getattr(func, "_op", func),
+                    _handler(func),
+                )
             if handler is None:
                 return fn(*args, **kwargs) if kwargs else fn(*args)
             return handler(None, None, args, kwargs or {})

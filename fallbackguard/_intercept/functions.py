@@ -61,16 +61,17 @@ def _find_in_torch(patches: Patches) -> None:
             _by_id[id(builtin)] = placement.function_patches.get(name) or _wrap(builtin, name, home)
     _namespaces.append(vars(torch._C._nn))
 
-    # torch's Python code also reaches the builtins through `_VF`, and before 1.5 through their class.
+    # torch's Python code also reaches the builtins through `_VF`, and through their read-only home.
     wrapped = {name: _by_id[id(builtin)] for name, builtin in _launchers(_compat.functions)}
     forwarder = sys.modules.get("torch._VF") or sys.modules["torch.nn._VF"]
     for name, wrapper in wrapped.items():
         patches.entry(vars(forwarder), name, wrapper)
-    if isinstance(_compat.functions, type):
-        twin = types.ModuleType("_VariableFunctions")
-        vars(twin).update({n: getattr(_compat.functions, n) for n in vars(_compat.functions)})
-        vars(twin).update(wrapped, __name__="_VariableFunctions")
-        patches.entry(vars(torch._C), "_VariableFunctions", twin)
+    twin = types.ModuleType("_VariableFunctions")
+    names = [name for name in dir(_compat.functions) if not hasattr(twin, name)]
+    vars(twin).update(
+        {name: wrapped.get(name) or getattr(_compat.functions, name) for name in names}
+    )
+    patches.entry(vars(torch._C), "_VariableFunctions", twin)
     _namespaces.append(getattr(torch.nn.modules.rnn, "_rnn_impls", {}))
 
     names = [name for name, _ in _launchers(torch.Tensor)]
@@ -109,7 +110,12 @@ def _may_bind_early(name: str, module: Any) -> bool:
         return False
     # torch's private modules keep builtins to compare with, not to call.
     package = name.partition(".")[0]
-    return not name.startswith("torch._") and package not in ("fallbackguard", "sympy", "scipy", "numpy")
+    return not name.startswith("torch._") and package not in (
+        "fallbackguard",
+        "sympy",
+        "scipy",
+        "numpy",
+    )
 
 
 patches = Patches(_find)

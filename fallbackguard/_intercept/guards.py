@@ -71,7 +71,11 @@ class _Recipe:
                 )
             target.forward = self(target.forward)
             return target
-        resumable = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+        resumable = (
+            inspect.isgeneratorfunction,
+            inspect.iscoroutinefunction,
+            inspect.isasyncgenfunction,
+        )
         if any(check(target) for check in resumable):
             return self.scope()(target)
         return Guarded(target, self)
@@ -146,7 +150,9 @@ class _BoundGuarded(wrapt.BoundFunctionWrapper):
         if owner is None:
             class_name = self.__qualname__.rpartition(".")[0]
             home = sys.modules[self.__wrapped__.__module__]
-            owner = getattr(self.__wrapped__, "__self__", None) or operator.attrgetter(class_name)(home)
+            owner = getattr(self.__wrapped__, "__self__", None) or operator.attrgetter(class_name)(
+                home
+            )
         return getattr, (owner, self.__name__)
 
     def __copy__(self) -> Any:
@@ -165,7 +171,9 @@ class Guarded(_Copyable, wrapt.FunctionWrapper):
         self._self_recipe = recipe
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        binds = hasattr(type(self.__wrapped__), "__get__") and not inspect.ismethod(self.__wrapped__)
+        binds = hasattr(type(self.__wrapped__), "__get__") and not inspect.ismethod(
+            self.__wrapped__
+        )
         return super().__get__(instance, owner) if binds else self
 
     def __reduce_ex__(self, protocol: Any) -> Any:

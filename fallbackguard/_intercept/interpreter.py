@@ -116,7 +116,9 @@ class Program:
         torch._C._jit_pass_inline(self._graph)
         nodes = list(_nodes(self._graph))
         self.names = frozenset(_name(node) for node in nodes if _launches(node))
-        self.has_extensions = any(n.kind().partition("::")[0] not in ("aten", "prim") for n in nodes)
+        self.has_extensions = any(
+            n.kind().partition("::")[0] not in ("aten", "prim") for n in nodes
+        )
         self._obstacle = next(filter(None, map(self._obstacle_in, nodes)), None)
         self._steps: Optional[List[Step]] = None
         self.has_run = self.must_interpret = False
@@ -167,7 +169,9 @@ class Program:
         return given
 
     def _compile(self, block: Any) -> List[Step]:
-        return [self._step(node) for node in block.nodes() if list(node.blocks()) or _is_needed(node)]
+        return [
+            self._step(node) for node in block.nodes() if list(node.blocks()) or _is_needed(node)
+        ]
 
     def _block(self, block: Any) -> Callable[..., List[Any]]:
         steps, inputs, outputs = self._compile(block), _ids(block.inputs()), _ids(block.outputs())
@@ -225,7 +229,9 @@ def _is_needed(node: Any) -> bool:
     return node.kind() != "prim::Constant" or node.hasUses()
 
 
-def _loop(body: Callable[..., List[Any]], frame: _Frame, most: int, going: bool, *carried: Any) -> Any:
+def _loop(
+    body: Callable[..., List[Any]], frame: _Frame, most: int, going: bool, *carried: Any
+) -> Any:
     turn, values = 0, list(carried)
     while going and turn < most:
         going, *values = body(frame, turn, *values)
@@ -256,7 +262,9 @@ def _launch(op: Op, frame: _Frame, *args: Any) -> Any:
     if _NORMS.match(op.qualified):
         written = _containers.tensors(args[3:5]) if args[5] else []
     else:
-        written = _containers.tensors(args[0]) if op.name.endswith("_") and op.name[-2] != "_" else []
+        written = (
+            _containers.tensors(args[0]) if op.name.endswith("_") and op.name[-2] != "_" else []
+        )
     if any(_compat.storage_key(tensor) in frame.outside for tensor in written):
         raise Unsafe(f"{op.name} had already changed one of its inputs or buffers")
     tensors = [t for t in _containers.tensors(args) if _compat.is_plain_memory(t)]

@@ -93,9 +93,13 @@ def _differentiate(outputs: Sequence[Any], inputs: Sequence[Any], gradients: Seq
     if not pairs:
         return (None,) * len(inputs)
     return torch.autograd.grad(
-        [out for out, _ in pairs], inputs, [grad for _, grad in pairs], retain_graph=True,
-        create_graph=torch.is_grad_enabled(), allow_unused=True,
-    )  # fmt: skip
+        [out for out, _ in pairs],
+        inputs,
+        [grad for _, grad in pairs],
+        retain_graph=True,
+        create_graph=torch.is_grad_enabled(),
+        allow_unused=True,
+    )
 
 
 class _Piece:
@@ -179,7 +183,12 @@ def _wanted(op: Op, inputs: List[torch.Tensor], kwargs: Kwargs) -> bool:
         return False
     if not _recovery.is_guarded(op) or not _compat.is_accelerator(inputs[0].device):
         return False
-    special = _compat.is_tracing, _compat.is_symbolic, _compat.is_transformed, _compat.saves_through_hooks
+    special = (
+        _compat.is_tracing,
+        _compat.is_symbolic,
+        _compat.is_transformed,
+        _compat.saves_through_hooks,
+    )
     if any(check() for check in special):
         return False
     return all(_compat.is_plain_memory(t) and not _compat.is_subclass(t) for t in inputs)
@@ -202,7 +211,9 @@ def call(op: Op, args: Args, kwargs: Kwargs, run: Run) -> Any:
 
     piece = _Piece(op, args, kwargs, aliases, result)
     replacements = {id(alias): tensor for alias, tensor in zip(aliases, inputs)}
-    written = [(tensor, alias) for tensor, alias in zip(inputs, aliases) if alias.grad_fn is not entry]
+    written = [
+        (tensor, alias) for tensor, alias in zip(inputs, aliases) if alias.grad_fn is not entry
+    ]
     for tensor, alias in written:
         tensor.copy_(alias)  # The values are there already. This brings their history along.
     if piece.outputs and not written and _can_hide(piece, entry):

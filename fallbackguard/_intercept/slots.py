@@ -24,7 +24,9 @@ _SQ_ITEM = 3 * _WORD
 
 
 def _defines_own(kind: type) -> bool:
-    own = (vars(base).get("__getitem__") for base in kind.__mro__[: kind.__mro__.index(torch.Tensor)])
+    own = (
+        vars(base).get("__getitem__") for base in kind.__mro__[: kind.__mro__.index(torch.Tensor)]
+    )
     return any(own) or not isinstance(kind.__getitem__, (Patch, type(object.__init__)))  # type: ignore[attr-defined]
 
 

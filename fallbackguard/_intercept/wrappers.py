@@ -48,7 +48,11 @@ class Patch(wrapt.FunctionWrapper):
         if hasattr(self.__wrapped__, "__get__"):
             return getattr, (torch.Tensor, self._self_attribute)
         reduced = reduce_builtin(self.__wrapped__)
-        return reduced if isinstance(reduced, tuple) else (operator.itemgetter(0), ([self.__wrapped__],))
+        return (
+            reduced
+            if isinstance(reduced, tuple)
+            else (operator.itemgetter(0), ([self.__wrapped__],))
+        )
 
 
 def handler(op: Op) -> Callable[..., Any]:

@@ -53,7 +53,9 @@ def _sample(src: torch.Tensor, batch: List[Cloud], starts: List[int], far: float
     return index.gather(1, torch.stack(picks, 1))[wanted]
 
 
-def _fps(src: torch.Tensor, ptr: torch.Tensor, ratio: Any, random: bool, far: float, by: Any) -> Any:
+def _fps(
+    src: torch.Tensor, ptr: torch.Tensor, ratio: Any, random: bool, far: float, by: Any
+) -> Any:
     """`by` is the dtype in which the kernel scales the clouds' sizes."""
     src = src.detach().reshape(len(src), -1)
     sizes = clouds.rounded(ptr[1:] - ptr[:-1], by)
@@ -69,7 +71,9 @@ def _fps(src: torch.Tensor, ptr: torch.Tensor, ratio: Any, random: bool, far: fl
 
     ends, bounds = [0] + counts.cumsum(0).tolist(), ptr.tolist()
     every = [Cloud(range(*bounds[i : i + 2]), range(*ends[i : i + 2])) for i in range(len(sizes))]
-    first = {c: min(start, len(c.points) - 1) for c, start in zip(every, starts.tolist()) if c.queries}
+    first = {
+        c: min(start, len(c.points) - 1) for c, start in zip(every, starts.tolist()) if c.queries
+    }
     step = max(1, _POINTS // max([1] + [len(cloud.points) for cloud in first]))
     wanted, far = list(first), clouds.constant(far, src.dtype)
     batches = (wanted[at : at + step] for at in range(0, len(wanted), step))
@@ -85,5 +89,7 @@ def fps(src: torch.Tensor, ptr: torch.Tensor, ratio: Any, random_start: bool) ->
 
 
 @twin_of("pyg::fps")
-def pyg_fps(src: torch.Tensor, ptr: torch.Tensor, ratio: float = 0.5, random_start: bool = True) -> Any:
+def pyg_fps(
+    src: torch.Tensor, ptr: torch.Tensor, ratio: float = 0.5, random_start: bool = True
+) -> Any:
     return _fps(src, ptr, ratio, random_start, 5e4, torch.float32)

@@ -10,7 +10,10 @@ from .registry import twin_of
 
 @twin_of("torch_cluster::grid")
 def grid(
-    pos: torch.Tensor, size: torch.Tensor, start: Optional[torch.Tensor], end: Optional[torch.Tensor]
+    pos: torch.Tensor,
+    size: torch.Tensor,
+    start: Optional[torch.Tensor],
+    end: Optional[torch.Tensor],
 ) -> torch.Tensor:
     dtype, pos = pos.dtype, clouds.widened(pos.detach().flatten(1))
     if size.numel() != pos.size(1) or size.dtype != dtype:

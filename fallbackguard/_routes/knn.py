@@ -15,7 +15,9 @@ _NEAREST_THREADS = 1024
 
 
 def _cosine_distance(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    a_norm, b_norm = (clouds.rounded(clouds.dot(v, v, dtype).double().sqrt(), dtype) for v in (a, b))
+    a_norm, b_norm = (
+        clouds.rounded(clouds.dot(v, v, dtype).double().sqrt(), dtype) for v in (a, b)
+    )
     similarity = clouds.dot(a, b, dtype) / clouds.rounded(a_norm * b_norm, dtype)
     return clouds.rounded(1 - clouds.rounded(similarity, dtype).double(), dtype)
 
@@ -31,14 +33,22 @@ def _tiles(
 
 
 def _search(
-    x: torch.Tensor, y: torch.Tensor, ptr_x: Optional[torch.Tensor], ptr_y: Optional[torch.Tensor],
-    k: int, cosine: bool, too_far: float, threads: Optional[int] = None,
-) -> torch.Tensor:  # fmt: skip
+    x: torch.Tensor,
+    y: torch.Tensor,
+    ptr_x: Optional[torch.Tensor],
+    ptr_y: Optional[torch.Tensor],
+    k: int,
+    cosine: bool,
+    too_far: float,
+    threads: Optional[int] = None,
+) -> torch.Tensor:
     dtype = x.dtype
     x, y = (clouds.widened(points.detach().flatten(1)) for points in (x, y))
     relative, absolute = clouds.rounding_error(dtype, x.size(1))
     if cosine:  # Between unit vectors, the squared distance is twice the cosine distance.
-        product = clouds.Product(*(v.double() / v.double().norm(dim=1, keepdim=True) for v in (x, y)))
+        product = clouds.Product(
+            *(v.double() / v.double().norm(dim=1, keepdim=True) for v in (x, y))
+        )
         absolute = 8 * relative
     else:
         product = clouds.Product(x, y)
@@ -68,9 +78,14 @@ def _search(
 
 @twin_of("torch_cluster::knn", "pyg::knn")
 def knn(
-    x: torch.Tensor, y: torch.Tensor, ptr_x: Optional[torch.Tensor], ptr_y: Optional[torch.Tensor],
-    k: int, cosine: bool = False, num_workers: int = 1,
-) -> torch.Tensor:  # fmt: skip
+    x: torch.Tensor,
+    y: torch.Tensor,
+    ptr_x: Optional[torch.Tensor],
+    ptr_y: Optional[torch.Tensor],
+    k: int,
+    cosine: bool = False,
+    num_workers: int = 1,
+) -> torch.Tensor:
     version = clouds.cluster_version()
     too_far = 1e38 if version < (1, 6) else 5e4 if version == (1, 6, 0) else 1e10
     return _search(x, y, ptr_x, ptr_y, k, cosine, too_far) if k else clouds.edges([], x)

@@ -145,9 +145,15 @@ class _Search:
 
 @twin_of(*_OPS)
 def radius(
-    x: torch.Tensor, y: torch.Tensor, ptr_x: Optional[torch.Tensor], ptr_y: Optional[torch.Tensor],
-    r: float, max_num_neighbors: int, num_workers: int = 1, ignore_same_index: Optional[bool] = None,
-) -> torch.Tensor:  # fmt: skip
+    x: torch.Tensor,
+    y: torch.Tensor,
+    ptr_x: Optional[torch.Tensor],
+    ptr_y: Optional[torch.Tensor],
+    r: float,
+    max_num_neighbors: int,
+    num_workers: int = 1,
+    ignore_same_index: Optional[bool] = None,
+) -> torch.Tensor:
     x, y = x.detach().flatten(1), y.detach().flatten(1)
     pairs = _CPU_PAIRS if x.device.type == "cpu" else _GPU_PAIRS
     together = _DISCRETE_GPU_PAIRS if _compat.is_discrete_gpu(x.device) else pairs

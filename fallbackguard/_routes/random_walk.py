@@ -12,7 +12,12 @@ from .registry import twin_of
 
 @twin_of("torch_cluster::random_walk")
 def random_walk(
-    rowptr: torch.Tensor, col: torch.Tensor, start: torch.Tensor, walk_length: int, p: float, q: float
+    rowptr: torch.Tensor,
+    col: torch.Tensor,
+    start: torch.Tensor,
+    walk_length: int,
+    p: float,
+    q: float,
 ) -> Any:
     # For biased walks CUDA seeds itself from the clock, so there is nothing to match.
     if (p, q) != (1, 1) or clouds.cluster_version() < (1, 5, 9):

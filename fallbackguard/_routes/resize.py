@@ -16,9 +16,12 @@ Scales = Tuple[Optional[float], Optional[float]]
 
 
 def _target(
-    image: torch.Tensor, output_size: Any, scales_h: Any = None, scales_w: Any = None,
+    image: torch.Tensor,
+    output_size: Any,
+    scales_h: Any = None,
+    scales_w: Any = None,
     scale_factors: Optional[Sequence[float]] = None,
-) -> Tuple[Tuple[int, ...], Scales]:  # fmt: skip
+) -> Tuple[Tuple[int, ...], Scales]:
     """The output's size and the scales, from any of the op's signatures."""
     if isinstance(scales_h, (list, tuple)):
         scale_factors, scales_h = scales_h, None
@@ -35,7 +38,9 @@ def _is_ordinary(image: torch.Tensor, size: Tuple[int, ...]) -> bool:
 
 
 @twin_of(_OP)
-def on_cpu(input: torch.Tensor, output_size: Any, align_corners: bool, *more: Any, **kw: Any) -> Any:
+def on_cpu(
+    input: torch.Tensor, output_size: Any, align_corners: bool, *more: Any, **kw: Any
+) -> Any:
     """Fresh pages and a pageable upload cost more than the resize does."""
     if "out" in kw or input.requires_grad or input.dtype in HALVES or _compat.is_transformed():
         return NotImplemented
@@ -49,9 +54,13 @@ def on_cpu(input: torch.Tensor, output_size: Any, align_corners: bool, *more: An
 
 @functools.lru_cache(maxsize=64)
 def _taps(
-    old: int, new: int, align_corners: bool, scale: Optional[float], dtype: torch.dtype,
+    old: int,
+    new: int,
+    align_corners: bool,
+    scale: Optional[float],
+    dtype: torch.dtype,
     device: torch.device,
-) -> Tuple[torch.Tensor, ...]:  # fmt: skip
+) -> Tuple[torch.Tensor, ...]:
     """Each output position's two sources and their weights, rounded as the kernel rounds them."""
     if align_corners or (new == 1 and _compat.resize_to_one_takes_the_first()):
         step = (old - 1) / (new - 1) if new > 1 else 0.0
@@ -77,7 +86,9 @@ def _blend(image: torch.Tensor, dim: int, taps: Tuple[torch.Tensor, ...]) -> tor
     return torch.addcmul(pick(low) * low_weight, pick(high), high_weight)
 
 
-def _resize(image: torch.Tensor, size: Tuple[int, ...], align: bool, scales: Scales) -> torch.Tensor:
+def _resize(
+    image: torch.Tensor, size: Tuple[int, ...], align: bool, scales: Scales
+) -> torch.Tensor:
     count, channels, height, width = image.shape
     last = _compat.is_channels_last(image)
     work = torch.float32 if image.dtype in HALVES else image.dtype

@@ -50,9 +50,14 @@ def unfold(input: torch.Tensor, kernel_size: Any, dilation: Any, padding: Any, s
 
 @stand_in_for("aten::conv2d")
 def dilated_convolution(
-    input: torch.Tensor, weight: torch.Tensor, bias: Optional[torch.Tensor] = None, stride: Any = 1,
-    padding: Any = 0, dilation: Any = 1, groups: int = 1,
-) -> Plan:  # fmt: skip
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: Optional[torch.Tensor] = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Plan:
     kernel, dilation, padding, stride = map(_pair, (weight.shape[2:], dilation, padding, stride))
     if dilation == (1, 1) or not _is_ordinary(input, padding, kernel, dilation, stride):
         return None

@@ -17,7 +17,7 @@ from .._state import during, thread
 from . import _refusal
 
 DEVICE = torch.device("lazy", 0)
-_COPIES = {"_to_copy", "copy_", "_local_scalar_dense", "item", "resize_", "as_strided_", "set_"}
+_COPIES = {"_to_copy", "copy_", "_local_scalar_dense", "item", "set_"}
 _TAKE_HOST_TENSORS = {"index", "index_put_", "index_put", "_index_put_impl_", "_ctc_loss"}
 
 
@@ -29,7 +29,12 @@ class SimulatedTensor(torch.Tensor):
     def __new__(cls: Any, host: torch.Tensor) -> Any:
         with torch.inference_mode(host.is_inference()):
             self = torch.Tensor._make_wrapper_subclass(
-                cls, host.shape, host.stride(), host.storage_offset(), dtype=host.dtype, device=DEVICE
+                cls,
+                host.shape,
+                host.stride(),
+                host.storage_offset(),
+                dtype=host.dtype,
+                device=DEVICE,
             )
         torch._C._set_conj(self, host.is_conj())
         torch._C._set_neg(self, host.is_neg())
@@ -71,7 +76,9 @@ def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
     name = op._schema.name.partition("::")[2]
     if name == "to":  # Run on the host tensor, it would alias where a real device copies.
         return op.decompose(*args, **kwargs)
-    launches = not (name in _COPIES or op.is_view or "empty" in name)
+    launches = not (
+        name in _COPIES or op.is_view or torch.Tag.inplace_view in op.tags or "empty" in name
+    )
     if launches and thread.rerun is None:
         _refusal.check_launch([name])
     given: Dict[int, Any] = {}
@@ -150,7 +157,9 @@ def _adopt_extensions() -> None:
             if namespace not in _extension_libraries:
                 _extension_libraries[namespace] = torch.library.Library(namespace, "IMPL")
             for key in ("AutogradLazy", "Lazy"):
-                _extension_libraries[namespace].impl(name, functools.partial(_run_extension, op), key)
+                _extension_libraries[namespace].impl(
+                    name, functools.partial(_run_extension, op), key
+                )
 
 
 def _load_library(path: str, load: Any = torch.ops.load_library) -> None:

@@ -1,0 +1,45 @@
+"""python -m benchmarks [--json FILE] [--plot FILE] [BENCHMARK ...]"""
+
+import argparse
+import json
+import os
+import sys
+
+import torch
+from loguru import logger
+
+parser = argparse.ArgumentParser(usage=__doc__)
+parser.add_argument("only", nargs="*")
+parser.add_argument("--json")
+parser.add_argument("--plot")
+given = parser.parse_args()
+if not torch.cuda.is_available():
+    sys.exit("The benchmarks need an NVIDIA GPU.")
+sys.path.insert(
+    0, os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "examples")
+)
+
+from .cases import ALL  # noqa: E402
+
+torch.set_num_threads(4)  # As on a Nano.
+logger.disable("fallbackguard")
+title, rows = f"{torch.cuda.get_device_name()}, torch {torch.__version__}", []
+print(title)
+for benchmark in ALL:
+    if not given.only or benchmark.__name__ in given.only:
+        for row in benchmark():
+            if not rows or rows[-1][1] != row[1]:
+                print(row[1])
+            rows.append(row)
+            low, middle, high = row[3]
+            print(
+                f"  {row[2]:<36}{middle:9.3f}"
+                + (f"  ({low:.3f} to {high:.3f})" if low != high else "")
+            )
+if given.json:
+    with open(given.json, "w") as file:
+        json.dump({"title": title, "rows": rows}, file)
+if given.plot:
+    from .plot import draw
+
+    draw(rows, title, given.plot)

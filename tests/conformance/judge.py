@@ -1,0 +1,205 @@
+"""Running one case healthy and rescued, and saying how it ended."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+import fallbackguard
+from fallbackguard import FallbackError
+
+from ..gpu import rig
+from . import properties
+from .cases import ENTRIES, duplicate, tensors_in
+
+
+class Run(NamedTuple):
+    """What a call did, on the CPU."""
+
+    facts: Any  # Everything but the values: dtype, device, shape, aliasing.
+    strides: Any
+    outputs: list
+    inputs: list  # As the call left them.
+    gradients: list
+
+    def values(self):
+        return self.outputs + self.inputs + self.gradients
+
+
+def _host(value):
+    if not isinstance(value, torch.Tensor):
+        return (
+            torch.tensor(value, dtype=torch.complex128)
+            if isinstance(value, (int, float, complex))
+            else torch.zeros(0)
+        )
+    value = value.detach().cpu().resolve_conj()
+    return value if value.layout == torch.strided else value.to_dense()
+
+
+def _state(args, kwargs):
+    modules = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.nn.Module)]
+    return tensors_in((args, kwargs)) + [
+        t for m in modules for t in (*m.parameters(), *m.buffers())
+    ]
+
+
+def _cotangent(output):
+    count = output.numel()
+    weights = (torch.arange(count) * 7 % 5 + 1).div(4).view(output.shape)
+    return weights.to(output.dtype).to(output.device)
+
+
+def execute(
+    case, forward=contextlib.nullcontext, backward=contextlib.nullcontext, convert=None, seed=0
+):
+    args, kwargs = duplicate((case.args, case.kwargs), convert)
+    inputs = _state(args, kwargs)
+    leaves = list({id(tensor): tensor for tensor in inputs if tensor.requires_grad}.values())
+    torch.default_generator.manual_seed(seed)
+    torch.cuda.manual_seed(seed)
+    with forward():
+        result = case.fn(*args, **kwargs)
+    gradients = []
+    ends = [t for t in tensors_in(case.for_gradient(result)) if t.requires_grad] if leaves else []
+    if ends:
+        ends = [end if end.layout == torch.strided else end.to_dense() for end in ends]
+        cotangents = [_cotangent(end) for end in ends]
+        with backward():
+            gradients = torch.autograd.grad(ends, leaves, cotangents, allow_unused=True)
+        gradients = [
+            torch.zeros_like(leaf) if g is None else g for g, leaf in zip(gradients, leaves)
+        ]
+
+    outputs = tree_leaves(result)
+    seen = inputs + tensors_in(outputs)
+    dense = [t.layout == torch.strided and t.numel() > 0 for t in seen]
+    storages = [
+        t.untyped_storage()._cdata if ok else -n for n, (t, ok) in enumerate(zip(seen, dense))
+    ]
+    facts = [
+        (t.dtype, t.device, t.shape, t.layout, storages.index(s)) for t, s in zip(seen, storages)
+    ]
+    facts += [(g.dtype, g.device, g.shape) for g in gradients] + [
+        type(o) for o in outputs if not torch.is_tensor(o)
+    ]
+    strides = [
+        [s for s, n in zip(t.stride(), t.shape) if n > 1] for t, ok in zip(seen, dense) if ok
+    ]
+    return Run(
+        facts, strides, *([_host(value) for value in part] for part in (outputs, inputs, gradients))
+    )
+
+
+def tolerance(case, dtype):
+    """What torch allows between CPU and CUDA (1e-3), for the dtype, and in this op's own tests."""
+    rtol, atol = (1.6e-2 if torch.bfloat16 in (dtype, case.dtype) else 1e-3), 1e-3
+    for info in ENTRIES[case.entry].decorators or ():
+        for decorator in getattr(info, "decorators", [info]):
+            given = getattr(decorator, "d", {}).get(
+                torch.float16 if case.form == "autocast" else case.dtype
+            )
+            if given is not None and getattr(info, "device_type", None) in (None, "cpu", "cuda"):
+                rtol, atol = (
+                    max(rtol, getattr(given, "rtol", 0)),
+                    max(atol, getattr(given, "atol", given)),
+                )
+    return rtol, atol
+
+
+def close(case, found, expected):
+    if not (expected.is_floating_point() or expected.is_complex()):
+        return torch.equal(found, expected)
+    rtol, atol = tolerance(case, expected.dtype)
+    wide = torch.complex128 if expected.is_complex() else torch.float64
+    return torch.allclose(found.to(wide), expected.to(wide), rtol, atol, equal_nan=True)
+
+
+def _describe(case, found, healthy):
+    def brief(value):
+        if torch.is_tensor(value):
+            return f"{str(value.dtype)[6:]}{list(value.shape)}"
+        return (
+            [brief(item) for item in value]
+            if isinstance(value, (list, tuple))
+            else repr(value)[:60]
+        )
+
+    text = f"{brief(case.args)} { {k: brief(v) for k, v in case.kwargs.items()} }".replace("'", "")[
+        :260
+    ]
+    for part in ("facts", "strides"):
+        for place, (a, b) in enumerate(zip(getattr(found, part), getattr(healthy, part))):
+            if a != b:
+                return f"{text}: {part}[{place}] {a}, not {b}"
+    for part in ("outputs", "inputs", "gradients"):
+        for place, (a, b) in enumerate(zip(getattr(found, part), getattr(healthy, part))):
+            if a.shape == b.shape and not close(case, a, b):
+                a, b = (t.reshape(-1).to(torch.complex128) for t in (a, b))
+                gaps = (
+                    (a - b)
+                    .abs()
+                    .nan_to_num(1e99)
+                    .masked_fill((a == b) | (a.isnan() & b.isnan()), 0)
+                )
+                worst = gaps.argmax()
+                return f"{text}: {part}[{place}] {a[worst].real:.6g}, not {b[worst].real:.6g}"
+    return text
+
+
+@contextlib.contextmanager
+def _refused(case, how):
+    refusal = rig.refusing(".") if how == "driver" else fallbackguard.testing.refuse("*")
+    with fallbackguard.enabled(prefer="gpu" if case.form == "stand-in" else "cpu"):
+        if case.form == "stand-in":
+            refusal = fallbackguard.testing.refuse("upsample_bilinear2d", "im2col", "conv2d")
+        with refusal:
+            yield
+
+
+def _rescues():
+    return sum(record.calls for record in fallbackguard.report())
+
+
+def judge(case):
+    """(outcome, how the op was refused, detail), or None if there was nothing to rescue."""
+    try:
+        healthy = execute(case)
+    except Exception:
+        return None
+    # The driver cannot refuse cuBLAS, cuDNN or an op that launches nothing.
+    for how in ["driver", "simulated"] if rig.LOADED and case.form != "stand-in" else ["simulated"]:
+
+        def refused(how=how):
+            return _refused(case, how)
+
+        def rescue(seed=0, refused=refused):
+            return execute(
+                case,
+                contextlib.nullcontext if case.form == "backward" else refused,
+                refused,
+                seed=seed,
+            )
+
+        before = _rescues()
+        try:
+            found = rescue()
+        except FallbackError as error:
+            return "error", how, " ".join(str(error).split())[:420]
+        except Exception as error:
+            return "wrong", how, f"raised {type(error).__name__}: {error}"[:300]
+        if _rescues() == before:
+            continue
+        if found.facts == healthy.facts:
+            pairs = list(zip(found.values(), healthy.values()))
+            equal = all(close(case, a, b) for a, b in pairs)
+            reason = (
+                None
+                if equal
+                else properties.why_valid(case, found, healthy, rescue, execute, close)
+            )
+            if (equal or reason) and found.strides == healthy.strides:
+                return ("valid", how, reason) if reason else ("equal", how, "")
+        return "wrong", how, _describe(case, found, healthy)
+    return None

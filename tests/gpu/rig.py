@@ -1,0 +1,49 @@
+"""Python's side of refuse_launch.cu."""
+
+import contextlib
+import ctypes
+import os
+
+import pytest
+import torch
+
+from ..support import ROOT
+
+_process = ctypes.CDLL(None)
+LOADED = hasattr(_process, "refuse_kernels") and torch.cuda.is_available()
+if LOADED:
+    _process.refused_count.restype = ctypes.c_long
+    _process.seen_kernels.restype = ctypes.c_char_p
+
+needs_rig = pytest.mark.skipif(not LOADED, reason="needs an NVIDIA GPU and tests/gpu/with-rig")
+
+
+@contextlib.contextmanager
+def refusing(pattern):
+    _process.refuse_kernels(pattern.encode())
+    try:
+        yield
+    finally:
+        _process.refuse_kernels(b"")
+
+
+def refused_count():
+    return _process.refused_count()
+
+
+def kernels_of(run):
+    with refusing("^$"):
+        run()
+        return sorted(set(_process.seen_kernels().decode().split()))
+
+
+def careless(name):
+    """A function of careless.cu, which should return 32 ones."""
+    launch = getattr(ctypes.CDLL(os.path.join(ROOT, "build", "careless.so")), name)
+
+    def fill(like):
+        out = torch.zeros(32).to(like.device)
+        launch(ctypes.c_void_p(out.data_ptr()), 32)
+        return out
+
+    return fill

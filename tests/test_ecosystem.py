@@ -1,0 +1,133 @@
+"""Living with the rest of torch."""
+
+import io
+import os
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader
+
+from fallbackguard import FallbackError, enabled, guard
+from fallbackguard.testing import refuse
+
+from .support import RESIZE, assert_same, fallen, image, needs, needs_torch, resize
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 4, 1)
+
+    def forward(self, x):
+        x = F.gelu(resize(self.conv(x)))
+        return torch.cat([x, x.relu() + 1], 1)[:, 1:] * torch.ones(9)
+
+
+@guard
+def collate(images):
+    return resize(torch.stack(images))
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_data_loader_workers(device, method):
+    images = [torch.rand(3, 4, 5) for _ in range(4)]
+    healthy = [resize(resize(torch.stack(images[at : at + 2])).to(device)) for at in (0, 2)]
+    loader = DataLoader(
+        images, 2, num_workers=1, collate_fn=collate, multiprocessing_context=method
+    )
+    with refuse(RESIZE), enabled():
+        assert_same([resize(batch.to(device)) for batch in loader], healthy)
+
+
+@needs_torch(torch, "compile")
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_compiling_inside_the_scope(backend):
+    torch._dynamo.reset()
+    model, x = Net(), image("cpu")
+    healthy = model(x)
+    expected = torch.autograd.grad(healthy.sum(), model.conv.weight)
+    compiled = torch.compile(
+        model, backend=backend, fullgraph=hasattr(torch.compiler, "is_dynamo_compiling")
+    )
+    for _ in range(2):
+        with enabled():
+            out = compiled(x)
+            assert_same(
+                [out, *torch.autograd.grad(out.sum(), model.conv.weight)], [healthy, *expected]
+            )
+        assert_same(compiled(x), healthy)
+
+
+@needs_torch(torch, "compile")
+def test_a_failure_in_compiled_code_is_rescued_or_a_clear_error(device):
+    if device.type != "cuda":
+        pytest.skip("torch.compile does not take the simulated device")
+    torch._dynamo.reset()
+    x, compiled = image(device), torch.compile(resize, backend="eager")
+    healthy = compiled(x)
+    with refuse(RESIZE), enabled():
+        assert_same(compiled(x), healthy)
+    assert fallen() == {RESIZE}
+
+
+@needs_torch(torch, "amax")
+def test_fx(device):
+    from torch.fx import symbolic_trace
+
+    model, x = nn.Sequential(nn.Conv2d(3, 4, 1)).to(device), image(device)
+
+    def fn(x):
+        return torch.cumsum(F.gelu(x), 1).relu()
+
+    with enabled():
+        traced = symbolic_trace(fn)
+    assert traced.code == symbolic_trace(fn).code
+    healthy = fn(model(x))
+    with refuse("cumsum"), enabled():
+        assert_same(traced(symbolic_trace(model)(x)), healthy)
+
+
+@needs("onnx")
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_onnx_export_inside_the_scope_gives_the_same_graph(dynamo):
+    import onnx
+
+    def export():
+        if dynamo:
+            return torch.onnx.export(model, (x,), dynamo=True, verbose=False).model_proto
+        file = io.BytesIO()
+        torch.onnx.export(model, (x,), file, dynamo=False)
+        return onnx.load_from_string(file.getvalue())
+
+    model, x = Net().eval(), image("cpu")
+    with enabled():
+        inside = export()
+    assert [node.op_type for node in inside.graph.node] == [
+        node.op_type for node in export().graph.node
+    ]
+
+
+def test_a_trace_never_records_a_rescue(device):
+    with enabled(force=["neg"]), pytest.raises(FallbackError, match="trace"):
+        torch.jit.trace(lambda x: x.neg(), image(device))
+
+
+def test_a_collective_is_never_run_on_the_cpu_in_a_rerun(device, tmp_path):
+    distributed = torch.distributed
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("gloo", f"file://{tmp_path}/group", world_size=1, rank=0)
+
+    def total(x):
+        y = resize(x)
+        distributed.all_reduce(y)
+        return y
+
+    try:
+        with enabled():
+            assert total(image("cpu")).shape == (2, 3, 7, 9)
+        with refuse(RESIZE), pytest.raises(FallbackError, match="collective"):
+            guard(total)(image(device))
+    finally:
+        distributed.destroy_process_group()
