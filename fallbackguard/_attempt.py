@@ -7,7 +7,7 @@ import torch
 from . import _classify, _compat, _containers, _copies, _generators, _state
 from ._blame import flag, leftover
 from ._classify import Failure
-from ._errors import FallbackError
+from ._errors import FallbackError, SpoiledInput, is_settled
 from ._op import CALLABLE, TORCH, Args, Call, Kwargs, Op
 from ._state import during
 from ._transfer import Passenger, Trip
@@ -20,8 +20,23 @@ def launch(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 def versions(args: Args, kwargs: Kwargs) -> Dict[int, Optional[int]]:
     """Version counters of the top-level tensors. A healthy call pays for this, so we stop there."""
-    values = (*args, *kwargs.values()) if kwargs else args
-    return {id(v): _compat.version(v) for v in values if isinstance(v, torch.Tensor)}
+    found: Dict[int, Optional[int]] = {}
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        # Reading a subclass's attributes would call its __torch_function__.
+        if type(value) is torch.Tensor or _compat.is_ordinary_tensor(value):
+            try:
+                found[id(value)] = value._version
+            except RuntimeError:  # An inference tensor.
+                found[id(value)] = None
+    return found
+
+
+def failure_of(op: Op, error: Exception, also: Any) -> Optional[Failure]:
+    # One launch in torch's large sort is unchecked, and cub then reports it under another name.
+    if op.kind == TORCH and "sort" in op.name and not is_settled(error):
+        if "invalid device ordinal" in str(error):
+            return Failure(_classify.LAUNCH, "CUDA error: invalid device ordinal (from cub)")
+    return _classify.rescuable(error, also)
 
 
 class Attempt:
@@ -54,13 +69,13 @@ class Attempt:
             args, kwargs = _containers.replaced(
                 (args, kwargs), dict(zip(map(id, originals), scratch))
             )
-        draws = _generators.save(kwargs) if op.random else []
+        draws = _generators.save(kwargs) if op.random else None
         try:
             with during(probing=True), _compat.unseen_by_hooks():
                 launch(op, args, kwargs)
             failed = flag.take(self._also) is not None
         except Exception as error:
-            if _classify.rescuable(error, self._also) is None:
+            if failure_of(op, error, self._also) is None:
                 raise
             failed = True
         _generators.restore(draws)
@@ -113,7 +128,7 @@ class Attempt:
     def _unsafe(self) -> FallbackError:
         name = self._op.name
         force = "force=True" if self._op.kind == CALLABLE else f"force=[{name!r}]"
-        return FallbackError(
+        return SpoiledInput(
             f"{name} changes its input, and may have done so before it failed. A rerun could then "
             f"give a wrong answer. Pass {force}, so that it never starts on the GPU.\n"
             f"  CUDA said: {self._failure.text}"

@@ -15,15 +15,54 @@ from ._classify import Failure
 from ._errors import EXTENSION_CURE, FallbackError, unclaimed
 
 
+class _Slot(ctypes.Structure):
+    _fields_ = [("number", ctypes.c_int), ("function", ctypes.c_void_p)]
+
+
+class _TypeSpec(ctypes.Structure):
+    _fields_ = [
+        ("name", ctypes.c_char_p),
+        ("size", ctypes.c_int),
+        ("item_size", ctypes.c_int),
+        ("flags", ctypes.c_uint),
+        ("slots", ctypes.POINTER(_Slot)),
+    ]
+
+
+_PY_NB_BOOL, _TYPE_NAME = 9, b"fallbackguard.Peek"
+_new_type = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.POINTER(_TypeSpec))(
+    ("PyType_FromSpec", ctypes.pythonapi)
+)
+
+
+def truth_of(address: int) -> Any:
+    """An object that is true when the C function `int f(void)` at this address gives non-zero.
+
+    Python calls the function directly, as the object's `__bool__`. A ctypes call, at the start of
+    every op, would take several times as long.
+    """
+    slots = (_Slot * 2)(_Slot(_PY_NB_BOOL, address), _Slot(0, None))
+    return _new_type(_TypeSpec(_TYPE_NAME, object.__basicsize__, 0, 0, slots))()
+
+
+class _Truth:
+    def __init__(self, test: Callable[[], Any]) -> None:
+        self._test = test
+
+    def __bool__(self) -> bool:
+        return bool(self._test())
+
+
 class _Runtime:
     """The copy of the CUDA runtime that a loaded library calls."""
 
     def __init__(self, path: str) -> None:
-        library = ctypes.PyDLL(path, mode=os.RTLD_NOLOAD)  # PyDLL keeps the GIL: it is quicker.
+        library = ctypes.PyDLL(path, mode=os.RTLD_NOLOAD)
         self.peek, self.clear = library.cudaPeekAtLastError, library.cudaGetLastError
         self.explain = library.cudaGetErrorString
         self.explain.restype = ctypes.c_char_p
-        self.address = ctypes.cast(self.peek, ctypes.c_void_p).value
+        self.address = ctypes.cast(self.peek, ctypes.c_void_p).value or 0
+        self.is_set = truth_of(self.address)
 
 
 def _runtime_of(path: str) -> Optional[_Runtime]:
@@ -39,6 +78,11 @@ def _torch_runtime() -> Optional[_Runtime]:
 
 
 class Flag:
+    """Test `is_set` or `may_be_set` for truth, then call `take`.
+
+    `is_set` costs next to nothing, and is never true for a static runtime. `may_be_set` always is.
+    """
+
     def __init__(self) -> None:
         self._simulated: Optional[Callable[[], List[str]]] = None
         self._always_look = False
@@ -48,7 +92,6 @@ class Flag:
         self._torch: Optional[_Runtime] = None
         self._runtimes: List[_Runtime] = []
         self._libraries = -1
-        self._peek: Callable[[], Any] = self._peek_once_started
         self._bind()
 
     def simulate(self, texts: Optional[Callable[[], List[str]]], always_look: bool = False) -> None:
@@ -57,15 +100,21 @@ class Flag:
         self._bind()
 
     def _bind(self) -> None:
+        cheap: Any
+        certain: Any
+        if self._libraries < 0:
+            cheap = certain = _Truth(self._has_just_started)
+        else:
+            cheap, certain = (self._torch.is_set,) * 2 if self._torch else (False, True)
         texts, always = self._simulated, self._always_look
-        # Truthy if torch's runtime may hold an error. This is on every op's path.
-        self.peek = self._peek if texts is None else lambda: always or texts() or self._peek()
+        self.is_set: Any = _Truth(lambda: always or texts() or cheap) if texts else cheap
+        self.may_be_set: Any = _Truth(lambda: texts() or certain) if texts else certain
 
-    def _peek_once_started(self) -> Any:
+    def _has_just_started(self) -> bool:
         if not torch.cuda._initialized or not _compat.cuda_started():
-            return 0  # Asking the runtime would start it.
+            return False  # Asking the runtime would start it.
         self._find_runtimes()
-        return self._peek()
+        return True
 
     def _find_runtimes(self) -> None:
         libraries = list(torch.ops.loaded_libraries)
@@ -73,21 +122,13 @@ class Flag:
         found = filter(None, [self._torch, *map(_runtime_of, libraries)])
         self._runtimes = list({runtime.address: runtime for runtime in found}.values())
         self._libraries = len(libraries)
-        self._peek = self._torch.peek if self._torch else int
         self._bind()
 
-    def raised(self) -> bool:
-        """Whether any runtime may hold an error."""
-        if self._simulated and self._simulated():
+    def may_be_set_anywhere(self) -> bool:
+        """The same for every runtime, since an extension may bring its own."""
+        if self.may_be_set or 0 <= self._libraries != len(torch.ops.loaded_libraries):
             return True
-        if not torch.cuda._initialized:
-            return False
-        if self._torch is None or self._libraries != len(torch.ops.loaded_libraries):
-            return True
-        for runtime in self._runtimes:
-            if runtime.peek():
-                return True
-        return False
+        return any([runtime.is_set for runtime in self._runtimes])
 
     def take(self, also: Iterable[Any]) -> Optional[Failure]:
         """Clear and return a pending failure of a kind that we rescue. Others are left to torch."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import re
 import sys
 from typing import Any, ContextManager, Dict, Iterator, List, Optional, Tuple
@@ -68,15 +69,16 @@ _is_functorch = getattr(
 _NO_HANDLER = getattr(torch._C, "_disabled_torch_function_impl", None)
 
 
+_OTHER_KINDS = [name for name in ("is_quantized", "is_nested") if hasattr(torch.Tensor, name)]
+_kind_of = operator.attrgetter("layout", "is_sparse", *_OTHER_KINDS)
+_PLAIN_KIND = (torch.strided, False) + (False,) * len(_OTHER_KINDS)
+
+
 def is_plain_memory(tensor: torch.Tensor) -> bool:
     """Whether the tensor is a strided window on a storage that we can copy."""
-    return not (
-        tensor.layout != torch.strided
-        or getattr(tensor, "is_quantized", False)
-        or getattr(tensor, "is_nested", False)
-        or hasattr(tensor, "__tensor_flatten__")
-        or _is_functorch(tensor)
-    )
+    if _kind_of(tensor) != _PLAIN_KIND or _is_functorch(tensor):
+        return False
+    return type(tensor) is torch.Tensor or not hasattr(tensor, "__tensor_flatten__")
 
 
 def is_subclass(tensor: torch.Tensor) -> bool:
@@ -85,16 +87,27 @@ def is_subclass(tensor: torch.Tensor) -> bool:
     return kind is not torch.Tensor and getattr(kind, "__torch_function__", None) is not _NO_HANDLER
 
 
+_DISABLE_SUBCLASSES = getattr(
+    torch._C,
+    "DisableTorchFunctionSubclass",
+    getattr(torch._C, "DisableTorchFunction", contextlib.ExitStack),
+)
+
+
+def is_ordinary_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not is_subclass(value)
+
+
 def without_subclasses() -> ContextManager[Any]:
-    for name in ("DisableTorchFunctionSubclass", "DisableTorchFunction"):
-        if hasattr(torch._C, name):
-            return getattr(torch._C, name)()
-    return contextlib.ExitStack()
+    return _DISABLE_SUBCLASSES()
+
+
+_HAS_LAZY_SIGNS = hasattr(torch.Tensor, "is_neg")
 
 
 def lazy_signs(tensor: torch.Tensor) -> Tuple[bool, bool]:
     """Whether a conjugation and a negation are still to be applied to the tensor's memory."""
-    return (tensor.is_conj(), tensor.is_neg()) if hasattr(tensor, "is_neg") else (False, False)
+    return (tensor.is_conj(), tensor.is_neg()) if _HAS_LAZY_SIGNS else (False, False)
 
 
 def is_channels_last(tensor: torch.Tensor) -> bool:
@@ -213,7 +226,7 @@ def one_backward_thread() -> Iterator[None]:
         yield
 
 
-def tensor_base() -> type:
+def tensor_base() -> Any:
     return getattr(torch._C, "TensorBase", None) or torch._C._TensorBase
 
 
@@ -244,21 +257,6 @@ def without_autocast() -> ContextManager[Any]:
 def is_control_flow(error: BaseException) -> bool:
     """Checkpointing raises from inside an op to stop a recomputation early."""
     return type(error).__name__ == "_StopRecomputationError"
-
-
-def floor_divide(values: torch.Tensor, by: int) -> torch.Tensor:
-    """For integers that are not negative."""
-    if hasattr(torch, "inference_mode"):  # rounding_mode came before it, in 1.8.
-        return torch.div(values, by, rounding_mode="trunc")
-    return values // by if hasattr(torch, "floor_divide") else values / by
-
-
-def first_argmax(values: torch.Tensor) -> torch.Tensor:
-    """Along the last axis. Before torch 1.7 a tie could go to any of the tied."""
-    if hasattr(torch, "amax"):
-        return values.argmax(-1)
-    order = torch.arange(values.size(-1), 0, -1, device=values.device)
-    return ((values == values.max(-1, keepdim=True)[0]).long() * order).argmax(-1)
 
 
 # torch.compile replaces this function's result as it traces, so it is bound as it is.
@@ -304,3 +302,34 @@ def architectures() -> List[str]:
     if hasattr(torch._C, "_cuda_getArchFlags"):
         return re.findall(r"(?:sm|compute)_\d+", torch._C._cuda_getArchFlags() or "")
     return re.findall(r"code=((?:sm|compute)_\d+)", torch.__config__.show())
+
+
+@functools.lru_cache(maxsize=None)
+def _mode_class() -> Any:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class EachOp(TorchDispatchMode):
+        supports_higher_order_operators = True
+        handle: Any
+
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # Skipping costs time on each op, and imports torch._dynamo.
+
+        @classmethod
+        def ignore_compile_internals(cls) -> bool:
+            return True
+
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            return self.handle(func, args, kwargs or {})
+
+    return EachOp
+
+
+def dispatch_mode(handle: Any) -> ContextManager[Any]:
+    """A mode that gives each op, below autograd, to `handle(func, args, kwargs)`."""
+    mode = _mode_class()()
+    mode.handle = handle
+    return mode

@@ -14,6 +14,7 @@ from ._compat import CPU, functions
 from ._state import during
 
 MAX_PINNED_BYTES = 2**28  # torch caches pinned blocks and never gives them back.
+_copy_into = _compat.tensor_base().copy_  # Never patched.
 Stretch = Tuple[int, int, List[int]]  # Start, end, and the indices of the tensors inside.
 
 
@@ -24,17 +25,17 @@ def extent(tensor: torch.Tensor) -> int:
     return 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
 
 
-def buffer(size: int, like: torch.Tensor, device: torch.device, partner: Any) -> torch.Tensor:
-    """Flat memory on `device`, pinned if it is bound to or from a discrete GPU.
+def buffer(
+    shape: Any, strides: Any, like: torch.Tensor, device: torch.device, pin: bool
+) -> torch.Tensor:
+    """Dense memory on `device`. `pin` is for what is bound to or from a discrete GPU.
 
     Pinned blocks come from torch's caching allocator. It hands a block out again only when no
     tensor and no stream uses it, so a result never aliases a buffer. A Jetson's CPU reads pinned
     memory uncached, so there it would only be slower.
     """
-    small = 0 < size * like.element_size() <= MAX_PINNED_BYTES
-    if device.type == "cpu" and small and _compat.is_discrete_gpu(partner):
-        return functions.empty(size, dtype=like.dtype, device=device, pin_memory=True)
-    return functions.empty(size, dtype=like.dtype, device=device)
+    pin = pin and 0 < torch.Size(shape).numel() * like.element_size() <= MAX_PINNED_BYTES
+    return functions.empty_strided(shape, strides, dtype=like.dtype, device=device, pin_memory=pin)
 
 
 def _stretches(tensors: Sequence[torch.Tensor], indices: List[int]) -> Iterator[Stretch]:
@@ -68,26 +69,29 @@ def _flat(tensor: torch.Tensor, start: int, size: int) -> torch.Tensor:
 
 
 def _bare_copies(tensors: Sequence[torch.Tensor], device: torch.device) -> Dict[int, torch.Tensor]:
-    copies, sources = {}, set()
+    copies, sources, to_host = {}, set(), device == CPU
     plain = [index for index, tensor in enumerate(tensors) if _compat.is_plain_memory(tensor)]
     for start, end, members in _stretches(tensors, plain):
         first = tensors[members[0]]
         source = first.device
-        memory = buffer(end - start, first, device, source)
         # CUDA is done with pageable memory when the call returns, and torch tracks pinned memory.
-        unwaited = _compat.is_discrete_gpu(source if device.type == "cpu" else device)
-        memory.copy_(_flat(first, start, end - start), unwaited)
-        if unwaited and device.type == "cpu":
+        unwaited = _compat.is_discrete_gpu(source if to_host else device)
+        if unwaited and to_host:
             sources.add(source)
+        if len(members) == 1 and first.is_contiguous() and True not in _compat.lazy_signs(first):
+            memory = buffer(first.shape, first.stride(), first, device, unwaited and to_host)
+            values = first.detach() if first.requires_grad else first
+            copies[members[0]] = _copy_into(memory, values, unwaited)
+            continue
+        memory = buffer((end - start,), (1,), first, device, unwaited and to_host)
+        _copy_into(memory, _flat(first, start, end - start), unwaited)
         for index in members:
-            tensor = tensors[index]
-            window = memory.as_strided(
-                tensor.shape, tensor.stride(), tensor.storage_offset() - start
-            )
-            copy, signs = _compat.standalone(window), _compat.lazy_signs(tensor)
+            tensor, signs = tensors[index], _compat.lazy_signs(tensors[index])
+            offset = tensor.storage_offset() - start
+            copy = _compat.standalone(memory.as_strided(tensor.shape, tensor.stride(), offset))
             copies[index] = signed(copy, signs).detach() if any(signs) else copy
     for source in sources:
-        torch.cuda.current_stream(source).synchronize()
+        torch.cuda.current_stream(source.index).synchronize()
     return copies
 
 
@@ -119,7 +123,7 @@ def copy_to(tensors: Sequence[torch.Tensor], device: torch.device) -> List[torch
                 copy = tensor.clone() if tensor.device == device else tensor.to(device)
             elif tensor.requires_grad and torch.is_grad_enabled():
                 copy = _Copied.apply(tensor, [copy])
-            if type(copy) is torch.Tensor and _compat.is_subclass(tensor):
+            if _compat.is_subclass(tensor) and type(copy) is torch.Tensor:
                 copy = copy.as_subclass(type(tensor))
                 vars(copy).update(vars(tensor))
             copies.append(copy)

@@ -20,6 +20,10 @@ class UnclaimedError(FallbackError):
     failure: Any = None
 
 
+class SpoiledInput(FallbackError):
+    """The failed attempt may have changed what a rerun would read."""
+
+
 def unclaimed(failure: Any, explanation: str) -> UnclaimedError:
     error = UnclaimedError(f"{explanation}\n  CUDA said: {failure.text}")
     error.failure = failure

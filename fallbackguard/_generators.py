@@ -1,17 +1,18 @@
-"""Random generators: undoing a failed attempt's draws, and drawing on the CPU in the GPU's place."""
+"""Random generators: undoing a failed attempt's draws, and drawing on the CPU for the GPU."""
 
 import contextlib
 import hashlib
 import struct
 import threading
-from typing import Any, Iterator, List, Tuple
+from typing import Any, Iterator, Optional, Tuple
 
 import torch
 
 from . import _compat
 from ._op import Kwargs
 
-Saved = List[Tuple[Any, torch.Tensor]]
+Saved = Optional[Tuple[Any, Any]]  # A setter, and the value to give it.
+_HAS_OFFSET = hasattr(torch.Generator, "get_offset")
 _cpu_generator_lock = threading.RLock()
 
 
@@ -20,26 +21,24 @@ def default(device: torch.device) -> Any:
 
 
 def save(kwargs: Kwargs) -> Saved:
-    """The state of each generator that a launch may draw from."""
-    given = kwargs.get("generator")
-    if isinstance(given, torch.Generator):
-        generator = given
-    elif torch.cuda._initialized:
-        try:
-            generator = torch.cuda.default_generators[torch._C._cuda_getDevice()]
-        except (AttributeError, RuntimeError):  # Before torch 1.3, or in a forked worker.
-            return []
-    else:  # A simulated device draws from the CPU's.
-        generator = torch.default_generator
+    """The state of the generator that a launch would draw from."""
+    generator = kwargs.get("generator") if kwargs else None
     try:
-        return [(generator, generator.get_state())]
-    except RuntimeError:  # A CUDA graph is being captured.
-        return []
+        if not isinstance(generator, torch.Generator):
+            if not torch.cuda._initialized:  # A simulated device draws from the CPU's.
+                return torch.default_generator.set_state, torch.default_generator.get_state()
+            every = torch.cuda.default_generators
+            generator = every[torch._C._cuda_getDevice() if len(every) > 1 else 0]
+            if _HAS_OFFSET:  # Every guarded call pays for this, and the offset is quicker to read.
+                return generator.set_offset, generator.get_offset()
+        return generator.set_state, generator.get_state()
+    except (AttributeError, RuntimeError):  # Before torch 1.3, or while a graph is captured.
+        return None
 
 
 def restore(saved: Saved) -> None:
-    for generator, state in saved:
-        generator.set_state(state)
+    if saved is not None:
+        saved[0](saved[1])
 
 
 def _advance(generator: Any, state: bytes) -> None:

@@ -1,5 +1,6 @@
 """An op, and what one call of it tells us before it runs."""
 
+import functools
 import re
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Tuple
 
@@ -70,6 +71,16 @@ class Op:
         return self.kind == TORCH and bool(_SILENT_WRITERS.search(self.name))
 
 
+# Rerouting a collective would desynchronise the ranks. The rest launch nothing of their own.
+_LEFT_ALONE = ("c10d", "_c10d", "_dtensor", "symm_mem", "fsdp", "profiler", "prim::", "inductor")
+
+
+def op_for(qualified: str, fn: Callable[..., Any]) -> Optional[Op]:
+    if qualified.startswith(_LEFT_ALONE):
+        return None
+    return Op(qualified, fn, TORCH if qualified.startswith(("aten::", "prims::")) else EXTENSION)
+
+
 class Call(NamedTuple):
     key: Key
     device: Optional[torch.device]  # The accelerator, or None if the call involves none.
@@ -132,36 +143,42 @@ def _option_words(op: Op, args: Args, kwargs: Kwargs) -> Iterator[str]:
         yield from _convolution_words(op, args, kwargs)
 
 
+@functools.lru_cache(maxsize=None)
 def _dtype_name(dtype: Any) -> str:
     return str(dtype)[len("torch.") :]
 
 
 def describe(op: Op, args: Args, kwargs: Kwargs) -> Call:
-    tensors = _containers.tensors((args, kwargs))
-    placed = [(tensor, tensor.device) for tensor in tensors]
-    ours = [tensor for tensor, device in placed if _compat.is_accelerator(device)]
+    tensors = _containers.tensors((args, kwargs) if kwargs else args)
+    with _compat.without_subclasses():
+        return _describe(op, args, kwargs, tensors)
+
+
+def _describe(op: Op, args: Args, kwargs: Kwargs, tensors: List[torch.Tensor]) -> Call:
+    devices = [tensor.device for tensor in tensors]
+    accelerators = set(filter(_compat.is_accelerator, set(devices)))
+    ours = [tensor for tensor, where in zip(tensors, devices) if where in accelerators]
     target = _named_target(op, args, kwargs, bool(tensors))
-    device = ours[0].device if ours else target
-    if device is not None and not _compat.is_accelerator(device):
-        device = None
+    device = (
+        ours[0].device if ours else target if target and _compat.is_accelerator(target) else None
+    )
 
     words = set(_option_words(op, args, kwargs))
     dtype = ours[0].dtype if ours else kwargs.get("dtype") or torch.get_default_dtype()
-    words.update(f"with-{_dtype_name(t.dtype)}" for t in ours if t.dtype != dtype)
+    words.update([f"with-{_dtype_name(other)}" for other in {t.dtype for t in ours} - {dtype}])
     if op.kind == TORCH and ours:
-        contiguous = all(t.layout == torch.strided and t.is_contiguous() for t in ours)
+        contiguous = all([t.layout == torch.strided and t.is_contiguous() for t in ours])
         words.add("contiguous" if contiguous else "strided")
-    if _compat.autocast_dtype():
-        words.add(f"autocast-{_dtype_name(_compat.autocast_dtype())}")
+    narrow = _compat.autocast_dtype()
+    if narrow:
+        words.add(f"autocast-{_dtype_name(narrow)}")
 
-    strays = [tensor for tensor, where in placed if where != device and tensor.dim()]
+    strays = [tensor for tensor, where in zip(tensors, devices) if where != device and tensor.dim()]
+    mixes = False
     if strays and device is not None:
         words.add("two-devices")
-    mixes = (
-        op.kind != CALLABLE
-        and op.name not in _TAKE_TWO_DEVICES
-        and op.name not in FACTORIES
-        and any(tensor.dtype == dtype or tensor.is_floating_point() for tensor in strays)
-    )
+        may_mix = op.kind == CALLABLE or op.name in _TAKE_TWO_DEVICES or op.name in FACTORIES
+        indices = not any(t.dtype == dtype or t.is_floating_point() for t in strays)
+        mixes = not may_mix and not indices
     key = Key(op.qualified, str(device or "the GPU"), _dtype_name(dtype), frozenset(words))
     return Call(key, device, target or device, tensors, mixes)

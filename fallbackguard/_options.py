@@ -122,8 +122,11 @@ def _parse_variables(texts: Tuple[str, ...]) -> Options:
     return parse(given)
 
 
+_VARIABLES = [PREFIX + option.upper() for option in Options._fields]
+
+
 def from_environment() -> Options:
-    return _parse_variables(tuple(os.environ.get(PREFIX + o.upper(), "") for o in Options._fields))
+    return _parse_variables(tuple([os.environ.get(name, "") for name in _VARIABLES]))
 
 
 def switched_off() -> bool:

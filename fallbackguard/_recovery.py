@@ -18,27 +18,27 @@ from ._decisions import memory
 from ._environment import environment
 from ._errors import EXTENSION_CURE, FallbackError, UnclaimedError, let_through, unclaimed
 from ._events import ledger, users_line
-from ._op import CALLABLE, TORCH, Args, Call, Kwargs, Op, describe
+from ._op import CALLABLE, EXTENSION, TORCH, Args, Call, Kwargs, Op, describe
 from ._options import Options
 from ._report import Record
-from ._routes import cpu
+from ._routes import cpu, under_autocast
 from ._state import during, thread, watched
 
 _FORCED = Failure("forced", "")
 _NO_VERSIONS: Dict[int, Any] = {}
 
 
-def fast_path(op: Op) -> Callable[[Any, Any, Args, Kwargs], Any]:
+def fast_path(op: Op, slow_path: Optional[Callable[..., Any]] = None) -> Callable[..., Any]:
     """`run` for one of torch's own ops, cut down to what a healthy call needs."""
-    name, fn = op.name, op.fn
+    name, fn, slow = op.name, op.fn, slow_path or run
     if op.random:
-        return lambda wrapped, instance, args, kwargs: run(op, args, kwargs)
+        return lambda wrapped, instance, args, kwargs: slow(op, args, kwargs)
 
     def call(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-        if name in watched or flag.peek():
-            return run(op, args, kwargs)
+        if name in watched or flag.is_set:
+            return slow(op, args, kwargs)
         try:
-            return fn(*args, **kwargs)
+            return fn(*args, **kwargs) if kwargs else fn(*args)
         except Exception as error:
             failure = _recognise(op, error) if is_guarded(op) else None
             if failure is None:
@@ -55,12 +55,18 @@ def is_guarded(op: Op) -> bool:
 
 
 def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    if thread.rerun is not None:
-        return cpu.inside_rerun(op, args, kwargs)
     if not is_guarded(op):
-        return launch(op, args, kwargs)
-    unchecked = op.kind != TORCH
-    if flag.raised() if unchecked else flag.peek():
+        return (
+            launch(op, args, kwargs) if thread.rerun is None else cpu.inside_rerun(op, args, kwargs)
+        )
+    kind = op.kind
+    if (
+        flag.may_be_set_anywhere()
+        if kind is EXTENSION
+        else flag.may_be_set
+        if kind is CALLABLE
+        else flag.is_set
+    ):
         require_clear(f"before {op.name}", _state.options().also)
 
     counted = False
@@ -70,18 +76,23 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
         # Checkpointing must see the same tensors saved each time, a failed attempt's included.
         counted = call.key in memory.failures and _compat.saves_through_hooks()
         if failure and not counted:
-            require_clear(f"before {op.name}", options.also)
+            if kind is TORCH and flag.may_be_set_anywhere():
+                require_clear(f"before {op.name}", options.also)
             return _reroute(op, args, kwargs, call, failure, options, None)
 
-    draws = _generators.save(kwargs) if op.random else []
-    before = _attempt.versions(args, kwargs) if op.kind == CALLABLE else _NO_VERSIONS
+    draws = _generators.save(kwargs) if op.random else None
+    before = _attempt.versions(args, kwargs) if kind is CALLABLE else _NO_VERSIONS
     try:
-        if counted:
-            with during(probing=op.kind == TORCH):
+        if counted or _state.simulate:
+            with during(probing=counted and kind is TORCH):
                 result = launch(op, args, kwargs)
         else:
-            result = launch(op, args, kwargs)
-        if unchecked and flag.raised():
+            result = op.fn(*args, **kwargs) if kwargs else op.fn(*args)
+        if (
+            flag.may_be_set_anywhere()
+            if kind is EXTENSION
+            else kind is CALLABLE and flag.may_be_set
+        ):
             _raise_pending(op)
         return result
     except Exception as error:
@@ -107,8 +118,8 @@ def _recognise(op: Op, error: Exception) -> Optional[Failure]:
     if op.kind == TORCH and isinstance(error, UnclaimedError):
         return None
     options = _state.options()
-    failure = _classify.rescuable(error, options.also)
-    if op.kind != TORCH and not isinstance(error, FallbackError) and flag.raised():
+    failure = _attempt.failure_of(op, error, options.also)
+    if op.kind != TORCH and not isinstance(error, FallbackError) and flag.may_be_set_anywhere():
         # Garbage from an unchecked launch can make the code after it raise anything.
         failure = flag.take(options.also) or failure
     if failure is None:
@@ -191,18 +202,21 @@ def _reroute(
     options: Options,
     attempt: Optional[Attempt],
 ) -> Any:
+    if op.below_autograd and torch.is_grad_enabled():  # Autograd has recorded this op already.
+        with torch.no_grad():
+            return _reroute(op, args, kwargs, call, failure, options, attempt)
     _check_allowed(op, call, failure, options)
     stand_in = None
     if call.key not in memory.failed_stand_ins and failure.kind != "oom":
         stand_in = _routes.stand_in(op, args, kwargs)
 
-    with torch.set_grad_enabled(torch.is_grad_enabled() and not op.below_autograd):
-        outcome = None
-        if stand_in and options.prefer == "gpu":
-            outcome = _try_stand_in(stand_in, call)
-            stand_in = None
-        route = "gpu" if outcome else "cpu"
-        outcome = outcome or cpu.rerun(op, args, kwargs, call, failure, attempt)
+    outcome = None
+    if stand_in and options.prefer == "gpu":
+        outcome, stand_in = _try_stand_in(stand_in, call), None
+    route = "gpu" if outcome else "cpu"
+    if outcome is None and under_autocast.applies(op, kwargs):
+        outcome = under_autocast.rerun(op, args, kwargs, failure)
+    outcome = outcome or cpu.rerun(op, args, kwargs, call, failure, attempt)
 
     if failure is not _FORCED and failure.kind not in SIZE_DEPENDENT:
         _remember(op, call, failure, options)

@@ -47,6 +47,7 @@ rerun_backward = False  # An open scope cannot count on seeing the backward pass
 planned: Set[str] = set()
 # Those, and the names that `watch` was given. Every other op takes the fast path.
 watched: Set[str] = set()
+risky: Set[str] = set()  # Watched while `rerun_backward` is set.
 _watchers: Dict[Any, Iterable[str]] = {}
 _guards_names: Set[str] = set()
 _guards_files: Set[str] = set()
@@ -74,9 +75,9 @@ def refresh() -> None:
         for path in filter(None, _guards_files | {merged.decisions}):
             names.update(op.partition("::")[2].partition("@")[0] for op in memory.store(path).by_op)
         _become(planned, names)
-        _become(watched, names.union(*_watchers.values()))
-        scoped = merged if scopes else None
         rerun_backward = any(scope.rerun_backward for scope in scopes)
+        _become(watched, names.union(risky if rerun_backward else (), *_watchers.values()))
+        scoped = merged if scopes else None
 
 
 def announce(given: Options, lasting: bool = False) -> None:

@@ -81,9 +81,10 @@ def test_fx(device):
     def fn(x):
         return torch.cumsum(F.gelu(x), 1).relu()
 
-    with enabled():
-        traced = symbolic_trace(fn)
-    assert traced.code == symbolic_trace(fn).code
+    traced = symbolic_trace(fn)
+    if hasattr(torch, "compile"):  # Older fx looks functions up by identity.
+        with enabled():
+            assert symbolic_trace(fn).code == traced.code
     healthy = fn(model(x))
     with refuse("cumsum"), enabled():
         assert_same(traced(symbolic_trace(model)(x)), healthy)

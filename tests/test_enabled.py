@@ -142,7 +142,7 @@ def test_without_guards_nothing_at_all_is_left_patched():
 import copyreg, torch, fallbackguard
 def state():
     kinds = [torch._C.ScriptFunction, torch._ops._OpNamespace]
-    kinds += [getattr(torch._ops, n) for n in ("OpOverload", "OpOverloadPacket") if hasattr(torch._ops, n)]
+    kinds += [getattr(torch._ops, name, object) for name in ("OpOverload", "OpOverloadPacket")]
     return [dict(vars(kind)) for kind in kinds] + [dict(copyreg.dispatch_table)]
 scope = fallbackguard.enabled()
 before = state()

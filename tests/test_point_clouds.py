@@ -1,4 +1,4 @@
-"""The twins against plain loops that follow the CUDA kernels. tests/gpu has the kernels themselves."""
+"""The twins against plain loops that follow the CUDA kernels. tests/gpu uses the kernels."""
 
 from fractions import Fraction
 
@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._routes import clouds, fps, knn, radius
+from fallbackguard._routes import clouds, fps, knn, radius, radius_on_gpu
 from fallbackguard._state import during
 from fallbackguard.testing import refuse
 
@@ -73,13 +73,14 @@ def test_radius(batch, r, cap, version, tile):
     ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(clouds, "cluster_version", lambda: version)
-        for name, value in (
-            ("_CPU_PAIRS", tile),
-            ("_MOST_HITS", tile // 2),
-            ("_FEWEST_QUERIES", 2),
-        ):
-            patch.setattr(radius, name, value)
+        patch.setattr(radius, "_PAIRS", tile)
+        patch.setattr(radius_on_gpu, "_SMALL_TILE_BYTES", 8 * tile)
+        patch.setattr(radius_on_gpu, "_MOST_HITS", tile // 3)
+        for route in (radius, radius_on_gpu):
+            patch.setattr(route, "_FEWEST_QUERIES", 2)
         assert radius.radius(*tensors(batch), r, cap).t().tolist() == expected
+        if kind is not np.float16 or hasattr(torch, "amax"):  # Old torch's CPU lacks half ops.
+            assert radius_on_gpu.on_gpu(*tensors(batch), r, cap)().t().tolist() == expected
 
 
 @given(batches(), st.integers(1, 5))

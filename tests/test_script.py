@@ -69,9 +69,14 @@ def test_control_flow_and_containers(device):
     assert fallen() == {RESIZE}
 
 
-@pytest.mark.parametrize("make", [lambda m, x: torch.jit.script(m), torch.jit.trace, loaded])
-def test_modules_scripted_traced_or_loaded(device, make):
-    if device.type == "lazy" and make in (torch.jit.trace, loaded):
+@pytest.mark.parametrize("how", ["scripted", "traced", "loaded"])
+def test_modules(device, how):
+    make = {
+        "scripted": lambda m, x: torch.jit.script(m),
+        "traced": torch.jit.trace,
+        "loaded": loaded,
+    }[how]
+    if device.type == "lazy" and how != "scripted":
         pytest.skip("TorchScript cannot trace or save the simulated device's tensors")
     model, x = Net().eval().to(device), image(device)
     scripted = make(model, x)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import fallbackguard
@@ -10,7 +10,7 @@ from fallbackguard._routes import resize as resize_route
 from fallbackguard._routes import unfold as unfold_route
 from fallbackguard.testing import refuse
 
-from .support import RESIZE, assert_same, image, resize
+from .support import RESIZE, assert_same, image, needs_torch, resize
 
 sides, steps = st.integers(1, 9), st.tuples(st.integers(1, 3), st.integers(1, 3))
 chunks = st.sampled_from([2**22, 150, 1])
@@ -44,10 +44,30 @@ def check(op, fn, inputs, route, chunk):
 def test_resize(device, height, width, target, align, chunk):
     how = {"size": target} if isinstance(target, tuple) else {"scale_factor": target}
 
+    if target == 1.3 and device.type != "cuda":
+        assume(min(height, width) > 3)  # See the next test.
+
     def fn(x):
         return F.interpolate(x, mode="bilinear", align_corners=align, **how)
 
     check(RESIZE, fn, [image(device, 2, 3, height, width, grad=True)], resize_route, chunk)
+
+
+@needs_torch(torch, "amax")
+@pytest.mark.parametrize("prefer", ["cpu", "gpu"])
+def test_a_scale_that_leaves_one_size_unchanged_resamples_as_on_cuda(device, prefer):
+    def fn(mode):
+        rows = torch.tensor([[0.0], [13.0]]).repeat(1, 1, 1, 8).to(device)
+        return F.interpolate(rows, scale_factor=1.3, mode=mode)[0, 0, :, 0]
+
+    expected = torch.tensor([0, 13 * (1.5 / 1.3 - 0.5)]).to(device)
+    if device.type == "cuda":
+        assert_same(fn("bilinear"), expected)
+    with enabled(force=["interpolate"], prefer=prefer):
+        assert_same(fn("bilinear"), expected)
+        if device.type == "cuda":
+            with pytest.raises(fallbackguard.FallbackError, match="pass size="):
+                fn("nearest")
 
 
 @given(steps, steps, steps, st.tuples(st.integers(0, 2), st.integers(0, 2)))

@@ -87,7 +87,7 @@ def _rescue(
 
     logger.disable("fallbackguard")
     keys: List[Any] = []
-    ledger.on_call.append(lambda key, record: keys.append(key[0]))
+    ledger.on_call.append(lambda key, record: keys.append(key[0]))  # type: ignore[index]
     choices: Dict[str, Any] = {"": {}, "--also no_kernel ": {"also": ["no_kernel"]}}
     for flags, options in {**choices, f"--force {probe.op} ": {"force": [probe.op]}}.items():
         _state.reset()

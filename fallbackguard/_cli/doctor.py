@@ -54,7 +54,8 @@ def _facts_text(facts: Dict[str, Any]) -> Iterator[str]:
     yield f"Board: {facts['board']}" + (f", {facts['l4t']}" if facts["l4t"] else "")
     if gpu:
         yield f"GPU: {gpu['name']}, sm_{gpu['capability']}, {gpu['memory_mb']} MB"
-        yield f"Limits: {gpu['registers_per_block']} registers, {gpu['threads_per_block']} threads a block"
+        registers, threads = gpu["registers_per_block"], gpu["threads_per_block"]
+        yield f"Limits of a block: {registers} registers, {threads} threads"
     yield f"Python {facts['python']}, CUDA {facts['cuda']}, fallbackguard {facts['fallbackguard']}"
     for name, package in facts["packages"].items():
         yield f"{name} {package['version'] or ''}" + (

@@ -78,10 +78,11 @@ def _finish(run: Any) -> None:
 
 
 def start() -> None:
-    """Guard this process as soon as it imports torch, and not before: it may set variables first."""
+    """Guard this process once it imports torch, and not before: it may set variables first."""
     run = json.loads(os.environ[VARIABLE])
     if run["pid"] == os.getpid():
-        atexit.register(lambda: run["pid"] == os.getpid() and _finish(run))
+        # A forked child inherits exit handlers.
+        atexit.register(lambda: _finish(run) if run["pid"] == os.getpid() else None)
 
     def guard_everything(torch: Any) -> None:
         from .._api import enabled

@@ -4,7 +4,6 @@ Patches see nothing there. From torch 2.0 a dispatch mode does; before that, see
 """
 
 import contextlib
-import functools
 from typing import Any, Callable, Dict, Tuple
 
 import torch
@@ -12,7 +11,7 @@ import torch
 from .. import _classify, _compat, _recovery, _state
 from .._blame import require_clear
 from .._errors import UnclaimedError, unclaimed
-from .._op import TORCH
+from .._op import Args, Kwargs, op_for
 from .._state import thread
 from .sites import Patches
 
@@ -23,55 +22,23 @@ _CURE = (
 )
 
 
-def _handler(func: Any) -> Any:
-    """None for a view, which launches nothing."""
-    fn = getattr(func, "_op", None)
-    if fn is None or getattr(func, "is_view", False):
-        return None
-    from .extensions import op_for  # It builds on the patches that bring us here.
+_handlers: Dict[int, Tuple[Any, Callable[..., Any]]] = {}
 
-    op = op_for(func._schema.name, fn)
+
+def _handler(func: Any) -> Callable[..., Any]:
+    fn = getattr(func, "_op", func)
+    launches = fn is not func and not getattr(func, "is_view", False)
+    op = op_for(func._schema.name, fn) if launches else None
     if op is None:
-        return None
+        return lambda wrapped, instance, args, kwargs: fn(*args, **kwargs)
     op.below_autograd = True
-    if op.kind == TORCH:
-        return _recovery.fast_path(op)
-    return lambda wrapped, instance, args, kwargs: _recovery.run(op, args, kwargs)
+    return _recovery.fast_path(op)
 
 
-@functools.lru_cache(maxsize=None)
-def _mode() -> Callable[[], Any]:
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    known: Dict[int, Tuple[Any, Any, Any]] = {}
-
-    class EachOp(TorchDispatchMode):
-        supports_higher_order_operators = True
-
-        @classmethod
-        def _should_skip_dynamo(cls) -> bool:
-            return False  # Skipping costs time on each op, and imports torch._dynamo.
-
-        @classmethod
-        def ignore_compile_internals(cls) -> bool:
-            return True
-
-        def __torch_dispatch__(
-            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
-        ) -> Any:
-            try:
-                _, fn, handler = known[id(func)]
-            except KeyError:
-                _, fn, handler = known[id(func)] = (
-                    func,
-                    getattr(func, "_op", func),
-                    _handler(func),
-                )
-            if handler is None:
-                return fn(*args, **kwargs) if kwargs else fn(*args)
-            return handler(None, None, args, kwargs or {})
-
-    return EachOp
+def _each_op(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if id(func) not in _handlers:
+        _handlers[id(func)] = (func, _handler(func))
+    return _handlers[id(func)][1](None, None, args, kwargs)
 
 
 class _Engine:
@@ -91,7 +58,7 @@ class _Engine:
             with contextlib.ExitStack() as stack:
                 if _compat.has_modes and (guarded or _state.simulate):
                     stack.enter_context(_compat.one_backward_thread())
-                    stack.enter_context(_mode()())
+                    stack.enter_context(_compat.dispatch_mode(_each_op))
                 result = self._engine.run_backward(*args, **kwargs)
         except Exception as error:
             failure = _classify.rescuable(error, _state.options().also) if guarded else None

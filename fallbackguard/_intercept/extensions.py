@@ -10,27 +10,18 @@ from typing import Any, Callable, Dict, Optional, Tuple
 
 import torch
 
-from .. import _compat, _recovery
-from .._op import EXTENSION, TORCH, Op
+from .. import _compat
+from .._op import TORCH, Op, op_for
 from . import retry, script, wrappers
 from .sites import Patches, once
-
-# Rerouting a collective would desynchronise the ranks. The rest launch nothing of their own.
-_LEFT_ALONE = ("c10d", "_c10d", "_dtensor", "symm_mem", "fsdp", "profiler", "prim::", "inductor")
-
-
-def op_for(qualified: str, fn: Callable[..., Any]) -> Optional[Op]:
-    if qualified.startswith(_LEFT_ALONE):
-        return None
-    return Op(qualified, fn, TORCH if qualified.startswith(("aten::", "prims::")) else EXTENSION)
 
 
 def handler(op: Optional[Op], fn: Callable[..., Any]) -> Callable[..., Any]:
     if op is None:
         return lambda wrapped, instance, args, kwargs: fn(*args, **kwargs)
     if op.kind == TORCH:
-        return wrappers.handler(op)
-    return lambda wrapped, instance, args, kwargs: retry.call(op, args, kwargs, _recovery.run)
+        return retry.fast_path(op)
+    return lambda wrapped, instance, args, kwargs: retry.run(op, args, kwargs)
 
 
 def _patch_op_class(patches: Patches, kind: type) -> None:
@@ -74,7 +65,7 @@ def _find(patches: Patches) -> None:
         _patch_op_class(patches, kind)
     if not _compat.op_classes():
         _patch_namespaces(patches)
-    script.add_to(patches, op_for)
+    script.add_to(patches)
 
 
 patches = Patches(once(_find))

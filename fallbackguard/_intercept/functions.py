@@ -5,6 +5,8 @@ so it does not matter when those were imported, and TorchScript still compiles t
 """
 
 import copyreg
+import gc
+import itertools
 import re
 import sys
 import types
@@ -15,7 +17,7 @@ import torch
 from .. import _compat
 from .._names import OPERATOR_METHODS, op_name
 from .._op import TORCH, Op
-from . import backward, placement, slots, wrappers
+from . import backward, placement, retry, slots, wrappers
 from .sites import Patches
 
 # These launch nothing, and models call many of them very often.
@@ -35,8 +37,8 @@ _NAMESPACES = ("_nn", "_fft", "_linalg", "_special", "_sparse")
 _BUILTINS = (types.BuiltinFunctionType, type(str.join))
 
 _by_id: Dict[int, Any] = {}  # A builtin's id -> its wrapper.
-_scanned: Dict[int, int] = {}  # A namespace's id -> its size when it was last scanned.
 _namespaces: List[Dict[str, Any]] = []
+_sizes: List[int] = []  # Theirs, when they were last scanned.
 _modules: Dict[str, Any] = {}
 _found: set = set()
 
@@ -51,7 +53,7 @@ def _launchers(owner: Any) -> Iterator[Tuple[str, Any]]:
 
 def _wrap(original: Any, name: str, home: str = "") -> Any:
     op = Op(f"aten::{op_name(name)}", original, TORCH)
-    return wrappers.patch(original, wrappers.handler(op), name, home)
+    return wrappers.patch(original, retry.fast_path(op), name, home)
 
 
 def _find_in_torch(patches: Patches) -> None:
@@ -64,21 +66,26 @@ def _find_in_torch(patches: Patches) -> None:
     # torch's Python code also reaches the builtins through `_VF`, and through their read-only home.
     wrapped = {name: _by_id[id(builtin)] for name, builtin in _launchers(_compat.functions)}
     forwarder = sys.modules.get("torch._VF") or sys.modules["torch.nn._VF"]
-    for name, wrapper in wrapped.items():
-        patches.entry(vars(forwarder), name, wrapper)
     twin = types.ModuleType("_VariableFunctions")
     names = [name for name in dir(_compat.functions) if not hasattr(twin, name)]
     vars(twin).update(
         {name: wrapped.get(name) or getattr(_compat.functions, name) for name in names}
     )
     patches.entry(vars(torch._C), "_VariableFunctions", twin)
+    patches.entry(vars(forwarder), "vf", twin)
     _namespaces.append(getattr(torch.nn.modules.rnn, "_rnn_impls", {}))
 
+    # Straight into the class's dict, which is several times quicker than setattr. The operators
+    # follow through setattr, and that makes Python drop what it has cached about the class.
+    (methods,) = gc.get_referents(vars(torch.Tensor))
     names = [name for name, _ in _launchers(torch.Tensor)]
     for name in names + [name for name in OPERATOR_METHODS if hasattr(torch.Tensor, name)]:
         if name not in placement.METHODS:
             patch = wrappers.as_method(_wrap(getattr(torch.Tensor, name), name))
-            patches.attribute(torch.Tensor, name, patch)
+            if name in OPERATOR_METHODS:
+                patches.attribute(torch.Tensor, name, patch)
+            else:
+                patches.entry(methods, name, patch)
     slots.keep_tensors_unlike_sequences(patches)
     patches.entry(copyreg.dispatch_table, types.BuiltinFunctionType, wrappers.reduce_builtin)  # type: ignore[attr-defined]
     backward.add_to(patches)
@@ -94,15 +101,18 @@ def _find(patches: Patches) -> None:
                 _namespaces.append(types.ModuleType.__getattribute__(module, "__dict__"))
         _modules.clear()
         _modules.update(sys.modules)
-    for namespace in _namespaces:
-        if _scanned.get(id(namespace)) != len(namespace):
-            _scanned[id(namespace)] = len(namespace)
+    sizes = list(map(len, _namespaces))
+    if sizes == _sizes:
+        return
+    for namespace, size, before in itertools.zip_longest(_namespaces, sizes, _sizes):
+        if size != before:
             for name, value in list(namespace.items()):
                 site = (id(namespace), name, id(value))
                 if id(value) in _by_id and site not in _found:
                     _found.add(site)
                     if not (namespace is vars(torch) and name in placement.function_patches):
                         patches.entry(namespace, name, _by_id[id(value)])
+    _sizes[:] = sizes
 
 
 def _may_bind_early(name: str, module: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, Callable, Dict, Mapping, Optional
 import torch
 import wrapt
 
-from .. import _recovery, _state
+from .. import _state
 from .._api import guard
 from .._op import CALLABLE, Args, Kwargs, Op
 from .._options import parse, switched_off
@@ -69,7 +69,8 @@ class _Recipe:
                     f"guard() takes no class but a module's. Guard a method of {target.__name__}, "
                     "or an autograd.Function's apply."
                 )
-            target.forward = self(target.forward)
+            kind: Any = target
+            kind.forward = self(kind.forward)
             return target
         resumable = (
             inspect.isgeneratorfunction,
@@ -86,7 +87,7 @@ def decorator(name: Optional[str], cpu: Any, given: Mapping[str, Any]) -> Callab
 
 
 def _identify(fn: Any, name: Optional[str]) -> Op:
-    inner = getattr(fn, "func", None) if isinstance(fn, functools.partial) else fn
+    inner: Any = fn.func if isinstance(fn, functools.partial) else fn
     inner = getattr(inner, "__func__", inner)
     own = getattr(inner, "__name__", None) or getattr(inner, "name", None) or type(inner).__name__
     where = getattr(inner, "__qualname__", str(own))
@@ -125,7 +126,7 @@ def _op_caller(fn: Any, recipe: _Recipe) -> Callable[..., Any]:
         outer = thread.guard
         thread.guard = active if outer is None else Guard(active.op, outer.options.under(options))
         try:
-            return retry.call(active.op, args, kwargs, _recovery.run)
+            return retry.run(active.op, args, kwargs)
         finally:
             thread.guard = outer
 
@@ -200,8 +201,15 @@ class GuardedModule(_Copyable, wrapt.ObjectProxy):
     def __getattr__(self, name: str) -> Any:
         module = self.__wrapped__
         found = getattr(module, name)
+        # DataParallel copies what `modules()` gives, so the guard must be among them.
         if name == "_replicate_for_data_parallel":
             return lambda: self._self_recipe(found())
+        if name == "modules":
+            return lambda: (self if each is module else each for each in found())
+        if name == "named_modules":
+            return lambda *args, **kwargs: (
+                (path, self if each is module else each) for path, each in found(*args, **kwargs)
+            )
         if name in _CHAINING:
 
             @functools.wraps(found)

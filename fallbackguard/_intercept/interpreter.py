@@ -13,7 +13,7 @@ import torch
 
 from .. import _compat, _containers, _recovery
 from .._decisions import memory
-from .._op import TORCH, Args, Kwargs, Op
+from .._op import TORCH, Args, Kwargs, Op, op_for
 
 _UNSUPPORTED = {
     "prim::PythonOp": "it calls back into Python",
@@ -110,8 +110,7 @@ def _as_function(node: Any) -> Callable[..., Any]:
 
 
 class Program:
-    def __init__(self, script: Any, op_for: Callable[..., Optional[Op]]) -> None:
-        self._op_for = op_for
+    def __init__(self, script: Any) -> None:
         self._graph = script.graph.copy()
         torch._C._jit_pass_inline(self._graph)
         nodes = list(_nodes(self._graph))
@@ -217,7 +216,7 @@ class Program:
             return functools.partial(_change, kind)
         plain = _IN_PYTHON.get(kind) or (_ON_CONTAINERS.get(kind) if on_container else None)
         fn = plain or _as_function(node)
-        op = self._op_for(kind, fn) if plain is None and _launches(node) else None
+        op = op_for(kind, fn) if plain is None and _launches(node) else None
         if op is None:
             return lambda frame, *values: fn(*values)
         op.name, op.needs_scope = _name(node), False

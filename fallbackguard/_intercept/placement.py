@@ -15,7 +15,7 @@ from .._errors import FallbackError
 from .._op import FACTORIES, TORCH, Args, Kwargs, Op
 from .._routes import autocast
 from .._state import thread
-from . import wrappers
+from . import retry, wrappers
 from .sites import Patches, once
 
 METHODS = ("cpu", "cuda", "to")
@@ -60,7 +60,7 @@ def _is_dtype(value: Any) -> bool:
 
 def _patch(original: Any, name: str, in_rerun: Callable[..., Any]) -> Any:
     op = Op(f"aten::{name}", original, TORCH)
-    otherwise = wrappers.handler(op)
+    otherwise = retry.fast_path(op)
 
     def call(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
         if thread.kept is None:

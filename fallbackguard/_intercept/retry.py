@@ -26,23 +26,19 @@ _RISKY = re.compile(
     r"_?upsample_|(im2col|col2im|grid_sampler|layer_norm|group_norm)$|conv(_transpose)?[123]d$"
     r"|(adaptive_)?(max|avg)_pool[123]d(_with_indices)?$|max_unpool[23]d$"
 )
-Run = Callable[[Op, Args, Kwargs], Any]
+_is_grad_enabled = torch.is_grad_enabled
 
 
-def is_risky(op: Op) -> bool:
-    return bool(_RISKY.match(op.name))
+def fast_path(op: Op) -> Callable[..., Any]:
+    """For one of torch's ops. A risky one comes here while a scope needs it to."""
+    if not _RISKY.match(op.name):
+        return _recovery.fast_path(op)
+    _state.risky.add(op.name)
 
+    def slow_path(op: Op, args: Args, kwargs: Kwargs) -> Any:
+        return (run if _state.rerun_backward else _recovery.run)(op, args, kwargs)
 
-def around(op: Op, fast: Callable[..., Any]) -> Callable[..., Any]:
-    def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
-        return fast(None, None, args, kwargs)
-
-    def handler(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-        if _state.rerun_backward:
-            return call(op, args, kwargs, run)
-        return fast(wrapped, instance, args, kwargs)
-
-    return handler
+    return _recovery.fast_path(op, slow_path)
 
 
 class _Enter(torch.autograd.Function):
@@ -191,23 +187,34 @@ def _wanted(op: Op, inputs: List[torch.Tensor], kwargs: Kwargs) -> bool:
     )
     if any(check() for check in special):
         return False
-    return all(_compat.is_plain_memory(t) and not _compat.is_subclass(t) for t in inputs)
+    return all(map(_compat.is_plain_memory, inputs))
 
 
-def call(op: Op, args: Args, kwargs: Kwargs, run: Run) -> Any:
-    if not torch.is_grad_enabled():
-        return run(op, args, kwargs)
-    values = (*args, *kwargs.values()) if kwargs else args
-    needy = {id(v): v for v in values if isinstance(v, torch.Tensor) and v.requires_grad}
-    if not needy or not _wanted(op, list(needy.values()), kwargs):
-        return run(op, args, kwargs)
+def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    if _is_grad_enabled():
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            if (
+                type(value) is torch.Tensor or _compat.is_ordinary_tensor(value)
+            ) and value.requires_grad:
+                return _run_hidden(op, args, kwargs)
+    return _recovery.run(op, args, kwargs)
+
+
+def _run_hidden(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    needy = {
+        id(v): v
+        for v in (*args, *kwargs.values())
+        if _compat.is_ordinary_tensor(v) and v.requires_grad
+    }
+    if not _wanted(op, list(needy.values()), kwargs):
+        return _recovery.run(op, args, kwargs)
 
     inputs = list(needy.values())
     aliases = _Enter.apply(*inputs)
     entry, alias_of = aliases[0].grad_fn, dict(zip(needy, aliases))
     args = tuple(alias_of.get(id(value), value) for value in args)
     kwargs = {name: alias_of.get(id(value), value) for name, value in kwargs.items()}
-    result = run(op, args, kwargs)
+    result = _recovery.run(op, args, kwargs)
 
     piece = _Piece(op, args, kwargs, aliases, result)
     replacements = {id(alias): tensor for alias, tensor in zip(aliases, inputs)}
@@ -230,7 +237,7 @@ def _can_hide(piece: _Piece, entry: Any) -> bool:
     if not all(_compat.is_plain_memory(t) and not _compat.is_subclass(t) for t in outputs):
         return False
     if piece.op.kind == TORCH:
-        return True
+        return not any(map(_compat.is_subclass, _containers.tensors((piece.args, piece.kwargs))))
     # Outputs that are views of an input, or of each other, must stay so for autograd.
     storages = [_compat.storage_key(tensor) for tensor in outputs]
     shared = set(storages).intersection(map(_compat.storage_key, piece.inputs))

@@ -23,14 +23,14 @@ _AS_SEQUENCE = object.__basicsize__ + 11 * _WORD
 _SQ_ITEM = 3 * _WORD
 
 
-def _defines_own(kind: type) -> bool:
+def _defines_own(kind: Any) -> bool:
     own = (
         vars(base).get("__getitem__") for base in kind.__mro__[: kind.__mro__.index(torch.Tensor)]
     )
-    return any(own) or not isinstance(kind.__getitem__, (Patch, type(object.__init__)))  # type: ignore[attr-defined]
+    return any(own) or not isinstance(kind.__getitem__, (Patch, type(object.__init__)))
 
 
-def _empty_slot(kind: type) -> None:
+def _empty_slot(kind: Any) -> None:
     filled = _get_slot(kind, _PY_SQ_ITEM)
     if filled and not _defines_own(kind):
         methods = ctypes.c_void_p.from_address(id(kind) + _AS_SEQUENCE).value or 0
@@ -38,6 +38,7 @@ def _empty_slot(kind: type) -> None:
             slot = ctypes.c_void_p.from_address(methods + _SQ_ITEM)
             if slot.value == filled:
                 slot.value = None
+    subclass: type
     for subclass in type.__subclasses__(kind):
         _empty_slot(subclass)
 

@@ -8,9 +8,7 @@ from typing import Any, Callable, Dict
 import torch
 import wrapt
 
-from .. import _compat, _recovery
-from .._op import Op
-from . import retry
+from .. import _compat
 
 # Binds like a method, in C. On the class it gives the wrapper itself, which equals the original:
 # a closure would not, and would break `func in HANDLED` in tensor subclasses.
@@ -53,11 +51,6 @@ class Patch(wrapt.FunctionWrapper):
             if isinstance(reduced, tuple)
             else (operator.itemgetter(0), ([self.__wrapped__],))
         )
-
-
-def handler(op: Op) -> Callable[..., Any]:
-    fast = _recovery.fast_path(op)
-    return retry.around(op, fast) if retry.is_risky(op) else fast
 
 
 def patch(original: Any, call: Callable[..., Any], attribute: str, home: str = "") -> Patch:

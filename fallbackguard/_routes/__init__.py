@@ -1,10 +1,17 @@
 """The ways to run an op whose own kernel cannot launch.
 
-A twin runs on the CPU, where torch's or the extension's CPU op is a different op or a slow one. A
-stand-in is the op in plain tensor ops, and runs on the GPU. Each op's file registers its own.
+A twin runs on the CPU, where the op's own CPU kernel is a different op or a slow one. A stand-in is
+the op in plain tensor ops, and runs on the GPU. Each op's file registers its own.
 """
 
-from . import fps, grid, knn, radius, random_walk, resize, unfold  # noqa: F401
+import importlib.util
+
+from . import as_on_cuda, resize, unfold  # noqa: F401
 from .registry import TWINS, stand_in
+
+# The point-cloud twins use numpy, whose small ops are several times quicker than torch's. Every
+# package that has these ops requires it.
+if importlib.util.find_spec("numpy"):
+    from . import fps, grid, knn, radius, radius_on_gpu, random_walk  # noqa: F401
 
 __all__ = ["TWINS", "stand_in"]

@@ -6,16 +6,15 @@ same. That arithmetic is slow, so searches first narrow the field with one float
 
 import functools
 import re
-from typing import Iterator, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Callable, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
+import numpy as np
 import torch
 
-from .._compat import HALVES
+from .. import _compat
 from .._environment import version_of
 
-# Bounds the matrix product's error, as a share of |x|² + |y|².
-PRODUCT_ERROR = 1e-13
-INFINITY = float("inf")
+Array = Any
 
 
 @functools.lru_cache(maxsize=None)
@@ -23,23 +22,26 @@ def cluster_version() -> Tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version_of("torch_cluster"))[:3])) or (1, 6, 3)
 
 
-def widened(values: torch.Tensor) -> torch.Tensor:
-    """Old torch has no half arithmetic on the CPU, so halves are held in float32."""
-    return values.float() if values.dtype in HALVES else values
+def quietly(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Overflows and NaNs are part of the kernels' arithmetic, and no cause for a warning."""
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with np.errstate(all="ignore"):
+            return fn(*args, **kwargs)
+
+    return call
 
 
-def rounded(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return widened(values.to(dtype))
+def points_of(tensor: torch.Tensor) -> Array:
+    array = (tensor.detach() if tensor.requires_grad else tensor).numpy()
+    return array.reshape(len(array), int(np.prod(array.shape[1:]))) if array.ndim != 2 else array
 
 
-def constant(value: float, dtype: torch.dtype) -> float:
-    return rounded(torch.tensor(value, dtype=torch.float64, device="cpu"), dtype).item()
-
-
-def _fused(a: torch.Tensor, b: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
+def _fused(a: Array, b: Array, total: Array) -> Array:
     """a * b + total in float64 with one rounding, from the exact errors of the two steps."""
 
-    def halves(value: torch.Tensor) -> Tuple[torch.Tensor, torch.Tensor]:
+    def halves(value: Array) -> Tuple[Array, Array]:
         scaled = value * (2.0**27 + 1)
         high = scaled - (scaled - value)
         return high, value - high
@@ -49,40 +51,35 @@ def _fused(a: torch.Tensor, b: torch.Tensor, total: torch.Tensor) -> torch.Tenso
     rough = product + total
     share = rough - product
     fix = lost + ((product - (rough - share)) + (total - share))
-    return rough + fix.masked_fill(fix != fix, 0)
+    return rough + np.where(fix == fix, fix, 0)
 
 
-def dot(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def dot(a: Array, b: Array) -> Array:
     """The kernels' `total += a[d] * b[d]` over the first axis. nvcc fuses it, but not for half."""
-    if dtype == torch.float64:
-        total = a[0] * b[0]
-        for axis in range(1, len(a)):
+    total = a[0] * b[0]
+    for axis in range(1, len(a)):
+        if total.dtype == np.float16:
+            total += a[axis] * b[axis]
+        elif total.dtype == np.float32:
+            exact = np.multiply(a[axis], b[axis], dtype=np.float64)
+            exact += total
+            total = exact.astype(np.float32)
+        else:
             total = _fused(a[axis], b[axis], total)
-    elif dtype in HALVES:
-        total, *terms = rounded(a * b, dtype)
-        for term in terms:
-            total = rounded(total + term, dtype)
-    else:
-        wide = a.double()
-        first, *terms = wide * (wide if b is a else b.double())
-        total = first.float()
-        for term in terms:
-            total = (term + total.double()).float()
     return total
 
 
-def squared_distance(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Between widened points whose first axis holds the coordinates."""
-    difference = rounded(a - b, dtype)
-    return dot(difference, difference, dtype)
+def squared_distance(a: Array, b: Array) -> Array:
+    """Between points whose first axis holds the coordinates."""
+    difference = a - b
+    return dot(difference, difference)
 
 
-def rounding_error(dtype: torch.dtype, dims: int) -> Tuple[float, float]:
+@functools.lru_cache(maxsize=None)
+def rounding_error(dtype: Any, dims: int) -> Tuple[float, float]:
     """Bounds, relative and absolute, on how far `squared_distance` is from the truth."""
-    step, tiny = {torch.float64: (2.0**-52, 0.0), torch.float32: (2.0**-23, 1e-44)}.get(
-        dtype, (2.0**-10 if dtype == torch.float16 else 2.0**-7, 2.0**-24)
-    )
-    return (1 + step) ** (dims + 4) - 1, tiny * dims
+    step, smallest = float(np.finfo(dtype).eps), float(np.finfo(dtype).tiny)
+    return (1 + step) ** (dims + 4) - 1, dims * step * smallest
 
 
 class Cloud(NamedTuple):
@@ -93,13 +90,13 @@ class Cloud(NamedTuple):
 def clouds_of(
     x: torch.Tensor, y: torch.Tensor, ptr_x: Optional[torch.Tensor], ptr_y: Optional[torch.Tensor]
 ) -> List[Cloud]:
-    xs = [0, len(x)] if ptr_x is None else ptr_x.tolist()
-    ys = [0, len(y)] if ptr_y is None else ptr_y.tolist()
-    if len(xs) != len(ys) or x.size(1) != y.size(1) or x.dtype != y.dtype:
+    xs = [0, x.size(0)] if ptr_x is None else ptr_x.tolist()
+    ys = [0, y.size(0)] if ptr_y is None else ptr_y.tolist()
+    if len(xs) != len(ys) or x.shape[1:] != y.shape[1:] or x.dtype != y.dtype:
         raise ValueError("x and y must have the same dtype, dimensions and number of clouds")
-    ys[0], ys[-1] = 0, len(y)  # The kernels give stray queries to the cloud at that end.
-    every = (Cloud(range(*xs[i : i + 2]), range(*ys[i : i + 2])) for i in range(len(xs) - 1))
-    return [cloud for cloud in every if cloud.points and cloud.queries]
+    ys[0], ys[-1] = 0, y.size(0)  # The kernels give stray queries to the cloud at that end.
+    bounds = zip(xs, xs[1:], ys, ys[1:])
+    return [Cloud(range(a, b), range(c, d)) for a, b, c, d in bounds if a < b and c < d]
 
 
 def batches(clouds: List[Cloud], pairs: int) -> Iterator[List[Cloud]]:
@@ -116,58 +113,67 @@ def batches(clouds: List[Cloud], pairs: int) -> Iterator[List[Cloud]]:
         yield run
 
 
-def padded(spans: Sequence[range], filler: int, device: torch.device) -> torch.Tensor:
-    """One row of indices for each span, filled up with `filler`."""
+def padded(spans: Sequence[range]) -> Array:
+    """One row of indices for each span, filled up with -1."""
     width = max(map(len, spans))
     if spans[-1].stop - spans[0].start == width * len(spans) == sum(map(len, spans)):
-        return torch.arange(spans[0].start, spans[-1].stop, device=device).view(len(spans), width)
-    ends = torch.tensor([(span.start, span.stop) for span in spans], device=device)
-    index = ends[:, :1] + torch.arange(width, device=device)
-    return index.masked_fill_(index >= ends[:, 1:], filler)
+        return np.arange(spans[0].start, spans[-1].stop).reshape(len(spans), width)
+    ends = np.array([(span.start, span.stop) for span in spans])
+    index = ends[:, :1] + np.arange(width)
+    return np.where(index < ends[:, 1:], index, -1)
 
 
 class Product:
     """Squared distances as one product: (x, |x|², 1) · (-2y, 1, |y|²).
 
-    Row `len(x)` of the points and row `len(y)` of the queries are fillers, far from everything.
+    `error` bounds how far they are from the truth. Index -1 is a filler, at no finite distance.
     """
 
-    def __init__(self, x: torch.Tensor, y: torch.Tensor) -> None:
-        dims = x.size(1)
-        both = x.new_ones((len(x) + len(y) + 2, dims + 2), dtype=torch.float64)
-        self._points, self._queries = both[: len(x) + 1], both[len(x) + 1 :]
-        self._points[:-1, :dims] = x
-        self._queries[:-1, :dims] = y
-        norms = both[:, :dims].pow(2).sum(1)
-        largest = norms.masked_fill(~(norms < INFINITY), 0).max()
-        self.error = 2 * PRODUCT_ERROR * dims * largest.item()
-        norms[len(x)] = norms[-1] = INFINITY
-        self._points[:, dims] = norms[: len(x) + 1]
-        self._queries[:, dims + 1] = norms[len(x) + 1 :]
+    def __init__(self, x: Array, y: Array) -> None:
+        count, dims = x.shape
+        both = np.ones((count + len(y) + 2, dims + 2))
+        self._points, self._queries = both[: count + 1], both[count + 1 :]
+        self._points[:-1, :dims], self._queries[:-1, :dims] = x, y
+        norms = np.einsum("ij,ij->i", both[:, :dims], both[:, :dims])
+        self.error = 2e-13 * dims * float(norms[norms < np.inf].max())
+        norms[count] = norms[-1] = np.inf
+        self._points[:, dims], self._queries[:, dims + 1] = norms[: count + 1], norms[count + 1 :]
         self._queries[:, :dims] *= -2
+        self._memory = np.empty(0)
 
-    def __call__(self, queries: torch.Tensor, points: torch.Tensor) -> torch.Tensor:
-        """For index tensors (clouds, m) and (clouds, n), the (clouds, m, n) distances."""
-
-        def rows(table: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-            return table.index_select(0, index.reshape(-1)).view(*index.shape, -1)
-
-        return torch.bmm(rows(self._queries, queries), rows(self._points, points).transpose(1, 2))
-
-
-def ranks(rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
-    """Each entry's place within its row, for sorted `rows` that occur `counts` times."""
-    starts = counts.cumsum(0) - counts
-    return torch.arange(len(rows), device=rows.device) - starts.index_select(0, rows)
-
-
-def occurrences(rows: torch.Tensor, size: int) -> torch.Tensor:
-    if rows.device.type == "cpu":
-        return torch.bincount(rows, minlength=size) if len(rows) else rows.new_zeros(size)
-    return rows.new_zeros(size).scatter_add_(0, rows, torch.ones_like(rows))  # bincount would wait.
+    def __call__(self, queries: Array, points: Array) -> Array:
+        """For indices (clouds, m) and (clouds, n), the distances. They last until the next call."""
+        left, right = self._queries.take(queries, 0), self._points.take(points, 0)
+        shape, size = (*queries.shape, points.shape[1]), queries.size * points.shape[1]
+        if size > len(self._memory):  # Fresh pages would cost more than the product.
+            self._memory = np.empty(size)
+        near = self._memory[:size].reshape(shape)
+        # Through torch, so that torch.set_num_threads holds.
+        left, right, out = map(torch.from_numpy, (left, right.transpose(0, 2, 1), near))
+        _compat.functions.bmm(left, right, out=out)
+        return near
 
 
-def edges(pieces: List[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
+def pairs_at(flat: Array, queries: Array, points: Array) -> Array:
+    """The (query, point) edges at these places of a flattened (clouds, m, n) tile."""
+    (clouds, height), width = queries.shape, points.shape[1]
+    local = flat // width
+    places = flat - (local if clouds == 1 else local - local // height) * width
+    edges = np.empty((2, len(flat)), np.int64)
+    queries.take(local, out=edges[0], mode="clip")
+    points.take(places, out=edges[1], mode="clip")
+    return edges
+
+
+def first_of_each(edges: Array, cap: int) -> Array:
+    """Keep `cap` edges for each query. They come sorted by query."""
+    keep = np.ones(edges.shape[1], bool)
+    keep[cap:] = edges[0, cap:] != edges[0, : max(0, len(keep) - cap)]
+    return edges if keep.all() else edges.compress(keep, 1)
+
+
+def joined(pieces: List[Array]) -> torch.Tensor:
     if not pieces:
-        return like.new_empty((2, 0), dtype=torch.long)
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
+        return torch.from_numpy(np.empty((2, 0), np.int64))
+    whole = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, 1)
+    return torch.from_numpy(np.ascontiguousarray(whole))

@@ -3,93 +3,80 @@
 The CPU op draws its starts from libc's `rand()`, which no torch seed reaches.
 """
 
-from typing import Any, List
+from typing import Any, Sequence
 
+import numpy as np
 import torch
 
 from .. import _compat
 from .._state import thread
 from . import clouds
-from .clouds import Cloud
+from .clouds import Array
 from .registry import twin_of
 
 _THREADS = 256
-_POINTS = 2**18  # Clouds advance together, up to this many points.
-_TABLE_PAIRS = 2**18  # Below this, all distances at once cost less than one row at each step.
+_POINTS = 2**16  # Clouds advance together, up to this many points.
+_TABLE_PAIRS = 2**17  # Below this, all distances at once cost less than one row at each step.
 
 
-def _sample(src: torch.Tensor, batch: List[Cloud], starts: List[int], far: float) -> torch.Tensor:
-    """Each cloud's picks. A cloud's `queries` are its places in the output."""
-    dtype, steps = src.dtype, max(len(cloud.queries) for cloud in batch)
-    index = clouds.padded([cloud.points for cloud in batch], -1, src.device)
-    width = index.size(1)
+def _sample(src: Array, spans: Sequence[range], starts: Array, counts: Array, far: Any) -> Array:
+    index = clouds.padded(spans)
+    count, width = index.shape
     # Thread t sees points t, t + 256, ..., and the lowest thread wins a tie: lay them out so.
-    places = torch.arange(width, device=src.device)
-    order = (places % _THREADS * width + places).argsort()
+    order = np.argsort(np.arange(width) % _THREADS, kind="mergesort")
     index = index[:, order]
-    points = clouds.widened(src)[index].permute(2, 0, 1).contiguous()
-    best = points.new_full(index.shape, far).masked_fill_(index < 0, -1)
-    each = torch.arange(len(batch), device=src.device)
-    clean = bool((points.abs() < clouds.INFINITY).all())
-
-    def distances(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        found = clouds.squared_distance(a, b, dtype)
-        return found if clean else found.masked_fill_(found != found, far)  # CUDA's min skips NaN.
+    points = src.T.take(index, 1)
+    best = np.where(index < 0, -1, far).astype(src.dtype)
+    flat, firsts = points.reshape(len(points), -1), np.arange(count) * width
 
     table = None
-    if index.numel() * width <= _TABLE_PAIRS:
-        table = distances(points.unsqueeze(3), points.unsqueeze(2)).view(-1, width)
-    flat, firsts = points.view(len(points), -1), each * width
-    picks = [order.argsort()[torch.tensor(starts, device=src.device)]]
-    for _ in range(steps - 1):
-        last = picks[-1] + firsts
+    if index.size * width <= _TABLE_PAIRS:
+        # Cloud by cloud, so that the work stays in the CPU's cache.
+        each = points.transpose(1, 0, 2)
+        table = np.concatenate([clouds.squared_distance(p[:, :, None], p[:, None]) for p in each])
+    picks = np.empty((counts.max(), count), np.int64)
+    picks[0] = order.argsort()[starts]
+    for step in range(1, len(picks)):
+        last = picks[step - 1] + firsts
         if table is None:
-            latest = distances(flat.index_select(1, last).unsqueeze(2), points)
+            latest = clouds.squared_distance(flat.take(last, 1)[:, :, None], points)
         else:
-            latest = table.index_select(0, last)
-        best = torch.min(best, latest)
-        picks.append(_compat.first_argmax(best))
-    wanted = clouds.padded([cloud.queries for cloud in batch], -1, src.device) >= 0
-    return index.gather(1, torch.stack(picks, 1))[wanted]
+            latest = table.take(last, 0)
+        picks[step] = np.fmin(best, latest, out=best).argmax(1)  # CUDA's min skips NaN too.
+    return index.take((picks + firsts).T)[np.arange(len(picks)) < counts[:, None]]
 
 
-def _fps(
-    src: torch.Tensor, ptr: torch.Tensor, ratio: Any, random: bool, far: float, by: Any
-) -> Any:
-    """`by` is the dtype in which the kernel scales the clouds' sizes."""
-    src = src.detach().reshape(len(src), -1)
-    sizes = clouds.rounded(ptr[1:] - ptr[:-1], by)
-    if isinstance(ratio, torch.Tensor):
-        ratio = clouds.widened(ratio.to(by) if ratio.dim() == 0 else ratio)
-    counts = clouds.rounded(sizes * ratio, by).ceil().long()
-    starts = torch.zeros_like(counts)
+@clouds.quietly
+def _fps(src: torch.Tensor, ptr: torch.Tensor, ratio: Array, random: bool, far: float) -> Any:
+    """The kernel scales the clouds' sizes in `ratio`'s dtype."""
+    points, bounds = clouds.points_of(src), ptr.numpy()
+    sizes = bounds[1:] - bounds[:-1]
+    counts = np.ceil(sizes.astype(ratio.dtype) * ratio).astype(np.int64)
+    starts = np.zeros_like(counts)
     if random:
         draws = _compat.functions.rand(len(sizes), dtype=src.dtype, device=thread.rerun)
-        product = src.dtype if src.element_size() > sizes.to(by).element_size() else by
-        scaled = draws.to(_compat.CPU).double() * sizes.double()
-        starts = clouds.rounded(scaled, product).long()
+        scaled = draws.cpu().numpy() * sizes.astype(ratio.dtype)
+        starts = np.minimum(scaled.astype(np.int64), sizes - 1)
 
-    ends, bounds = [0] + counts.cumsum(0).tolist(), ptr.tolist()
-    every = [Cloud(range(*bounds[i : i + 2]), range(*ends[i : i + 2])) for i in range(len(sizes))]
-    first = {
-        c: min(start, len(c.points) - 1) for c, start in zip(every, starts.tolist()) if c.queries
-    }
-    step = max(1, _POINTS // max([1] + [len(cloud.points) for cloud in first]))
-    wanted, far = list(first), clouds.constant(far, src.dtype)
-    batches = (wanted[at : at + step] for at in range(0, len(wanted), step))
-    picks = [_sample(src, batch, [first[cloud] for cloud in batch], far) for batch in batches]
-    return torch.cat(picks) if picks else ptr.new_empty(0)
+    wanted, picks = np.flatnonzero(counts), [np.empty(0, np.int64)]
+    step = max(1, _POINTS // max([1, *sizes.tolist()]))
+    for at in range(0, len(wanted), step):
+        batch = wanted[at : at + step]
+        spans = list(map(range, bounds[batch].tolist(), bounds[batch + 1].tolist()))
+        picks.append(_sample(points, spans, starts[batch], counts[batch], far))
+    return torch.from_numpy(np.concatenate(picks))
 
 
 @twin_of("torch_cluster::fps")
 def fps(src: torch.Tensor, ptr: torch.Tensor, ratio: Any, random_start: bool) -> torch.Tensor:
+    ratio = ratio.numpy() if isinstance(ratio, torch.Tensor) else ratio
     if clouds.cluster_version() < (1, 6):
-        return _fps(src, ptr, ratio, random_start, 1e38, torch.float32)
-    return _fps(src, ptr, ratio, random_start, 5e4, ratio.dtype)
+        return _fps(src, ptr, np.asarray(ratio, np.float32), random_start, 1e38)
+    return _fps(src, ptr, ratio, random_start, 5e4)
 
 
 @twin_of("pyg::fps")
 def pyg_fps(
     src: torch.Tensor, ptr: torch.Tensor, ratio: float = 0.5, random_start: bool = True
 ) -> Any:
-    return _fps(src, ptr, ratio, random_start, 5e4, torch.float32)
+    return _fps(src, ptr, np.asarray(ratio, np.float32), random_start, 5e4)

@@ -1,32 +1,33 @@
-"""`grid_cluster` as CUDA computes it. The CPU op divides integers as floats, and rounds half late."""
+"""`grid_cluster` as CUDA computes it. The CPU op divides integers as floats."""
 
 from typing import Optional
 
+import numpy as np
 import torch
 
 from . import clouds
+from .clouds import Array
 from .registry import twin_of
 
 
 @twin_of("torch_cluster::grid")
+@clouds.quietly
 def grid(
     pos: torch.Tensor,
     size: torch.Tensor,
     start: Optional[torch.Tensor],
     end: Optional[torch.Tensor],
 ) -> torch.Tensor:
-    dtype, pos = pos.dtype, clouds.widened(pos.detach().flatten(1))
-    if size.numel() != pos.size(1) or size.dtype != dtype:
+    points, sizes = clouds.points_of(pos), size.detach().numpy().reshape(-1)
+    if len(sizes) != points.shape[1] or sizes.dtype != points.dtype:
         raise ValueError("size must have pos's dtype, and one entry for each of its dimensions")
-    size = clouds.widened(size.detach()).view(-1)
-    start = pos.min(0)[0] if start is None else clouds.widened(start.detach())
-    end = pos.max(0)[0] if end is None else clouds.widened(end.detach())
+    low = points.min(0) if start is None else start.detach().numpy()
+    high = points.max(0) if end is None else end.detach().numpy()
 
-    def cells(places: torch.Tensor) -> torch.Tensor:
-        offset = clouds.rounded(places - start, dtype)
-        if not dtype.is_floating_point:
-            return (offset.double() / size.double()).long()
-        return clouds.rounded(offset / size, dtype).long()
+    def cells(offsets: Array) -> Array:
+        if points.dtype.kind != "f":  # C's division rounds towards zero.
+            return ((offsets - np.fmod(offsets, sizes)) // sizes).astype(np.int64)
+        return (offsets / sizes).astype(np.int64)
 
-    strides = torch.cat([size.new_ones(1, dtype=torch.long), (cells(end) + 1).cumprod(0)[:-1]])
-    return (cells(pos) * strides).sum(1)
+    strides = np.append(1, (cells(high - low) + 1).cumprod()[:-1])
+    return torch.from_numpy((cells(points - low) * strides).sum(1))

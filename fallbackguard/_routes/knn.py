@@ -3,35 +3,38 @@
 The CPU's `knn` orders ties by its k-d tree and has no cosine form. `nearest` has no CPU op.
 """
 
-from typing import Iterator, Optional, Tuple
+from typing import Iterator, List, Optional, Tuple
 
+import numpy as np
 import torch
 
 from . import clouds
+from .clouds import Array, Cloud
 from .registry import twin_of
 
-_PAIRS = 2**20
+_PAIRS = 2**19
 _NEAREST_THREADS = 1024
 
 
-def _cosine_distance(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    a_norm, b_norm = (
-        clouds.rounded(clouds.dot(v, v, dtype).double().sqrt(), dtype) for v in (a, b)
-    )
-    similarity = clouds.dot(a, b, dtype) / clouds.rounded(a_norm * b_norm, dtype)
-    return clouds.rounded(1 - clouds.rounded(similarity, dtype).double(), dtype)
+def _cosine_distance(a: Array, b: Array) -> Array:
+    similarity = clouds.dot(a, b) / (np.sqrt(clouds.dot(a, a)) * np.sqrt(clouds.dot(b, b)))
+    return (1 - similarity.astype(np.float64)).astype(a.dtype)
 
 
-def _tiles(
-    x: torch.Tensor, y: torch.Tensor, ptr_x: Optional[torch.Tensor], ptr_y: Optional[torch.Tensor]
-) -> Iterator[Tuple[torch.Tensor, torch.Tensor]]:
-    for batch in clouds.batches(clouds.clouds_of(x, y, ptr_x, ptr_y), _PAIRS):
-        queries = clouds.padded([cloud.queries for cloud in batch], len(y), x.device)
-        points = clouds.padded([cloud.points for cloud in batch], len(x), x.device)
-        for some in queries.split(max(1, _PAIRS // points.numel()), 1):
-            yield some, points
+def _unit(points: Array) -> Array:
+    wide = points.astype(np.float64)
+    return wide / np.linalg.norm(wide, axis=1, keepdims=True)
 
 
+def _tiles(every: List[Cloud]) -> Iterator[Tuple[Array, Array]]:
+    for batch in clouds.batches(every, _PAIRS):
+        points, queries = map(clouds.padded, zip(*batch))
+        step = max(1, _PAIRS // points.size)
+        for start in range(0, queries.shape[1], step):
+            yield queries[:, start : start + step], points
+
+
+@clouds.quietly
 def _search(
     x: torch.Tensor,
     y: torch.Tensor,
@@ -42,38 +45,27 @@ def _search(
     too_far: float,
     threads: Optional[int] = None,
 ) -> torch.Tensor:
-    dtype = x.dtype
-    x, y = (clouds.widened(points.detach().flatten(1)) for points in (x, y))
-    relative, absolute = clouds.rounding_error(dtype, x.size(1))
+    xs, ys = clouds.points_of(x), clouds.points_of(y)
+    relative, absolute = clouds.rounding_error(xs.dtype, xs.shape[1])
+    product, measure = clouds.Product(xs, ys), clouds.squared_distance
     if cosine:  # Between unit vectors, the squared distance is twice the cosine distance.
-        product = clouds.Product(
-            *(v.double() / v.double().norm(dim=1, keepdim=True) for v in (x, y))
-        )
+        product, measure = clouds.Product(_unit(xs), _unit(ys)), _cosine_distance
         absolute = 8 * relative
-    else:
-        product = clouds.Product(x, y)
-    measure = _cosine_distance if cosine else clouds.squared_distance
     pieces = []
-    for queries, points in _tiles(x, y, ptr_x, ptr_y):
-        near = product(queries, points)
-        near.masked_fill_(near != near, clouds.INFINITY)
-        kth = near.topk(min(k, points.size(1)), 2, largest=False)[0][:, :, -1:]
+    for queries, points in _tiles(clouds.clouds_of(x, y, ptr_x, ptr_y)):
+        near, last = product(queries, points), min(k, points.shape[1]) - 1
+        near[near != near] = np.inf
+        kth = np.partition(near, last, 2)[:, :, last : last + 1]
         reach = kth * (1 + 3 * relative) + 3 * (absolute + product.error)
-        cloud, query, place = ((near <= reach) & (near < clouds.INFINITY)).nonzero().unbind(1)
-        rows, columns = queries[cloud, query], points[cloud, place]
-        distance = measure(x[columns].t(), y[rows].t(), dtype)
-        keep = (distance < clouds.constant(too_far, dtype)).nonzero().view(-1)
-        if not len(keep):
-            continue
-        local = (cloud * queries.size(1) + query)[keep]
-        place, width = place[keep], points.size(1)
-        if threads:  # Thread t sees points t, t + threads, ..., and the lowest thread wins a tie.
-            place, width = place % threads * width + place, threads * width
-        levels, level = torch.unique(distance[keep], sorted=True, return_inverse=True)
-        order = ((local * len(levels) + level) * width + place).argsort()
-        order = order[clouds.ranks(local, clouds.occurrences(local, queries.numel())) < k]
-        pieces.append(torch.stack([rows, columns])[:, keep[order]])
-    return clouds.edges(pieces, x).contiguous()
+        flat = np.flatnonzero((near <= reach) & (near < np.inf))
+        edges = clouds.pairs_at(flat, queries, points)
+        distance = measure(xs[edges[1]].T, ys[edges[0]].T)
+        # Thread t sees points t, t + threads, ..., and the lowest thread wins a tie.
+        thread = flat % points.shape[1] % (threads or 1)
+        order = np.lexsort((thread, distance, edges[0]))
+        order = order[distance[order] < xs.dtype.type(too_far)]
+        pieces.append(clouds.first_of_each(edges[:, order], k))
+    return clouds.joined(pieces)
 
 
 @twin_of("torch_cluster::knn", "pyg::knn")
@@ -88,7 +80,7 @@ def knn(
 ) -> torch.Tensor:
     version = clouds.cluster_version()
     too_far = 1e38 if version < (1, 6) else 5e4 if version == (1, 6, 0) else 1e10
-    return _search(x, y, ptr_x, ptr_y, k, cosine, too_far) if k else clouds.edges([], x)
+    return _search(x, y, ptr_x, ptr_y, k, cosine, too_far) if k else clouds.joined([])
 
 
 @twin_of("torch_cluster::nearest", "pyg::nearest")

@@ -5,6 +5,7 @@ every step. Running in float32 is then the closer answer. It is not the default,
 with a Python number, `nextafter` and their kin depend on the dtype itself.
 """
 
+import functools
 import re
 from typing import Any, Callable, Dict, List
 
@@ -13,39 +14,61 @@ import torch
 from .. import _compat, _containers
 from .._compat import HALVES
 from .._op import Args, Kwargs
+from .._state import thread
 
-_ROUNDS_EVERY_STEP = re.compile(r"conv|upsample|grid_sampler|avg_pool|roi_align|col2im")
+_ROUNDS_EVERY_STEP = re.compile(
+    r"conv|upsample|grid_sampler|pool|roi_align|col2im|embedding|(?<!rms_)norm(?!al)|softmax|glu"
+    r"|lstm|gru|rnn|attention|segment_reduce|cum(sum|prod)|sumexp|put|index_(add|reduce)|_index"
+    r"|scatter_(add|reduce)|loss|entropy|kl_div|mm_?$|mv_?$|matmul|linear|dot|dist|cosine|trapez"
+    r"|trapz|prod$|lerp|addr|cross|kron|inner|cov$|corrcoef|matrix_|_backward"
+)
+# After their result, these return statistics, which CUDA keeps in float32.
+_WITH_STATISTICS = re.compile(r"native_(batch|layer)_norm(_legit.*)?$|_batch_norm_with_update")
+_WIDER = dict.fromkeys(HALVES, torch.float32)
+if hasattr(torch, "chalf"):
+    _WIDER[torch.chalf] = torch.complex64
 
 
 def run(
     name: str, fn: Callable[..., Any], args: Args, kwargs: Kwargs, untouched: Callable[[], bool]
 ) -> Any:
-    if not _ROUNDS_EVERY_STEP.search(name):
+    if not _prefers_float32(name):
         try:
             return fn(*args, **kwargs)
         except (RuntimeError, TypeError):
             if not (_halves(args, kwargs) or kwargs.get("dtype") in HALVES) or not untouched():
                 raise
-    return _in_float32(fn, args, kwargs)
+    return _in_float32(name, fn, args, kwargs)
+
+
+@functools.lru_cache(maxsize=None)
+def _prefers_float32(name: str) -> bool:
+    return bool(_ROUNDS_EVERY_STEP.search(name))
 
 
 def _halves(args: Args, kwargs: Kwargs) -> List[torch.Tensor]:
-    return [tensor for tensor in _containers.tensors((args, kwargs)) if tensor.dtype in HALVES]
+    return [tensor for tensor in _containers.tensors((args, kwargs)) if tensor.dtype in _WIDER]
 
 
-def _in_float32(fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-    halves, asked = _halves(args, kwargs), kwargs.get("dtype")
+def _in_float32(name: str, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    halves = _halves(args, kwargs)
+    asked = next((v for v in (*args, *kwargs.values()) if isinstance(v, torch.dtype)), None)
     if not halves and asked not in HALVES:
         return fn(*args, **kwargs)
-    narrow = asked if asked in HALVES else halves[0].dtype
+    real = asked if asked in HALVES else next((t.dtype for t in halves if t.dtype in HALVES), None)
+    narrower = {wide: half for half, wide in _WIDER.items() if half not in HALVES}
+    narrower[torch.float32] = real or torch.float16
     # A float32 input beside half ones is a parameter or a statistic: its gradient stays float32.
     inputs = _containers.tensors((args, kwargs))
     stay_wide = {t.shape for t in inputs if t.dtype == torch.float32} - {t.shape for t in halves}
 
-    wides = [tensor.float() for tensor in halves]
+    wides = [tensor.to(_WIDER[tensor.dtype]) for tensor in halves]
     before = [_compat.version(wide) for wide in wides]
     args, kwargs = _containers.replaced((args, kwargs), dict(zip(map(id, halves), wides)))
-    result = fn(*args, **(dict(kwargs, dtype=torch.float32) if asked in HALVES else kwargs))
+    if asked in HALVES:
+        args = tuple(torch.float32 if value is asked else value for value in args)
+        kwargs = {key: torch.float32 if value is asked else value for key, value in kwargs.items()}
+    result = fn(*args, **kwargs)
 
     back: Dict[int, Any] = {id(tensor): tensor for tensor in inputs}
     for half, wide, version in zip(halves, wides, before):
@@ -56,7 +79,14 @@ def _in_float32(fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
             half.copy_(wide)
         elif (version is None or half.dim() == 1) and half.layout == torch.strided:
             half.data.copy_(wide.data)  # No counter tells of running statistics.
-    for tensor in _containers.tensors(result):
-        keeps = tensor.dtype != torch.float32 or asked == torch.float32 or tensor.shape in stay_wide
-        back.setdefault(id(tensor), tensor if keeps else tensor.to(narrow))
+    # Given both dtypes, a normalisation answers in its input's, and other ops in the wider.
+    mixed = any(tensor.dtype == torch.float32 and tensor.dim() for tensor in inputs)
+    promoted = mixed and not ("norm" in name and inputs[0].dtype in HALVES)
+    for place, tensor in enumerate(_containers.tensors(result)):
+        is_statistic = place and _WITH_STATISTICS.search(name) and thread.rerun.type == "cuda"
+        is_parameters = place and tensor.shape in stay_wide
+        keeps = is_statistic or is_parameters or promoted or asked not in (None, *HALVES)
+        back.setdefault(
+            id(tensor), tensor if keeps else tensor.to(narrower.get(tensor.dtype, tensor.dtype))
+        )
     return _containers.replaced(result, back)

@@ -1,4 +1,4 @@
-"""Twins and stand-ins, by the qualified name of their op. Both take the op's own arguments."""
+"""Twins, adapters and stand-ins, by their op's qualified name. All take the op's arguments."""
 
 from typing import Any, Callable, Dict, Optional, TypeVar
 
@@ -10,6 +10,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # A twin returns the result, or NotImplemented to leave this call to the op's own CPU kernel.
 TWINS: Dict[str, Callable[..., Any]] = {}
+# An adapter is given, first, a function that runs the op's own CPU kernel.
+ADAPTERS: Dict[str, Callable[..., Any]] = {}
 # A planner returns a function that computes the result, or None if it cannot serve this call.
 _PLANNERS: Dict[str, Callable[..., Any]] = {}
 
@@ -29,6 +31,7 @@ def _registering(table: Dict[str, Callable[..., Any]]) -> Callable[..., Callable
 
 
 twin_of = _registering(TWINS)
+adapter_of = _registering(ADAPTERS)
 stand_in_for = _registering(_PLANNERS)
 
 

@@ -8,6 +8,7 @@ import torch
 from .. import _compat, _copies
 from .._compat import CPU, HALVES
 from .._state import thread
+from .as_on_cuda import cpu_ignores_a_scale
 from .registry import CHUNK, stand_in_for, twin_of
 
 _OP = "aten::upsample_bilinear2d"
@@ -42,13 +43,19 @@ def on_cpu(
     input: torch.Tensor, output_size: Any, align_corners: bool, *more: Any, **kw: Any
 ) -> Any:
     """Fresh pages and a pageable upload cost more than the resize does."""
-    if "out" in kw or input.requires_grad or input.dtype in HALVES or _compat.is_transformed():
+    if "out" in kw or _compat.is_transformed():
         return NotImplemented
     size, scales = _target(input, output_size, *more, **kw)
-    if not _is_ordinary(input, size) or _compat.is_channels_last(input):
+    if not _is_ordinary(input, size):
         return NotImplemented
-    shape = torch.Size((*input.shape[:2], *size))
-    out = _compat.standalone(_copies.buffer(shape.numel(), input, CPU, thread.rerun).view(shape))
+    if not align_corners and cpu_ignores_a_scale(input.shape, size, scales):
+        return _resize(input, size, False, scales)
+    if input.requires_grad or input.dtype in HALVES or _compat.is_channels_last(input):
+        return NotImplemented
+    (count, channels), (height, width) = input.shape[:2], size
+    strides = (channels * height * width, height * width, width, 1)
+    pin = _compat.is_discrete_gpu(thread.rerun)
+    out = _copies.buffer((count, channels, *size), strides, input, CPU, pin)
     return _upsample(input, size, align_corners, *(scales if any(scales) else ()), out=out)
 
 

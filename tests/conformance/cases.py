@@ -46,7 +46,7 @@ def duplicate(value, convert=None):
         if isinstance(leaf, torch.nn.Module):
             return convert(copy.deepcopy(leaf)) if convert else copy.deepcopy(leaf)
         if not isinstance(leaf, torch.Tensor):
-            return leaf
+            return convert(leaf) if convert and isinstance(leaf, torch.dtype) else leaf
         if id(leaf) not in done:
             plain = leaf.detach()
             if convert:
@@ -103,6 +103,8 @@ def _in_place(method, first, *args, **kwargs):
 
 def _op_cases(name, op, device, dtype, limit):
     home = "cuda" if device.type == "cuda" else "cpu"
+    if home == "cpu" and name.startswith("sparse."):
+        return  # The simulated device has no sparse tensors.
     if dtype not in op.supported_dtypes(home):
         return
     differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes(home)

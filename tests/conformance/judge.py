@@ -22,6 +22,7 @@ class Run(NamedTuple):
     outputs: list
     inputs: list  # As the call left them.
     gradients: list
+    drew: bool  # From a random generator.
 
     def values(self):
         return self.outputs + self.inputs + self.gradients
@@ -45,6 +46,12 @@ def _state(args, kwargs):
     ]
 
 
+def _generator_states():
+    return [torch.get_rng_state()] + (
+        [torch.cuda.get_rng_state()] if torch.cuda.is_available() else []
+    )
+
+
 def _cotangent(output):
     count = output.numel()
     weights = (torch.arange(count) * 7 % 5 + 1).div(4).view(output.shape)
@@ -59,8 +66,10 @@ def execute(
     leaves = list({id(tensor): tensor for tensor in inputs if tensor.requires_grad}.values())
     torch.default_generator.manual_seed(seed)
     torch.cuda.manual_seed(seed)
+    draws = _generator_states()
     with forward():
         result = case.fn(*args, **kwargs)
+    drew = not all(map(torch.equal, draws, _generator_states()))
     gradients = []
     ends = [t for t in tensors_in(case.for_gradient(result)) if t.requires_grad] if leaves else []
     if ends:
@@ -87,9 +96,8 @@ def execute(
     strides = [
         [s for s, n in zip(t.stride(), t.shape) if n > 1] for t, ok in zip(seen, dense) if ok
     ]
-    return Run(
-        facts, strides, *([_host(value) for value in part] for part in (outputs, inputs, gradients))
-    )
+    parts = ([_host(value) for value in part] for part in (outputs, inputs, gradients))
+    return Run(facts, strides, *parts, drew)
 
 
 def tolerance(case, dtype):

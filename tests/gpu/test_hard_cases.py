@@ -41,7 +41,7 @@ def test_autocast_with_a_grad_scaler(device, how):
         with refusing(RESIZE):
             assert_same(step(guard(middle)), healthy, 2e-3)
     else:
-        with refusing(f"{RESIZE}|softmax|multi_tensor_apply|amp_update"), enabled():
+        with refusing(f"{RESIZE}|softmax|SoftMax|multi_tensor_apply|amp_update"), enabled():
             assert_same(step(middle), healthy, 2e-3)
         assert {RESIZE, "softmax", "_amp_update_scale_"} <= fallen()
 

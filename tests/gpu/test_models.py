@@ -80,9 +80,7 @@ def check_training(model, step, kernels, rate, crashes=True):
         worst = max(worst, ((ours - theirs).norm() / theirs.norm()).item())
         losses.append(rescued[0].item())
         optimizer.step()
-    print(
-        f"FIGURE training {kernels}: gradients {worst:.1e}, loss {losses[0]:.3f} to {losses[-1]:.3f}"
-    )
+    print(f"FIGURE {kernels}: gradients {worst:.1e}, loss {losses[0]:.3f} to {losses[-1]:.3f}")
     assert losses[-1] < losses[0] / 2
     return worst
 
@@ -105,8 +103,11 @@ def test_segnet_trains(device, kernels, op, tolerance):
 
 
 @needs("torch_cluster", "torch_geometric")
-def test_pointnet2_trains(device):
+def test_pointnet2_trains(device, monkeypatch):
     import pointnet2
+
+    # torch_scatter's max breaks ties by a race, so two healthy runs would differ.
+    monkeypatch.setattr("torch_geometric.typing.WITH_TORCH_SCATTER", False)
 
     model, data = pointnet2.make_model(device), pointnet2.make_clouds(device)
 

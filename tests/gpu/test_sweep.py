@@ -85,9 +85,9 @@ def test_each_kernel_in_turn(device, make):
         ]
 
     net = copy.deepcopy(model)
-    healthy, net = results(net, step(net)), copy.deepcopy(model)
+    healthy = results(net, step(net))
     outcomes = collections.defaultdict(list)
-    for kernel in kernels_of(lambda: step(net)):
+    for kernel in kernels_of(lambda: step(copy.deepcopy(model))):
         fallbackguard.reset()
         net, count = copy.deepcopy(model), refused_count()
         try:
