@@ -16,9 +16,9 @@ import torch
 
 from .. import _compat, _containers, _recovery, _state
 from .._errors import FallbackError
-from .._op import CALLABLE, EXTENSION, TORCH, Args, Kwargs, Op
+from .._op import EXTENSION, TORCH, Args, Kwargs, Op
 from .._options import Options
-from .._routes import cpu, precision
+from .._routes import cpu
 from .._state import Guard, during, thread
 
 # torch's ops whose backward kernels are known to be refused. Covering all would be too slow.
@@ -143,10 +143,7 @@ class _Piece:
         args, kwargs = _containers.replaced((args, kwargs), fresh)
         draws = torch.get_rng_state()
         with torch.enable_grad():
-            if self.op.kind == CALLABLE:
-                result = precision.run("", self.op.cpu or self.op.fn, args, kwargs, lambda: True)
-            else:
-                result = cpu.compute(self.op, args, kwargs, lambda: True)
+            result = cpu.compute(self.op, args, kwargs, lambda: True)
         if not torch.equal(draws, torch.get_rng_state()):
             raise FallbackError(f"it draws random numbers, so it cannot be recomputed; {cure}")
         every = _containers.tensors(result)

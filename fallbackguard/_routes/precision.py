@@ -11,9 +11,9 @@ from typing import Any, Callable, Dict, List
 
 import torch
 
-from .. import _compat, _containers
+from .. import _compat, _containers, _copies
 from .._compat import HALVES
-from .._op import Args, Kwargs
+from .._op import CALLABLE, Args, Kwargs, Op
 from .._state import thread
 
 _ROUNDS_EVERY_STEP = re.compile(
@@ -29,16 +29,15 @@ if hasattr(torch, "chalf"):
     _WIDER[torch.chalf] = torch.complex64
 
 
-def run(
-    name: str, fn: Callable[..., Any], args: Args, kwargs: Kwargs, untouched: Callable[[], bool]
-) -> Any:
-    if not _prefers_float32(name):
+def run(op: Op, args: Args, kwargs: Kwargs, untouched: Callable[[], bool]) -> Any:
+    """`untouched()` says whether a failed first try left the arguments as they were."""
+    if op.kind == CALLABLE or op.cpu or not _prefers_float32(op.name):
         try:
-            return fn(*args, **kwargs)
+            return (op.cpu or op.fn)(*args, **kwargs)
         except (RuntimeError, TypeError):
             if not (_halves(args, kwargs) or kwargs.get("dtype") in HALVES) or not untouched():
                 raise
-    return _in_float32(name, fn, args, kwargs)
+    return _in_float32(op, args, kwargs)
 
 
 @functools.lru_cache(maxsize=None)
@@ -50,7 +49,8 @@ def _halves(args: Args, kwargs: Kwargs) -> List[torch.Tensor]:
     return [tensor for tensor in _containers.tensors((args, kwargs)) if tensor.dtype in _WIDER]
 
 
-def _in_float32(name: str, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+def _in_float32(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    name, fn = op.name, op.cpu or op.fn
     halves = _halves(args, kwargs)
     asked = next((v for v in (*args, *kwargs.values()) if isinstance(v, torch.dtype)), None)
     if not halves and asked not in HALVES:
@@ -77,8 +77,10 @@ def _in_float32(name: str, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -
             half.resize_(wide.shape)
         if _compat.version(wide) != version:
             half.copy_(wide)
-        elif (version is None or half.dim() == 1) and half.layout == torch.strided:
-            half.data.copy_(wide.data)  # No counter tells of running statistics.
+        elif op.may_write(kwargs) and _copies.contents(wide) != _copies.contents(
+            half.to(wide.dtype)
+        ):
+            half.data.copy_(wide.data)  # Not every write is counted: running statistics are not.
     # Given both dtypes, a normalisation answers in its input's, and other ops in the wider.
     mixed = any(tensor.dtype == torch.float32 and tensor.dim() for tensor in inputs)
     promoted = mixed and not ("norm" in name and inputs[0].dtype in HALVES)
