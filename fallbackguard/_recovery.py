@@ -174,6 +174,7 @@ def _check_allowed(op: Op, call: Call, failure: Failure, options: Options) -> No
         raise _refusal(op, failure, f"strict=True is set. {cure}")
     if call.device is not None and _compat.is_capturing(call.device):
         why = "a CUDA graph is being captured, and it cannot record CPU work. Run it uncaptured."
+        thread.capture_error = _refusal(op, failure, why)
         raise _refusal(op, failure, why)
     if _compat.is_tracing():
         why = "a trace would record the detour. Trace or export the model on the CPU."

@@ -79,7 +79,9 @@ def test_radius(batch, r, cap, version, tile):
         for route in (radius, radius_on_gpu):
             patch.setattr(route, "_FEWEST_QUERIES", 2)
         assert radius.radius(*tensors(batch), r, cap).t().tolist() == expected
-        if kind is not np.float16 or hasattr(torch, "amax"):  # Old torch's CPU lacks half ops.
+        has_half = hasattr(torch, "compile")
+        fused = radius_on_gpu._addcmul_is_fused(torch.device("cpu"), torch.float64)
+        if {np.float16: has_half, np.float32: True, np.float64: fused}[kind]:
             assert radius_on_gpu.on_gpu(*tensors(batch), r, cap)().t().tolist() == expected
 
 

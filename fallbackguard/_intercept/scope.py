@@ -7,7 +7,7 @@ from typing import Any, Callable, Iterator, List, Optional, TypeVar
 
 from .. import _classify, _compat, _state
 from .._blame import flag, require_clear
-from .._errors import FallbackError, UnclaimedError, unclaimed
+from .._errors import UnclaimedError, unclaimed
 from .._options import Options, switched_off
 from . import extensions, functions, placement
 
@@ -53,6 +53,7 @@ class _Opening:
         also = _state.options().also if is_open else ()
         with _state.lock:
             self._stack.close()
+        capture_error, _state.thread.capture_error = _state.thread.capture_error, None
         if not is_open or _state.thread.rerun is not None:
             return
         if error is None:
@@ -60,10 +61,8 @@ class _Opening:
                 require_clear("inside this scope", also)
         elif isinstance(error, Exception) and not isinstance(error, UnclaimedError):
             failure = _classify.rescuable(error, also)
-            if failure and isinstance(error.__context__, FallbackError):
-                raise error.__context__ from None  # Ending a graph's capture repeats CUDA's error.
             if failure:
-                raise unclaimed(failure, _OUT_OF_SIGHT) from error
+                raise capture_error or unclaimed(failure, _OUT_OF_SIGHT) from error
 
 
 class Scope:

@@ -54,6 +54,7 @@ if _compat.has_modes:  # Measured on torch 2. Earlier ones used other CUDA libra
     adapter_of("aten::linalg_svd")(_relay(2, _by_rows))
     adapter_of("aten::svd")(_relay(2, _by_columns))
     adapter_of("aten::linalg_eig")(_relay(1, _by_rows))
+    adapter_of("aten::unique_dim", "aten::unique_consecutive")(_relay(0, _by_rows))
     adapter_of("aten::nonzero_static")(_relay(None, _by_columns))
 
 
@@ -74,17 +75,33 @@ def _attention(run: Run, query: torch.Tensor, *args: Any, **kwargs: Any) -> torc
     return _laid_out(result, sorted(range(4), key=lambda dim: -query.stride(dim)))
 
 
+def _fft_order(
+    name: str, input: torch.Tensor, s: Any = None, dim: Any = None, *_: Any, **__: Any
+) -> Any:
+    """The result's axes from the outermost, where cuFFT's steps leave another order than MKL's."""
+    axes = range(input.dim())
+    if dim is None:
+        dim = axes[-2:] if name[-1] == "2" else axes[-len(s) :] if s else axes
+    dims = [d % input.dim() for d in ([dim] if isinstance(dim, int) else dim)]
+    if name in ("hfft2", "hfftn"):
+        return [axis for axis in axes if axis != dims[-1]] + dims[-1:]
+    if name in ("rfft2", "rfftn") and dims[:2] == [0, 1]:
+        return [axis for axis in axes if axis not in dims] + dims[-1:] + sorted(dims[:-1])
+    return None
+
+
 def _fft(name: str, run: Run, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """An empty `out=` takes the transform's own layout, but for a real input's full spectrum."""
-    out = kwargs.get("out")
-    if (
-        out is None
-        or out.numel()
-        or name == "ihfft"
-        or (name in ("fft", "ifft") and not input.is_complex())
-    ):
-        return run(input, *args, **kwargs)
-    return _adopt(out, run(input, *args, **dict(kwargs, out=None)))
+    out = kwargs.pop("out", None)
+    if out is not None:
+        # An empty `out=` takes the transform's layout, but for a real input's full spectrum.
+        as_it_is = out.numel() or (name == "fft" and not input.is_complex())
+        result = run(input, *args, out=out, **kwargs)
+        if as_it_is or result is not out:
+            return result
+    result = run(input, *args, **kwargs)
+    order = _fft_order(name, input, *args, **kwargs)
+    result = _laid_out(result, order) if order else result
+    return result if out is None else _adopt(out, result)
 
 
 for _kind in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"):

@@ -23,7 +23,14 @@ _INHERITED = {
     **dict.fromkeys(("linalg_matmul", "lstm", "gru", "rnn_tanh", "rnn_relu"), "mm"),
     "cross_entropy_loss": "nll_loss",
     "nll_loss_nd": "nll_loss",
+    **dict.fromkeys(("ldexp", "mvlgamma", "special_multigammaln", "trace"), "sum"),
 }
+# So do these, but which one depends on their input.
+_UNPREDICTABLE = frozenset(["linalg_pinv", "pinverse", "matrix_exp", "linalg_matrix_exp"])
+
+
+def is_special(name: str) -> bool:
+    return name in _INHERITED or name in _UNPREDICTABLE
 
 
 @functools.lru_cache(maxsize=None)
@@ -39,6 +46,8 @@ def cast(op: Op, args: Args, kwargs: Kwargs) -> Tuple[Args, Kwargs]:
     narrow = _compat.autocast_dtype()
     if narrow is None or op.kind != TORCH or op.below_autograd or kwargs.get("out") is not None:
         return args, kwargs
+    if op.name in _UNPREDICTABLE:
+        raise ValueError("its dtype under autocast cannot be known: call it with autocast off")
     name = _INHERITED.get(op.name, op.name)
     if not _compat.has_autocast_rule(f"aten::{name}"):
         return args, kwargs

@@ -6,15 +6,17 @@ same. That arithmetic is slow, so searches first narrow the field with one float
 
 import functools
 import re
-from typing import Any, Callable, Iterator, List, NamedTuple, Optional, Sequence, Tuple
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 import torch
 
-from .. import _compat
 from .._environment import version_of
 
 Array = Any
+_ONE_THREAD = 2**18  # For a product with more multiplications, BLAS starts threads of its own.
 
 
 @functools.lru_cache(maxsize=None)
@@ -113,10 +115,16 @@ def batches(clouds: List[Cloud], pairs: int) -> Iterator[List[Cloud]]:
         yield run
 
 
+def is_regular(spans: Sequence[range]) -> bool:
+    """Whether they are of one size, and follow each other with no gap."""
+    sizes = set(map(len, spans))
+    return len(sizes) == 1 and spans[-1].stop - spans[0].start == sizes.pop() * len(spans)
+
+
 def padded(spans: Sequence[range]) -> Array:
     """One row of indices for each span, filled up with -1."""
     width = max(map(len, spans))
-    if spans[-1].stop - spans[0].start == width * len(spans) == sum(map(len, spans)):
+    if is_regular(spans):
         return np.arange(spans[0].start, spans[-1].stop).reshape(len(spans), width)
     ends = np.array([(span.start, span.stop) for span in spans])
     index = ends[:, :1] + np.arange(width)
@@ -139,19 +147,30 @@ class Product:
         norms[count] = norms[-1] = np.inf
         self._points[:, dims], self._queries[:, dims + 1] = norms[: count + 1], norms[count + 1 :]
         self._queries[:, :dims] *= -2
-        self._memory = np.empty(0)
+        self._memory: Dict[int, Array] = {}
 
     def __call__(self, queries: Array, points: Array) -> Array:
         """For indices (clouds, m) and (clouds, n), the distances. They last until the next call."""
-        left, right = self._queries.take(queries, 0), self._points.take(points, 0)
+        left = self._queries.take(queries, 0)
+        right = self._points.take(points, 0).transpose(0, 2, 1)
         shape, size = (*queries.shape, points.shape[1]), queries.size * points.shape[1]
-        if size > len(self._memory):  # Fresh pages would cost more than the product.
-            self._memory = np.empty(size)
-        near = self._memory[:size].reshape(shape)
-        # Through torch, so that torch.set_num_threads holds.
-        left, right, out = map(torch.from_numpy, (left, right.transpose(0, 2, 1), near))
-        _compat.functions.bmm(left, right, out=out)
+        thread = threading.get_ident()
+        if size > len(self._memory.get(thread, ())):  # Fresh pages cost more than the product.
+            self._memory[thread] = np.empty(size)
+        near = self._memory[thread][:size].reshape(shape)
+        step = max(1, _ONE_THREAD // (right.shape[1] * right.shape[2]))
+        for at in range(0, shape[1], step):
+            np.matmul(left[:, at : at + step], right, out=near[:, at : at + step])
         return near
+
+
+def in_threads(fn: Callable[[Any], Any], items: List[Any]) -> List[Any]:
+    """With as many threads as torch may use. numpy lets go of the GIL."""
+    threads = min(torch.get_num_threads(), len(items) // 2)
+    if threads < 2:
+        return [fn(item) for item in items]
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(fn, items))
 
 
 def pairs_at(flat: Array, queries: Array, points: Array) -> Array:

@@ -74,7 +74,7 @@ def _in_float32(op: Op, args: Args, kwargs: Kwargs) -> Any:
     for half, wide, version in zip(halves, wides, before):
         back[id(wide)] = half
         if half.shape != wide.shape:
-            half.resize_(wide.shape)
+            half.resize_(wide.numel()).as_strided_(wide.shape, wide.stride())
         if _compat.version(wide) != version:
             half.copy_(wide)
         elif op.may_write(kwargs) and _copies.contents(wide) != _copies.contents(

@@ -3,7 +3,8 @@
 The CPU op keeps whichever points its k-d tree meets first.
 """
 
-from typing import Any, Callable, Iterator, List, Optional, Tuple
+import functools
+from typing import Any, Callable, Iterator, List, NamedTuple, Optional, Tuple
 
 import numpy as np
 import torch
@@ -19,26 +20,38 @@ _FEWEST_QUERIES = 128
 Tile = Callable[[Array, Array], Array]
 
 
-class Rule:
-    """The kernel's test. Up to 1.5.8 it is d <= r, in 1.5.9 d < r, and since then d² < r².
+class Rule(NamedTuple):
+    """A pair is in range if the kernel's squared distance is under `limit`.
 
-    A pair whose true squared distance is under `sure` passes it, and one over `maybe` fails.
+    That is certain if the true one is under `sure`, and impossible if it is over `maybe`.
     """
 
-    def __init__(self, r: float, dtype: Any, dims: int, is_pyg: bool) -> None:
-        self._version = (1, 6) if is_pyg else clouds.cluster_version()
-        self._limit = np.dtype(dtype).type(r * r if self._version >= (1, 6) else r)
-        squared = float(self._limit) ** (1 if self._version >= (1, 6) else 2)
-        relative, absolute = clouds.rounding_error(dtype, dims)
-        self.maybe = squared * (1 + relative) + absolute
-        # Past the dtype's largest number, the kernel's distances overflow.
-        self.sure = min(squared, float(np.finfo(dtype).max)) * (1 - relative) - absolute
+    limit: Any
+    sure: float
+    maybe: float
 
-    def passes(self, points: Array, queries: Array) -> Array:
-        distance = clouds.squared_distance(points.T, queries.T)
-        if self._version < (1, 6):
-            distance = np.sqrt(distance)
-        return distance <= self._limit if self._version < (1, 5, 9) else distance < self._limit
+
+def rule_for(r: float, dtype: Any, dims: int, ignore_same_index: Optional[bool]) -> Rule:
+    """Only pyg-lib passes `ignore_same_index`."""
+    return _rule(r, dtype, dims, clouds.cluster_version() if ignore_same_index is None else (1, 6))
+
+
+@functools.lru_cache(maxsize=64)
+@clouds.quietly
+def _rule(r: float, dtype: Any, dims: int, version: Tuple[int, ...]) -> Rule:
+    """Up to 1.5.8 the kernel tests d <= r, in 1.5.9 d < r, and since then d² < r²."""
+    kind = np.dtype(dtype).type
+    limit, zero, infinity = kind(r * r), kind(0), kind(np.inf)
+    if version < (1, 6):
+        passes = np.less_equal if version < (1, 5, 9) else np.less
+        limit = kind(r) * kind(r) if r > 0 else zero
+        while limit > 0 and not passes(np.sqrt(limit), kind(r)):
+            limit = np.nextafter(limit, zero)
+        while limit < infinity and passes(np.sqrt(limit), kind(r)):
+            limit = np.nextafter(limit, infinity)
+    relative, absolute = clouds.rounding_error(dtype, dims)
+    sure = min(float(limit), float(np.finfo(dtype).max)) * (1 - relative) - absolute
+    return Rule(limit, sure, float(limit) * (1 + relative) + absolute)
 
 
 def _regions(
@@ -101,29 +114,29 @@ def radius(
     num_workers: int = 1,
     ignore_same_index: Optional[bool] = None,
 ) -> torch.Tensor:
-    """`ignore_same_index` is pyg-lib's."""
     every, cap = clouds.clouds_of(x, y, ptr_x, ptr_y), max_num_neighbors
     xs, ys = clouds.points_of(x), clouds.points_of(y)
-    rule = Rule(r, xs.dtype, xs.shape[1], ignore_same_index is not None)
+    rule = rule_for(r, xs.dtype, xs.shape[1], ignore_same_index)
     product = clouds.Product(xs, ys)
 
+    @clouds.quietly
     def tile(queries: Array, points: Array) -> Array:
         near = product(queries, points).reshape(-1)
-        flat = np.flatnonzero(near < rule.maybe + product.error)
+        (flat,) = (near < rule.maybe + product.error).nonzero()
         edges = clouds.pairs_at(flat, queries, points)
-        keep = near.take(flat) < rule.sure - product.error
-        if not keep.all():
-            doubtful = np.flatnonzero(~keep)
-            keep[doubtful] = rule.passes(xs[edges[1, doubtful]], ys[edges[0, doubtful]])
+        (doubtful,) = (near.take(flat) >= rule.sure - product.error).nonzero()
+        if len(doubtful):
+            rows, columns = edges[:, doubtful]
+            outside = ~(clouds.squared_distance(xs[columns].T, ys[rows].T) < rule.limit)
+            edges = np.delete(edges, doubtful[outside], 1) if outside.any() else edges
         if ignore_same_index:
-            keep &= edges[0] != edges[1]
-        return clouds.first_of_each(edges if keep.all() else edges.compress(keep, 1), cap)
+            edges = edges.compress(edges[0] != edges[1], 1)
+        return clouds.first_of_each(edges, cap)
 
-    pieces = []
-    for batch in clouds.batches(every, _PAIRS):
+    def search(batch: List[Cloud]) -> Array:
         points, queries = zip(*batch)
         if len(points[0]) * len(queries[0]) > _PAIRS:
-            pieces.append(big_cloud(xs, ys, batch[0], rule, cap, tile, _PAIRS, _FEWEST_QUERIES))
-        else:
-            pieces.append(tile(clouds.padded(queries), clouds.padded(points)))
-    return clouds.joined(pieces)
+            return big_cloud(xs, ys, batch[0], rule, cap, tile, _PAIRS, _FEWEST_QUERIES)
+        return tile(clouds.padded(queries), clouds.padded(points))
+
+    return clouds.joined(clouds.in_threads(search, list(clouds.batches(every, _PAIRS))))

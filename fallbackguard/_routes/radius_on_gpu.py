@@ -1,6 +1,7 @@
-"""The stand-in for `radius`. Plain tensor ops find the pairs; the CPU settles those on the edge."""
+"""The stand-in for `radius`: the kernel's own arithmetic, for all pairs at once."""
 
-from typing import Any, Callable, Optional
+import functools
+from typing import Any, Callable, List, Optional, Sequence, Tuple
 
 import numpy as np
 import torch
@@ -15,74 +16,80 @@ _DTYPES = {torch.float16: np.float16, torch.float32: np.float32, torch.float64: 
 _TILE_BYTES, _SMALL_TILE_BYTES = 2**26, 2**24
 _MOST_HITS = 2**20  # Listed at once.
 _FEWEST_QUERIES = 4096
+Rows = Tuple[torch.Tensor, torch.Tensor]  # Indices (clouds, n), and their points (clouds, n, dims).
 
 
-class _Search:
-    def __init__(
-        self, x: torch.Tensor, y: torch.Tensor, r: float, cap: int, skip_self: Optional[bool]
-    ) -> None:
-        self.x, self.y, self.cap, self.skip_self = x, y, cap, skip_self
-        self.rule = radius.Rule(r, _DTYPES[x.dtype], x.size(1), skip_self is not None)
-        work = torch.float32 if x.dtype == torch.float16 else x.dtype
-        # Our distances round too, though no worse than the kernel's.
-        relative, absolute = clouds.rounding_error(_DTYPES[work], x.size(1))
-        self.maybe = min(self.rule.maybe * (1 + relative) + absolute, torch.finfo(work).max)
-        self.sure = self.rule.sure * (1 - relative) - absolute
-        filler = x.new_full((1, x.size(1)), float("nan"))  # At index -1.
-        self.points, self.queries = (torch.cat([part, filler]).to(work).t() for part in (x, y))
-
-    def _upload(self, index: Array) -> torch.Tensor:
-        first, size = int(index[0, 0]), index.size
-        if np.array_equal(index.reshape(-1), np.arange(first, first + size)):
-            return torch.arange(first, first + size, device=self.x.device).view(index.shape)
-        return torch.from_numpy(np.ascontiguousarray(index)).to(self.x.device)
-
-    def tile(self, query_index: Array, point_index: Array) -> torch.Tensor:
-        queries, points = self._upload(query_index), self._upload(point_index)
-        rows, columns = self.queries[:, queries].unsqueeze(3), self.points[:, points].unsqueeze(2)
-        near = None
-        for a, b in zip(rows.unbind(), columns.unbind()):
-            gap = a - b
-            near = gap.mul_(gap) if near is None else near.addcmul_(gap, gap)
-            del gap
-        assert near is not None
-        hits = near <= self.maybe
-        if self.skip_self:
-            hits &= queries.unsqueeze(2) != points.unsqueeze(1)
-        if hits.numel() <= _MOST_HITS or hits.sum(dtype=torch.int32).item() <= _MOST_HITS:
-            return self._edges(near, hits, queries, points)
-
-        step = max(1, _MOST_HITS // hits.size(2))  # Queries, whether of one cloud or of several.
-        whole = max(1, step // hits.size(1))
-        parts = [
-            (slice(cloud, cloud + whole), slice(query, query + step))
-            for cloud in range(0, hits.size(0), whole)
-            for query in range(0, hits.size(1), step)
-        ]
-        return torch.cat(
-            [self._edges(near[p], hits[p], queries[p], points[p[0]]) for p in parts], 1
-        )
-
-    def _edges(self, near: Any, hits: Any, queries: Any, points: Any) -> torch.Tensor:
-        cloud, query, point = hits.nonzero().unbind(1)
-        edges = torch.stack([queries[cloud, query], points[cloud, point]])
-        doubtful = (near[cloud, query, point] >= self.sure).nonzero().view(-1)
-        if doubtful.numel():
-            rows, columns = edges[:, doubtful].unbind()
-            passes = self.rule.passes(*torch.stack([self.x[columns], self.y[rows]]).cpu().numpy())
-            if not passes.all():
-                keep = torch.ones_like(cloud, dtype=torch.bool)
-                keep[doubtful] = torch.from_numpy(passes).to(keep.device)
-                edges = edges[:, keep]
-        if hits.size(2) <= self.cap or edges.size(1) <= self.cap:
-            return edges
-        # An edge is past the cap if the one `cap` places before it has the same query.
-        rows = edges[0]
-        within = rows[self.cap :] != rows[: rows.size(0) - self.cap]
-        return torch.cat([edges[:, : self.cap], edges[:, self.cap :][:, within]], 1)
+@functools.lru_cache(maxsize=None)
+def _addcmul_is_fused(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether it rounds once, as the kernel's multiply-add does. That is up to torch's compiler."""
+    small = 2.0 ** (-13 if dtype == torch.float32 else -28)
+    factor = torch.full((64,), 1 + small, dtype=dtype, device=device)
+    return bool((torch.full_like(factor, -1 - 2 * small).addcmul_(factor, factor) != 0).all())
 
 
-@clouds.quietly
+def _squared_distances(queries: torch.Tensor, points: torch.Tensor) -> torch.Tensor:
+    total = None
+    for a, b in zip(queries.unsqueeze(2).unbind(3), points.unsqueeze(1).unbind(3)):
+        gap = a - b
+        if total is None:
+            total = gap.mul_(gap)
+        elif gap.dtype == torch.float16:
+            total += gap.mul_(gap)
+        elif _addcmul_is_fused(gap.device, gap.dtype):
+            total.addcmul_(gap, gap)
+        else:
+            for part, more in zip(total.view(-1).split(2**20), gap.view(-1).split(2**20)):
+                part.copy_(more.double().pow_(2).add_(part.double()))
+        del gap
+    return total
+
+
+def _gathered(table: torch.Tensor, index: Array) -> Rows:
+    places = torch.from_numpy(np.ascontiguousarray(index)).to(table.device)
+    rows = table[places]
+    if index.min() < 0:
+        rows.masked_fill_((places < 0).unsqueeze(2), float("nan"))
+    return places, rows
+
+
+def _rows(table: torch.Tensor, spans: Sequence[range]) -> Rows:
+    if not clouds.is_regular(spans):
+        return _gathered(table, clouds.padded(spans))
+    first, last, shape = spans[0].start, spans[-1].stop, (len(spans), len(spans[0]))
+    part = table if last - first == table.size(0) else table[first:last]
+    return torch.arange(first, last, device=table.device).view(shape), part.reshape(*shape, -1)
+
+
+def _listed(hits: torch.Tensor, queries: Any, points: Any, cap: Optional[int]) -> torch.Tensor:
+    cloud, query, point = hits.nonzero().unbind(1)
+    rows = queries.take(query.add(cloud, alpha=hits.size(1)))
+    edges = torch.stack([rows, points.take(point.add(cloud, alpha=hits.size(2)))])
+    if cap is None or rows.size(0) <= cap:
+        return edges
+    # An edge is past the cap if the one `cap` places before it has the same query.
+    within = rows[cap:] != rows[: rows.size(0) - cap]
+    return torch.cat([edges[:, :cap], edges[:, cap:].index_select(1, within.nonzero().view(-1))], 1)
+
+
+def _tile(queries: Rows, points: Rows, limit: float, cap: int, skip_self: Any) -> torch.Tensor:
+    hits = _squared_distances(queries[1], points[1]) < limit
+    rows, columns = queries[0], points[0]
+    if skip_self:
+        hits &= rows.unsqueeze(2) != columns.unsqueeze(1)
+    count, height, width = hits.shape
+    most = width if width <= cap else hits.sum(2, dtype=torch.int32).max().item()
+    step, limited = max(1, _MOST_HITS // max(1, most)), cap if most > cap else None
+    if step >= count * height:
+        return _listed(hits, rows, columns, limited)
+    whole = max(1, step // height)  # So many queries at a time, of one cloud or of several.
+    parts = [
+        (slice(cloud, cloud + whole), slice(query, query + step))
+        for cloud in range(0, count, whole)
+        for query in range(0, height, step)
+    ]
+    return torch.cat([_listed(hits[p], rows[p], columns[p[0]], limited) for p in parts], 1)
+
+
 def _radius(
     x: torch.Tensor,
     y: torch.Tensor,
@@ -93,31 +100,37 @@ def _radius(
     num_workers: int = 1,
     ignore_same_index: Optional[bool] = None,
 ) -> torch.Tensor:
-    x, y, cap = x.detach(), y.detach(), max_num_neighbors
-    every, search = clouds.clouds_of(x, y, ptr_x, ptr_y), _Search(x, y, r, cap, ignore_same_index)
-    small = _SMALL_TILE_BYTES // search.points.element_size()
+    x, y = (x.detach(), y.detach()) if x.requires_grad or y.requires_grad else (x, y)
+    rule = radius.rule_for(r, _DTYPES[x.dtype], x.size(1), ignore_same_index)
+    test = (float(rule.limit), max_num_neighbors, ignore_same_index)
+    small = _SMALL_TILE_BYTES // max(4, x.element_size())
     pairs = small * _TILE_BYTES // _SMALL_TILE_BYTES if _compat.is_discrete_gpu(x.device) else small
 
     def tile(queries: Array, points: Array) -> Array:
-        return search.tile(queries, points).cpu().numpy()
+        return _tile(_gathered(y, queries), _gathered(x, points), *test).cpu().numpy()
 
-    pieces = []
-    for batch in clouds.batches(every, pairs):
+    pieces: List[torch.Tensor] = []
+    for batch in clouds.batches(clouds.clouds_of(x, y, ptr_x, ptr_y), pairs):
         points, queries = zip(*batch)
-        if len(points[0]) * len(queries[0]) > pairs:
-            xs, ys = x.cpu().numpy(), y.cpu().numpy()
-            edges = radius.big_cloud(
-                xs, ys, batch[0], search.rule, cap, tile, small, _FEWEST_QUERIES
-            )
+        if len(points[0]) * len(queries[0]) > pairs:  # The CPU divides the work, and collects it.
+            arrays = (x.cpu().numpy(), y.cpu().numpy())
+            edges = radius.big_cloud(*arrays, batch[0], rule, test[1], tile, small, _FEWEST_QUERIES)
             pieces.append(torch.from_numpy(edges).to(x.device))
         else:
-            pieces.append(search.tile(clouds.padded(queries), clouds.padded(points)))
+            pieces.append(_tile(_rows(y, queries), _rows(x, points), *test))
     if not pieces:
         return x.new_empty((2, 0), dtype=torch.long)
-    return pieces[0].contiguous() if len(pieces) == 1 else torch.cat(pieces, 1)
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
 
 
 @stand_in_for(*radius.OPS)
 def on_gpu(x: torch.Tensor, *args: Any, **kwargs: Any) -> Optional[Callable[[], torch.Tensor]]:
-    usable = x.dim() == 2 and x.size(1) and x.dtype in _DTYPES
-    return (lambda: _radius(x, *args, **kwargs)) if usable else None
+    if x.dim() != 2 or not x.size(1) or x.dtype not in _DTYPES:
+        return None
+
+    def run() -> torch.Tensor:
+        if x.dtype == torch.float64 and not _addcmul_is_fused(x.device, x.dtype):
+            raise NotImplementedError("there is no wider dtype to round once in")
+        return _radius(x, *args, **kwargs)
+
+    return run

@@ -13,13 +13,16 @@ from .._classify import Failure
 from .._errors import FallbackError
 from .._op import TORCH, Args, Kwargs, Op, describe
 from .._state import during
-from . import cpu
+from . import autocast, cpu
+from .registry import ADAPTERS
 
 
 def applies(op: Op, kwargs: Kwargs) -> bool:
     if not _compat.has_modes or op.kind != TORCH or op.below_autograd:
         return False
-    return _compat.autocast_dtype() is not None and not op.may_write(kwargs)
+    if _compat.autocast_dtype() is None or op.may_write(kwargs):
+        return False
+    return op.qualified not in ADAPTERS and not autocast.is_special(op.name)
 
 
 def rerun(op: Op, args: Args, kwargs: Kwargs, failure: Failure) -> Optional[cpu.Outcome]:

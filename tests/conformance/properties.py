@@ -179,6 +179,13 @@ def why_valid(case, found, healthy, rescue, execute, close):
             return None
     if healthy.drew:
         return "random draws" if same_distribution(case, rescue, execute) else None
+    if name == "msort" and close(case, found.outputs[0], healthy.outputs[0]):
+        # Among equal values, any may get the gradient of any's place.
+        ranks = healthy.inputs[0].double().unique(return_inverse=True)[1].view(-1)
+        sums = (
+            torch.bincount(ranks, run.gradients[0].double().view(-1)) for run in (found, healthy)
+        )
+        return "ties" if close(case, *sums) else None
     if name in (*_WITH_INDICES, *_ONLY_INDICES, "mode") and found.outputs[-1].dtype == torch.int64:
         if same_but_for_ties(case, found, healthy, close):
             return "ties"

@@ -10,7 +10,7 @@ from torch import nn
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
 
-from ..support import RESIZE, assert_same, fallen, has_modes, image, output_of, resize
+from ..support import RESIZE, assert_same, fallen, has_modes, image, output_of, python, resize
 from .rig import kernels_of, needs_rig, refusing
 
 pytestmark = needs_rig
@@ -145,9 +145,18 @@ def test_graph_capture_works_when_healthy_and_refuses_a_rescue(device):
         with pytest.raises(FallbackError, match="graph is being captured"):
             with torch.cuda.graph(torch.cuda.CUDAGraph()):
                 resize(x + 1)
-    with refusing(RESIZE), enabled(), pytest.raises(FallbackError, match="graph is being captured"):
-        with torch.cuda.graph(torch.cuda.CUDAGraph()):
-            resize(x + 1)
+
+
+def test_a_launch_refused_during_capture_says_so():
+    # In a process of its own: the failed capture leaves torch on the capturing stream.
+    source = """
+import torch, fallbackguard
+x = torch.rand(1, 1, 2, 2).cuda()
+with fallbackguard.enabled(), torch.cuda.graph(torch.cuda.CUDAGraph()):
+    torch.nn.functional.interpolate(x + 1, 5, mode="bilinear")
+"""
+    last = python("-c", source, REFUSE_KERNELS=RESIZE).stderr.rpartition("Traceback")[2]
+    assert "FallbackError" in last and "graph is being captured" in last
 
 
 def test_data_parallel(device):

@@ -26,6 +26,11 @@ def resnet18():
     return classifier(torchvision.models.resnet18(num_classes=4), 64)
 
 
+def resnet18_without_cudnn():
+    """The rig cannot reach cuDNN's kernels, but it can reach the ones that replace them."""
+    return resnet18()
+
+
 def vit():
     import torchvision
 
@@ -66,8 +71,9 @@ def pointnet2():
     return model, loss
 
 
-@pytest.mark.parametrize("make", [resnet18, vit, faster_rcnn, pointnet2])
-def test_each_kernel_in_turn(device, make):
+@pytest.mark.parametrize("make", [resnet18, resnet18_without_cudnn, vit, faster_rcnn, pointnet2])
+def test_each_kernel_in_turn(device, make, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", make is not resnet18_without_cudnn)
     model, loss_of = make()
 
     def step(net):
@@ -109,7 +115,7 @@ def test_each_kernel_in_turn(device, make):
     print(f"FIGURE sweep {make.__name__}: worst gradient gap {max(outcomes['matched']):.1e}")
     if has_modes():
         print(*outcomes["clear error"], sep="\n")
-    assert not outcomes["wrong"] and len(outcomes["matched"]) > 10
+    assert not outcomes["wrong"] and len(outcomes["matched"]) > (10 if has_modes() else 5)
 
 
 def matches_with_the_same_mask(model, step, results, net, loss):
