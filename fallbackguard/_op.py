@@ -2,7 +2,7 @@
 
 import functools
 import re
-from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Tuple
+from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Set, Tuple
 
 import torch
 
@@ -29,8 +29,20 @@ _RANDOM = re.compile(
 )
 # Their schemas do not say that they update running statistics.
 _SILENT_WRITERS = re.compile("(batch|instance)_norm(?!.*backward)")
+_WRITTEN = re.compile(r"Tensor\(\w+!\)\S* (\w+)")
 _WORD = re.compile(r"[A-Za-z_-]{1,24}$")
 _CONVOLUTION = re.compile(r"_?conv(_transpose)?([123]d|olution)")
+
+
+@functools.lru_cache(maxsize=None)
+def _written_arguments(qualified: str) -> Tuple[bool, Set[str]]:
+    """Whether a schema of this op writes to a positional tensor, and the keywords that any does."""
+    always, keywords = False, {"out"}
+    for schema in _compat.schemas(qualified) if qualified.startswith("aten::") else ():
+        positional, _, named = schema.partition(" -> ")[0].partition(", *,")
+        always = always or bool(_WRITTEN.search(positional))
+        keywords.update(_WRITTEN.findall(named))
+    return always, keywords
 
 
 class Op:
@@ -50,21 +62,13 @@ class Op:
         self.is_backward = False  # The backward pass of another op: see `retry`.
         self.inner_names: Any = ()  # For scripted code, the ops inside.
         self.random = kind != TORCH or bool(_RANDOM.search(self.name))
-        self._writes: Optional[bool] = None if kind == TORCH else True
+        self.writes = kind != TORCH or self.name.endswith("_") or self.keeps_statistics
 
     def may_write(self, kwargs: Kwargs) -> bool:
-        if self._writes is None:
-            self._writes = bool(
-                self.name.endswith("_")
-                or _SILENT_WRITERS.search(self.name)
-                or any("!" in s.partition("*")[0] for s in self._tensor_schemas())
-            )
-        return self._writes or kwargs.get("out") is not None
-
-    def _tensor_schemas(self) -> List[str]:
-        return [
-            s for s in _compat.schemas(self.qualified) if "(Tensor" in s and "Tensor[](" not in s
-        ]
+        always, keywords = _written_arguments(self.qualified)
+        return (
+            self.writes or always or any(kwargs[key] is not None for key in keywords & set(kwargs))
+        )
 
     @property
     def keeps_statistics(self) -> bool:

@@ -74,7 +74,7 @@ def refresh() -> None:
         merged = functools.reduce(Options.under, (s.options for s in scopes), from_environment())
         names = memory.names | _guards_names | set(merged.force) | set(merged.exclude)
         for path in filter(None, _guards_files | {merged.decisions}):
-            names.update(op.partition("::")[2].partition("@")[0] for op in memory.store(path).by_op)
+            names.update(op.partition("::")[2].rsplit("@", 1)[0] for op in memory.store(path).by_op)
         _become(planned, names)
         rerun_backward = any(scope.rerun_backward for scope in scopes)
         _become(watched, names.union(risky if rerun_backward else (), *_watchers.values()))

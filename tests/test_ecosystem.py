@@ -72,6 +72,15 @@ def test_a_failure_in_compiled_code_is_rescued_or_a_clear_error(device):
     assert fallen() == {RESIZE}
 
 
+@needs_torch(torch, "compile")
+def test_guards_can_be_compiled_and_scripted():
+    torch._dynamo.reset()
+    model, x = Net(), image("cpu")
+    assert_same(torch.compile(guard(model), backend="eager")(x), model(x))
+    assert_same(torch.compile(guard(resize), backend="eager")(x), resize(x))
+    assert_same(torch.jit.script(guard(model.conv))(x), model.conv(x))
+
+
 @needs_torch(torch, "amax")
 def test_fx(device):
     from torch.fx import symbolic_trace

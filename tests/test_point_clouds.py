@@ -31,7 +31,7 @@ def squared(a, b):
 
 @st.composite
 def batches(draw):
-    """Clouds on a lattice of tenths, so that ties and pairs on the very edge abound."""
+    """Most are on a lattice of tenths, so that ties and pairs on the very edge abound."""
     sizes = draw(st.lists(st.tuples(st.integers(0, 14), st.integers(0, 6)), min_size=1, max_size=4))
     sizes[0] = (sizes[0][0] + 1, sizes[0][1] + 1)
     random, dtype = (
@@ -39,7 +39,10 @@ def batches(draw):
         draw(st.sampled_from(list(DTYPES))),
     )
     ptrs = [np.cumsum([0] + [size[side] for size in sizes]) for side in (0, 1)]
-    x, y = ((random.randint(0, 5, (ptr[-1], 3)) / 10).astype(DTYPES[dtype]) for ptr in ptrs)
+    marks = draw(st.sampled_from([5, 5, 10**6]))
+    x, y = (
+        (random.randint(0, marks, (ptr[-1], 3)) / (2 * marks)).astype(DTYPES[dtype]) for ptr in ptrs
+    )
     return x, y, ptrs[0], ptrs[1]
 
 

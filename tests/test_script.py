@@ -9,7 +9,7 @@ from torch import nn
 from fallbackguard import FallbackError, enabled, guard
 from fallbackguard.testing import refuse
 
-from .support import REFUSED, RESIZE, assert_same, fallen, image, output_of, write
+from .support import REFUSED, RESIZE, assert_same, fallen, image, needs, output_of, write
 
 
 def grow(x: torch.Tensor, size: int = 6) -> torch.Tensor:
@@ -84,6 +84,19 @@ def test_modules(device, how):
     with refuse(RESIZE), enabled():
         assert_same([scripted(x), scripted(x)], [healthy] * 2)
     assert fallen() == {RESIZE}
+
+
+@needs("torchvision")
+@pytest.mark.parametrize("name", ["resnet18", "shufflenet_v2_x0_5", "squeezenet1_1"])
+def test_the_interpreter_agrees_with_torchscript_on_real_models(device, name):
+    import torchvision
+
+    scripted = torch.jit.script(getattr(torchvision.models, name)().eval().to(device))
+    x = image(device, 1, 3, 40, 40)
+    healthy = scripted(x)
+    with refuse("max_pool2d"), enabled():
+        assert_same(scripted(x), healthy, 1e-4)
+    assert fallen() == {"max_pool2d"}
 
 
 def test_a_guarded_script_function_trains(device):

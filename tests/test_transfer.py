@@ -199,6 +199,14 @@ def test_out_is_resized_and_returned(device):
     assert_same(out, x.cumsum(1))
 
 
+@needs_torch(torch, "compile")
+def test_outputs_under_other_names_are_written_back_in_inference_mode(device):
+    with torch.inference_mode(), enabled(force=["max"]):
+        x, values, places = image(device, 4, 3), image(device, 4), image(device, 4).long()
+        torch.ops.aten.max.dim_max(x, 1, max=values, max_values=places)
+    assert_same([values, places], x.max(1))
+
+
 @needs_torch(torch, "_foreach_add_")
 def test_lists_of_tensors_are_written_back(device):
     tensors = [image(device), image(device, 3)]

@@ -109,20 +109,19 @@ def _op_caller(fn: Any, recipe: _Recipe) -> Callable[..., Any]:
         options = options._replace(force={op.name: op.name})
     _state.announce(options, lasting=True)
     plain = Guard(op, options)
+    is_function = not (isinstance(fn, (classmethod, staticmethod)) or hasattr(fn, "__self__"))
 
     def call(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
         active = plain
-        if wrapped is not fn or instance is not None:
+        if instance is not None or wrapped is not fn:
             if isinstance(instance, torch.nn.Module) and recipe.cpu is None:
                 with recipe.scope():
                     return wrapped(*args, **kwargs)
-            bound = copy.copy(op)
-            bound.fn = wrapped
-            if instance is not None and not inspect.isclass(instance) and hasattr(fn, "__get__"):
-                if getattr(fn, "__self__", None) is None:
-                    # As an argument, the instance has its tensors moved too.
-                    bound.fn, args = fn, (instance, *args)
-            active = Guard(bound, options)
+            if instance is not None and is_function:
+                args = (instance, *args)  # As an argument, the instance has its tensors moved too.
+            elif wrapped is not fn:  # A class method or a static one.
+                active = Guard(copy.copy(op), options)
+                active.op.fn = wrapped
         outer = thread.guard
         thread.guard = active if outer is None else Guard(active.op, outer.options.under(options))
         try:

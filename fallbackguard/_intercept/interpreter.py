@@ -7,7 +7,7 @@ TorchScript itself runs: its meaning is exactly what it was in the graph.
 import functools
 import operator
 import re
-from typing import Any, Callable, Dict, Iterator, List, Optional, Set
+from typing import Any, Callable, Dict, FrozenSet, Iterator, List, Optional, Set
 
 import torch
 
@@ -111,20 +111,32 @@ def _as_function(node: Any) -> Callable[..., Any]:
 
 class Program:
     def __init__(self, script: Any) -> None:
-        self._graph = script.graph.copy()
-        torch._C._jit_pass_inline(self._graph)
+        self.names: FrozenSet[str] = frozenset()
+        self.has_extensions = self.has_run = self.must_interpret = False
+        self._steps: Optional[List[Step]] = None
+        try:
+            self._graph = script.graph.copy()
+            torch._C._jit_pass_inline(self._graph)
+        except RuntimeError as error:
+            self._obstacle: Optional[str] = f"its graph cannot be read ({error})"
+            return
         nodes = list(_nodes(self._graph))
         self.names = frozenset(_name(node) for node in nodes if _launches(node))
         self.has_extensions = any(
             n.kind().partition("::")[0] not in ("aten", "prim") for n in nodes
         )
         self._obstacle = next(filter(None, map(self._obstacle_in, nodes)), None)
-        self._steps: Optional[List[Step]] = None
-        self.has_run = self.must_interpret = False
 
-    @property
-    def runnable(self) -> bool:
-        return self._obstacle is None
+    def obstacle(self, script: Any) -> Optional[str]:
+        """Why this call cannot be interpreted, if it cannot."""
+        if self._obstacle is None and self._steps is None:
+            try:
+                self._steps = self._compile(self._graph)
+            except (RuntimeError, TypeError) as error:
+                self._obstacle = f"a node cannot run alone ({str(error).splitlines()[0]})"
+        if isinstance(script, torch._C.ScriptMethod) and _compat.script_owner(script) is None:
+            return "this torch does not tell which module the method belongs to"
+        return self._obstacle
 
     @staticmethod
     def _obstacle_in(node: Any) -> Optional[str]:
@@ -140,16 +152,15 @@ class Program:
         return _UNSUPPORTED.get(kind)
 
     def run(self, script: Any, args: Args, kwargs: Kwargs, replay: bool) -> Any:
-        if self._obstacle:
-            raise Unsafe(self._obstacle)
-        if self._steps is None:
-            self._steps = self._compile(self._graph)
+        obstacle = self.obstacle(script)
+        if obstacle:
+            raise Unsafe(obstacle)
         frame = _Frame(replay)
         # TorchScript takes lists and dicts by value.
         given = frame.admit(_containers.replaced(self._bind(script, args, kwargs), {}))
         frame.values.update(zip(_ids(self._graph.inputs()), given))
         with torch.jit.optimized_execution(False):
-            for step in self._steps:
+            for step in self._steps or ():
                 step(frame)
         self.has_run = True
         results = [frame.values[index] for index in _ids(self._graph.outputs())]
@@ -159,8 +170,6 @@ class Program:
         given, named = list(args), dict(kwargs)
         if isinstance(script, torch._C.ScriptMethod):
             given.insert(0, _compat.script_owner(script))
-            if given[0] is None:
-                raise Unsafe("this torch does not tell which module the method belongs to")
         for argument in script.schema.arguments[len(given) :]:
             given.append(named.pop(argument.name, argument.default_value))
         if named or len(given) != len(script.schema.arguments):
@@ -220,6 +229,7 @@ class Program:
         if op is None:
             return lambda frame, *values: fn(*values)
         op.name, op.needs_scope = _name(node), False
+        op.writes = op.writes or "!" in getattr(node, "schema", str)()  # Here `out` has no keyword.
         return functools.partial(_launch, op)
 
 

@@ -29,8 +29,12 @@ class Patches:
     def acquire(self) -> None:
         with _state.lock:
             placed = (len(self._entries), len(self._attributes)) if self.holders else (0, 0)
-            self._find(self)
-            self.holders += 1
+            self.holders += 1  # First: collecting a guard can call `release` at any moment.
+            try:
+                self._find(self)
+            except BaseException:
+                self.release()
+                raise
             for namespace, key, original, patch in self._entries[placed[0] :]:
                 if namespace.get(key, _ABSENT) is original:
                     namespace[key] = patch

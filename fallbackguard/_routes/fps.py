@@ -3,7 +3,8 @@
 The CPU op draws its starts from libc's `rand()`, which no torch seed reaches.
 """
 
-from typing import Any, Sequence
+import functools
+from typing import Any, Callable, Iterator, Optional, Sequence
 
 import numpy as np
 import torch
@@ -16,34 +17,59 @@ from .registry import twin_of
 
 _THREADS = 256
 _POINTS = 2**16  # Clouds advance together, up to this many points.
-_TABLE_PAIRS = 2**17  # Below this, all distances at once cost less than one row at each step.
+_TABLE_PAIRS = 2**20  # Below this, all distances at once cost less than one row at each step.
 
 
-def _sample(src: Array, spans: Sequence[range], starts: Array, counts: Array, far: Any) -> Array:
+def _walk(
+    distances: Callable[[Array], Array], best: Array, first: Array, steps: int
+) -> Iterator[Array]:
+    """Each step's picks, as flat places in `best`, which is kept up to date."""
+    rows = np.arange(len(best)) * best.shape[1]
+    last = first + rows
+    yield last
+    for _ in range(steps - 1):
+        last = np.fmin(best, distances(last), out=best).argmax(1)  # CUDA's min skips NaN too.
+        last += rows
+        yield last
+
+
+def _from_a_table(
+    src: Array, index: Array, best: Array, first: Array, counts: Array
+) -> Optional[Array]:
+    """The picks by true distances, or None if one was so close that roundings could change it."""
+    product = clouds.Product(src, src)
+    table, best = product(index, index).reshape(index.size, -1), best.astype(np.float64)
+    history, picks = np.empty((counts.max(), *best.shape)), []
+    for step, last in enumerate(
+        _walk(functools.partial(table.take, axis=0), best, first, len(history))
+    ):
+        history[step] = best
+        picks.append(last)
+    relative, absolute = clouds.rounding_error(src.dtype, src.shape[1])
+    close = history.max(2, keepdims=True) * (1 - 3 * relative) - 3 * (absolute + product.error)
+    rivals = (history >= close).sum(2)[1:] > 1
+    return (
+        None if (rivals & (np.arange(1, len(history))[:, None] < counts)).any() else np.array(picks)
+    )
+
+
+def _sample(src: Array, spans: Sequence[range], starts: Array, counts: Array, far: float) -> Array:
     index = clouds.padded(spans)
-    count, width = index.shape
     # Thread t sees points t, t + 256, ..., and the lowest thread wins a tie: lay them out so.
-    order = np.argsort(np.arange(width) % _THREADS, kind="mergesort")
-    index = index[:, order]
-    points = src.T.take(index, 1)
+    order = np.argsort(np.arange(index.shape[1]) % _THREADS, kind="mergesort")
+    index, first = index[:, order], order.argsort()[starts]
     best = np.where(index < 0, -1, far).astype(src.dtype)
-    flat, firsts = points.reshape(len(points), -1), np.arange(count) * width
+    is_small = index.size * len(order) <= _TABLE_PAIRS and src.dtype != np.float16
+    picks = _from_a_table(src, index, best, first, counts) if is_small else None
+    if picks is None:
+        points = src.T.take(index, 1)
+        flat = points.reshape(len(points), -1)
 
-    table = None
-    if index.size * width <= _TABLE_PAIRS:
-        # Cloud by cloud, so that the work stays in the CPU's cache.
-        each = points.transpose(1, 0, 2)
-        table = np.concatenate([clouds.squared_distance(p[:, :, None], p[:, None]) for p in each])
-    picks = np.empty((counts.max(), count), np.int64)
-    picks[0] = order.argsort()[starts]
-    for step in range(1, len(picks)):
-        last = picks[step - 1] + firsts
-        if table is None:
-            latest = clouds.squared_distance(flat.take(last, 1)[:, :, None], points)
-        else:
-            latest = table.take(last, 0)
-        picks[step] = np.fmin(best, latest, out=best).argmax(1)  # CUDA's min skips NaN too.
-    return index.take((picks + firsts).T)[np.arange(len(picks)) < counts[:, None]]
+        def exactly(last: Array) -> Array:
+            return clouds.squared_distance(flat.take(last, 1)[:, :, None], points)
+
+        picks = np.array(list(_walk(exactly, best, first, counts.max())))
+    return index.take(picks.T)[np.arange(len(picks)) < counts[:, None]]
 
 
 @clouds.quietly

@@ -10,7 +10,6 @@ from torch.testing._internal import common_methods_invocations as invocations
 from torch.testing._internal import common_modules
 from torch.utils._pytree import tree_leaves, tree_map
 
-DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64)
 HAS_STAND_IN = (
     "nn.functional.interpolate.bilinear",
     "nn.functional.unfold",
@@ -190,9 +189,9 @@ def _module_cases(name, info, device, dtype, limit):
                 )
 
 
-def cases_of(name, device, limit):
+def cases_of(name, device, dtypes, limit):
     """At most `limit` samples for each dtype, chosen with a fixed seed, or all if it is 0."""
     entry = ENTRIES[name]
-    for dtype in DTYPES:
+    for dtype in (getattr(torch, dtype) for dtype in dtypes):
         make = _module_cases if name.startswith("module ") else _op_cases
         yield from make(name, entry, device, dtype, limit)

@@ -9,7 +9,10 @@ import time
 import warnings
 
 
-def run_entry(name, samples):
+DTYPES = ("float32", "float16", "bfloat16", "int64")
+
+
+def run_entry(name, samples, dtypes=DTYPES):
     """(entry, dtype, form, outcome, how it was refused, detail) for each case with a rescue."""
     import torch
     from loguru import logger
@@ -25,7 +28,7 @@ def run_entry(name, samples):
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            for number, case in enumerate(cases_of(name, device, samples)):
+            for number, case in enumerate(cases_of(name, device, dtypes, samples)):
                 if number % 3 == 0:  # Some cases meet a first failure, and some a decision.
                     fallbackguard.reset()
                 verdict = judge(case)
@@ -36,14 +39,15 @@ def run_entry(name, samples):
     return rows
 
 
-def _in_worker(name, samples):
+def _in_worker(task, samples):
     import traceback
 
     import torch
 
     torch.set_num_threads(1)
+    name, dtype = task
     try:
-        return run_entry(name, samples)
+        return run_entry(name, samples, [dtype])
     except Exception:
         return [(name, "", "", "wrong", "", "the harness failed: " + traceback.format_exc()[-500:])]
 
@@ -80,15 +84,16 @@ def main():
     deadline, rows, finished = time.time() + 60 * given.minutes, [], 0
     with multiprocessing.get_context("spawn").Pool(given.workers) as pool:
         names = given.entries or pool.apply(_entry_names)
-        results = pool.imap_unordered(functools.partial(_in_worker, samples=given.samples), names)
+        tasks = [(name, dtype) for name in names for dtype in DTYPES]
+        results = pool.imap_unordered(functools.partial(_in_worker, samples=given.samples), tasks)
         try:
-            for _ in names:
+            for _ in tasks:
                 rows += results.next(max(0, deadline - time.time()))
                 finished += 1
         except multiprocessing.TimeoutError:
-            print(f"Out of time: only {finished} of {len(names)} entries finished.")
+            print(f"Out of time: only {finished} of {len(tasks)} tasks finished.")
     if given.json:
         with open(given.json, "w") as file:
             json.dump(rows, file)
     summarise(rows)
-    return finished < len(names) or any(row[3] == "wrong" for row in rows)
+    return finished < len(tasks) or any(row[3] == "wrong" for row in rows)
