@@ -51,7 +51,9 @@ class Yolact(nn.Module):
         net = torchvision.models.resnet50()
         self.stem = nn.Sequential(net.conv1, net.bn1, net.relu, net.maxpool, net.layer1)
         self.stages = nn.ModuleList([net.layer2, net.layer3, net.layer4])
-        self.fpn = torch.jit.script(FPN(resize()))
+        self.fpn = FPN(resize())
+        if hasattr(torch.jit, "script"):  # The newest torch has dropped TorchScript.
+            self.fpn = torch.jit.script(self.fpn)
         self.before = nn.Sequential(conv_relu(), conv_relu(), conv_relu())
         self.after = nn.Sequential(nn.ReLU(), conv_relu(), conv_relu(32, 1))
 

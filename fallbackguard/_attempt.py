@@ -7,10 +7,10 @@ import torch
 from . import _classify, _compat, _containers, _copies, _generators, _state
 from ._blame import flag, leftover
 from ._classify import Failure
-from ._errors import FallbackError, SpoiledInput, is_settled
+from ._errors import FallbackError, is_settled
 from ._op import CALLABLE, TORCH, Args, Call, Kwargs, Op
 from ._state import during
-from ._transfer import Passenger, Trip
+from ._transfer import Passenger, Trip, geometry
 
 
 def launch(op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -69,6 +69,7 @@ class Attempt:
             args, kwargs = _containers.replaced(
                 (args, kwargs), dict(zip(map(id, originals), scratch))
             )
+        layouts = list(map(geometry, scratch))
         draws = _generators.save(kwargs) if op.random else None
         try:
             with during(probing=True), _compat.unseen_by_hooks():
@@ -81,6 +82,8 @@ class Attempt:
         _generators.restore(draws)
         if not failed and op.kind == TORCH and self._failure.kind != "oom":
             raise leftover(self._failure, f"before or in {op.name}, which works when tried again")
+        if failed and list(map(geometry, scratch)) != layouts:  # As `svd` leaves its V transposed.
+            raise self._unsafe()
         self._spoiled = set()
         if scratch:
             with during(rerun=call.device):
@@ -128,8 +131,10 @@ class Attempt:
     def _unsafe(self) -> FallbackError:
         name = self._op.name
         force = "force=True" if self._op.kind == CALLABLE else f"force=[{name!r}]"
-        return SpoiledInput(
+        error = FallbackError(
             f"{name} changes its input, and may have done so before it failed. A rerun could then "
             f"give a wrong answer. Pass {force}, so that it never starts on the GPU.\n"
             f"  CUDA said: {self._failure.text}"
         )
+        error._is_complete = True
+        return error

@@ -7,7 +7,7 @@ in other classes.
 import re
 from typing import Any, Iterable, NamedTuple, Optional, Pattern
 
-from ._errors import UnclaimedError, is_settled
+from ._errors import is_settled, unclaimed_failure
 
 LAUNCH = "launch_resources"
 OPTIONAL_KINDS = ("oom", "no_kernel", "launch_config")
@@ -114,10 +114,8 @@ def rescuable_text(text: str, also: Iterable[Any]) -> Optional[Failure]:
 
 
 def rescuable(error: BaseException, also: Iterable[Any]) -> Optional[Failure]:
-    if isinstance(error, UnclaimedError):
-        return error.failure
     if is_settled(error):
-        return None
+        return unclaimed_failure(error)
     try:
         text = str(error)
     except Exception:  # A broken __str__ must not replace the user's exception.

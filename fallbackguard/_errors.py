@@ -13,26 +13,25 @@ class FallbackError(RuntimeError):
 
     __module__ = "fallbackguard"
 
-
-class UnclaimedError(FallbackError):
-    """A failure that no op has owned up to. A guarded callable around it may still claim it."""
-
-    failure: Any = None
+    _unclaimed: Any = None
+    _is_complete = False  # It names both the cause and the cure, and needs no wrapping.
 
 
-class SpoiledInput(FallbackError):
-    """The failed attempt may have changed what a rerun would read."""
-
-
-def unclaimed(failure: Any, explanation: str) -> UnclaimedError:
-    error = UnclaimedError(f"{explanation}\n  CUDA said: {failure.text}")
-    error.failure = failure
+def unclaimed(failure: Any, explanation: str) -> FallbackError:
+    """For a failure that no op has owned up to. A guarded callable around it may still claim it."""
+    error = FallbackError(f"{explanation}\n  CUDA said: {failure.text}")
+    error._unclaimed = failure
     return error
+
+
+def unclaimed_failure(error: BaseException) -> Any:
+    return error._unclaimed if isinstance(error, FallbackError) else None
 
 
 def let_through(error: BaseException) -> None:
     """Mark an excluded op's error, so that no outer guard or scope acts on it."""
-    vars(error)["_fallbackguard_excluded"] = True
+    vars(error).update(_fallbackguard_excluded=True)
+    vars(error).pop("_unclaimed", None)
 
 
 def is_settled(error: BaseException) -> bool:

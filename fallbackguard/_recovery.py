@@ -16,7 +16,7 @@ from ._blame import flag, require_clear
 from ._classify import LAUNCH, PATTERN, SIZE_DEPENDENT, Failure
 from ._decisions import memory
 from ._environment import environment
-from ._errors import EXTENSION_CURE, FallbackError, UnclaimedError, let_through, unclaimed
+from ._errors import EXTENSION_CURE, FallbackError, let_through, unclaimed
 from ._events import ledger, users_line
 from ._op import CALLABLE, EXTENSION, TORCH, Args, Call, Kwargs, Op, describe
 from ._options import Options
@@ -115,7 +115,7 @@ def _raise_pending(op: Op) -> None:
 
 def _recognise(op: Op, error: Exception) -> Optional[Failure]:
     """The failure, if it is this op's to rescue."""
-    if op.kind == TORCH and isinstance(error, UnclaimedError):
+    if op.kind == TORCH and isinstance(error, FallbackError):
         return None
     options = _state.options()
     failure = _attempt.failure_of(op, error, options.also)
@@ -127,8 +127,6 @@ def _recognise(op: Op, error: Exception) -> Optional[Failure]:
     if op.name in options.exclude:
         ledger.match(options.exclude[op.name])
         let_through(error)
-        if isinstance(error, UnclaimedError):
-            error.failure = None
         return None
     guard = thread.guard
     if guard is not None and guard.op is not op and guard.op.cpu is not None:
@@ -174,7 +172,6 @@ def _check_allowed(op: Op, call: Call, failure: Failure, options: Options) -> No
         raise _refusal(op, failure, f"strict=True is set. {cure}")
     if call.device is not None and _compat.is_capturing(call.device):
         why = "a CUDA graph is being captured, and it cannot record CPU work. Run it uncaptured."
-        thread.capture_error = _refusal(op, failure, why)
         raise _refusal(op, failure, why)
     if _compat.is_tracing():
         why = "a trace would record the detour. Trace or export the model on the CPU."

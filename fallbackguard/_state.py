@@ -19,7 +19,6 @@ class _Thread(threading.local):
     guard: Any = None  # The innermost `Guard` whose op is running.
     probing = False  # Failures must reach the pipeline that is already running.
     rerun: Any = None  # During a CPU rerun, the device that it stands in for.
-    capture_error: Any = None  # Ending a failed graph capture raises over the top of this.
     kept: Any = None  # During a callable's rerun, the tensors that it put on the CPU itself.
 
 

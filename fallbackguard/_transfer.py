@@ -11,7 +11,7 @@ from ._errors import FallbackError
 from ._op import Args, Call, Kwargs
 
 
-def _geometry(tensor: torch.Tensor) -> Any:
+def geometry(tensor: torch.Tensor) -> Any:
     return (
         (tensor.shape, tensor.stride())
         if _compat.is_plain_memory(tensor)
@@ -35,7 +35,7 @@ class Passenger:
     def __init__(self, original: torch.Tensor, host: torch.Tensor, by_value: bool) -> None:
         self.original, self.host = original, host
         self._version, self._history = _compat.version(host), host.grad_fn
-        self._geometry = _geometry(host)
+        self._geometry = geometry(host)
         self._contents = _copies.contents(host) if by_value else None
         # Sparse tensors have no bytes to compare, and inference tensors no version.
         self._blind = by_value and self._contents is None and self._version is None
@@ -47,7 +47,7 @@ class Passenger:
 
     @property
     def reshaped(self) -> bool:
-        return _geometry(self.host) != self._geometry
+        return geometry(self.host) != self._geometry
 
     @property
     def rebased(self) -> bool:

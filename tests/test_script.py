@@ -9,7 +9,19 @@ from torch import nn
 from fallbackguard import FallbackError, enabled, guard
 from fallbackguard.testing import refuse
 
-from .support import REFUSED, RESIZE, assert_same, fallen, image, needs, output_of, write
+from .support import (
+    REFUSED,
+    RESIZE,
+    assert_same,
+    fallen,
+    image,
+    needs,
+    needs_torch,
+    output_of,
+    write,
+)
+
+pytestmark = needs_torch(torch.jit, "script")
 
 
 def grow(x: torch.Tensor, size: int = 6) -> torch.Tensor:

@@ -10,7 +10,7 @@ import torch
 
 from .. import _classify, _compat, _recovery, _state
 from .._blame import require_clear
-from .._errors import UnclaimedError, unclaimed
+from .._errors import FallbackError, unclaimed
 from .._op import Args, Kwargs, op_for
 from .._state import thread
 from .sites import Patches
@@ -62,7 +62,7 @@ class _Engine:
                 result = self._engine.run_backward(*args, **kwargs)
         except Exception as error:
             failure = _classify.rescuable(error, _state.options().also) if guarded else None
-            if failure is None or isinstance(error, UnclaimedError):
+            if failure is None or isinstance(error, FallbackError):
                 raise
             raise unclaimed(failure, _CURE) from error
         if guarded:

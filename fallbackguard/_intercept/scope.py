@@ -7,7 +7,7 @@ from typing import Any, Callable, Iterator, List, Optional, TypeVar
 
 from .. import _classify, _compat, _state
 from .._blame import flag, require_clear
-from .._errors import UnclaimedError, unclaimed
+from .._errors import FallbackError, unclaimed
 from .._options import Options, switched_off
 from . import extensions, functions, placement
 
@@ -15,8 +15,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _OUT_OF_SIGHT = (
     "A kernel launch was refused in code that fallbackguard cannot see into: a pybind11 extension, "
-    "another framework, compiled code, or a torch function that an object stored before the scope "
-    "opened. Wrap that call: fallbackguard.guard(fn), with cpu=twin if it has no CPU path."
+    "another framework, compiled code, a CUDA graph, or a torch function that an object stored "
+    "before the scope opened. Wrap that call: fallbackguard.guard(fn), with cpu=twin if it has no "
+    "CPU path."
 )
 
 
@@ -53,16 +54,15 @@ class _Opening:
         also = _state.options().also if is_open else ()
         with _state.lock:
             self._stack.close()
-        capture_error, _state.thread.capture_error = _state.thread.capture_error, None
         if not is_open or _state.thread.rerun is not None:
             return
         if error is None:
             if flag.may_be_set_anywhere():
                 require_clear("inside this scope", also)
-        elif isinstance(error, Exception) and not isinstance(error, UnclaimedError):
+        elif isinstance(error, Exception) and not isinstance(error, FallbackError):
             failure = _classify.rescuable(error, also)
             if failure:
-                raise capture_error or unclaimed(failure, _OUT_OF_SIGHT) from error
+                raise unclaimed(failure, _OUT_OF_SIGHT) from error
 
 
 class Scope:

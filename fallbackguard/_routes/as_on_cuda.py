@@ -70,7 +70,8 @@ def _attention(run: Run, query: torch.Tensor, *args: Any, **kwargs: Any) -> torc
     fused = query.dim() == 4 and query.dtype != torch.float64 and query.size(3) % 4 == 0
     if not fused:
         return result
-    if query.dtype == torch.float32:
+    mask = args[2] if len(args) > 2 else kwargs.get("attn_mask")
+    if query.dtype == torch.float32 or mask is not None:
         return _laid_out(result, (0, 2, 1, 3))
     return _laid_out(result, sorted(range(4), key=lambda dim: -query.stride(dim)))
 
@@ -92,16 +93,16 @@ def _fft_order(
 
 def _fft(name: str, run: Run, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     out = kwargs.pop("out", None)
-    if out is not None:
-        # An empty `out=` takes the transform's layout, but for a real input's full spectrum.
-        as_it_is = out.numel() or (name == "fft" and not input.is_complex())
-        result = run(input, *args, out=out, **kwargs)
-        if as_it_is or result is not out:
-            return result
+    # An empty `out=` takes the transform's layout, but for a real input's full spectrum.
+    if out is not None and (out.numel() or (name == "fft" and not input.is_complex())):
+        return run(input, *args, out=out, **kwargs)
     result = run(input, *args, **kwargs)
     order = _fft_order(name, input, *args, **kwargs)
     result = _laid_out(result, order) if order else result
-    return result if out is None else _adopt(out, result)
+    if out is None:
+        return result
+    run(input, *args, out=out, **kwargs)  # For its checks, and since some forms leave it empty.
+    return _adopt(out, result) if out.numel() else out
 
 
 for _kind in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"):
@@ -141,6 +142,22 @@ def _resize(run: Run, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.T
     if scales and not aligned and cpu_ignores_a_scale(input.shape, result.shape, scales):
         raise ValueError("the CPU ignores a scale_factor that leaves a size unchanged: pass size=")
     return result
+
+
+@adapter_of("aten::linspace")
+def _linspace(run: Run, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """For integers CUDA steps in float32, inwards from both ends, and truncates."""
+    result = run(*args, **kwargs)
+    count = result.numel()
+    if result.is_floating_point() or result.is_complex() or count < 3:
+        return result
+    start, end = result.reshape(-1)[[0, -1]].float()
+    step, places = (
+        ((end - start) / (count - 1)).double(),
+        torch.arange(count, device="cpu").double(),
+    )
+    values = torch.where(places < count // 2, start + step * places, end - step * places.flip(0))
+    return result.copy_(values.float().view(result.shape))
 
 
 @adapter_of("aten::log_sigmoid_backward")

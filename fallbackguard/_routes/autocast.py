@@ -23,10 +23,10 @@ _INHERITED = {
     **dict.fromkeys(("linalg_matmul", "lstm", "gru", "rnn_tanh", "rnn_relu"), "mm"),
     "cross_entropy_loss": "nll_loss",
     "nll_loss_nd": "nll_loss",
-    **dict.fromkeys(("ldexp", "mvlgamma", "special_multigammaln", "trace"), "sum"),
+    **dict.fromkeys(("mvlgamma", "special_multigammaln", "trace"), "sum"),
 }
 # So do these, but which one depends on their input.
-_UNPREDICTABLE = frozenset(["linalg_pinv", "pinverse", "matrix_exp", "linalg_matrix_exp"])
+_UNPREDICTABLE = frozenset(["ldexp", "linalg_pinv", "pinverse", "matrix_exp", "linalg_matrix_exp"])
 
 
 def is_special(name: str) -> bool:

@@ -3,8 +3,7 @@
 The CPU op draws its starts from libc's `rand()`, which no torch seed reaches.
 """
 
-import functools
-from typing import Any, Callable, Iterator, Optional, Sequence
+from typing import Any, Optional, Sequence
 
 import numpy as np
 import torch
@@ -20,56 +19,48 @@ _POINTS = 2**16  # Clouds advance together, up to this many points.
 _TABLE_PAIRS = 2**20  # Below this, all distances at once cost less than one row at each step.
 
 
-def _walk(
-    distances: Callable[[Array], Array], best: Array, first: Array, steps: int
-) -> Iterator[Array]:
-    """Each step's picks, as flat places in `best`, which is kept up to date."""
-    rows = np.arange(len(best)) * best.shape[1]
-    last = first + rows
-    yield last
+def _exactly(src: Array, index: Array, best: Array, first: Array, steps: int) -> Array:
+    """Each step's picks, as flat places in `index`."""
+    points, rows = src.T.take(index, 1), np.arange(len(index)) * index.shape[1]
+    flat, picks = points.reshape(len(points), -1), [first + rows]
     for _ in range(steps - 1):
-        last = np.fmin(best, distances(last), out=best).argmax(1)  # CUDA's min skips NaN too.
-        last += rows
-        yield last
+        latest = clouds.squared_distance(flat.take(picks[-1], 1)[:, :, None], points)
+        picks.append(np.fmin(best, latest, out=best).argmax(1) + rows)  # CUDA's min skips NaN too.
+    return np.array(picks)
 
 
 def _from_a_table(
-    src: Array, index: Array, best: Array, first: Array, counts: Array
+    src: Array, index: Array, best: Array, first: Array, steps: int
 ) -> Optional[Array]:
-    """The picks by true distances, or None if one was so close that roundings could change it."""
-    product = clouds.Product(src, src)
-    table, best = product(index, index).reshape(index.size, -1), best.astype(np.float64)
-    history, picks = np.empty((counts.max(), *best.shape)), []
-    for step, last in enumerate(
-        _walk(functools.partial(table.take, axis=0), best, first, len(history))
-    ):
-        history[step] = best
-        picks.append(last)
+    """The same by true distances, or None if a pick was so close that rounding could change it."""
+    product, real = clouds.Product(src, src), np.maximum(index, 0)
+    table = product(real, real).astype(src.dtype).reshape(index.size, -1)
+    history = np.empty((steps - 1, *best.shape), src.dtype)
+    rows = np.arange(len(index)) * index.shape[1]
+    picks = [first + rows]
+    for after in history:
+        best = np.minimum(best, table.take(picks[-1], 0), after)
+        picks.append(best.argmax(1) + rows)
+    found, history = np.array(picks), history.reshape(steps - 1, index.size)
+    winners = history[np.arange(steps - 1)[:, None], found[1:]]
     relative, absolute = clouds.rounding_error(src.dtype, src.shape[1])
-    close = history.max(2, keepdims=True) * (1 - 3 * relative) - 3 * (absolute + product.error)
-    rivals = (history >= close).sum(2)[1:] > 1
-    return (
-        None if (rivals & (np.arange(1, len(history))[:, None] < counts)).any() else np.array(picks)
-    )
+    close = winners * (1 - 3 * relative) - 3 * (absolute + product.error)
+    rivals = np.count_nonzero(history.reshape(steps - 1, *index.shape) >= close[:, :, None])
+    return found if rivals == winners.size and (close > 0).all() else None
 
 
 def _sample(src: Array, spans: Sequence[range], starts: Array, counts: Array, far: float) -> Array:
-    index = clouds.padded(spans)
-    # Thread t sees points t, t + 256, ..., and the lowest thread wins a tie: lay them out so.
-    order = np.argsort(np.arange(index.shape[1]) % _THREADS, kind="mergesort")
-    index, first = index[:, order], order.argsort()[starts]
-    best = np.where(index < 0, -1, far).astype(src.dtype)
-    is_small = index.size * len(order) <= _TABLE_PAIRS and src.dtype != np.float16
-    picks = _from_a_table(src, index, best, first, counts) if is_small else None
-    if picks is None:
-        points = src.T.take(index, 1)
-        flat = points.reshape(len(points), -1)
-
-        def exactly(last: Array) -> Array:
-            return clouds.squared_distance(flat.take(last, 1)[:, :, None], points)
-
-        picks = np.array(list(_walk(exactly, best, first, counts.max())))
-    return index.take(picks.T)[np.arange(len(picks)) < counts[:, None]]
+    index, steps = clouds.padded(spans), int(counts.max())
+    if index.shape[1] > _THREADS:
+        # Thread t sees points t, t + 256, ..., and the lowest thread wins a tie: lay them out so.
+        order = np.argsort(np.arange(index.shape[1]) % _THREADS, kind="mergesort")
+        index, starts = index[:, order], order.argsort()[starts]
+    given = (src, index, np.where(index < 0, -1, far).astype(src.dtype), starts, steps)
+    picks = None
+    if index.size * index.shape[1] <= _TABLE_PAIRS and src.itemsize > 2 and np.isfinite(src).all():
+        picks = _from_a_table(*given)
+    picks = _exactly(*given) if picks is None else picks
+    return index.take(picks.T)[np.arange(steps) < counts[:, None]]
 
 
 @clouds.quietly

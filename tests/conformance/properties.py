@@ -68,10 +68,14 @@ def as_accurate(case, found, healthy, execute, close):
                 return False
             if close(case, ours, truth.to(ours.dtype)):
                 continue
-            finite = truth.isfinite() & _wide(theirs).isfinite()
-            errors = [(_wide(values) - truth)[finite].abs() for values in (ours, theirs)]
-            if not finite.any() or not errors[0].max() <= max(
-                4 * errors[1].max(), 2 * step * largest
+            errors = [(_wide(values) - truth).abs() for values in (ours, theirs)]
+            finite = errors[1].isfinite()
+            # Where the GPU overflowed, we may overflow too, or be right.
+            right = ~errors[0].isfinite() | (errors[0] <= 16 * step * truth.abs() + 1e-3)
+            if not right[~finite].all():
+                return False
+            if finite.any() and not errors[0][finite].max() <= max(
+                4 * errors[1][finite].max(), 2 * step * largest
             ):
                 return False
     return True

@@ -8,7 +8,6 @@ import multiprocessing
 import time
 import warnings
 
-
 DTYPES = ("float32", "float16", "bfloat16", "int64")
 
 

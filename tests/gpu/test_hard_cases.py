@@ -148,7 +148,7 @@ def test_graph_capture_works_when_healthy_and_refuses_a_rescue(device):
 
 
 def test_a_launch_refused_during_capture_says_so():
-    # In a process of its own: the failed capture leaves torch on the capturing stream.
+    # CUDA objects only as the capture ends, and that leaves torch on the capturing stream.
     source = """
 import torch, fallbackguard
 x = torch.rand(1, 1, 2, 2).cuda()
@@ -156,7 +156,7 @@ with fallbackguard.enabled(), torch.cuda.graph(torch.cuda.CUDAGraph()):
     torch.nn.functional.interpolate(x + 1, 5, mode="bilinear")
 """
     last = python("-c", source, REFUSE_KERNELS=RESIZE).stderr.rpartition("Traceback")[2]
-    assert "FallbackError" in last and "graph is being captured" in last
+    assert "FallbackError" in last and "CUDA graph" in last
 
 
 def test_data_parallel(device):
