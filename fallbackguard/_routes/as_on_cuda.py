@@ -30,10 +30,10 @@ def _relay(place: Optional[int], layout: Callable[[torch.Tensor], torch.Tensor])
 
     def adapter(run: Run, *args: Any, **kwargs: Any) -> Any:
         out = kwargs.get("out")
-        to_fill = out is not None and (out if place is None else out[place]).numel()
+        given = None if out is None else (out if place is None else out[place]).shape
         result = run(*args, **kwargs)
         part = result if place is None else result[place]
-        if to_fill or part.dim() < 2:
+        if part.shape == given or part.dim() < 2:  # An `out=` that fits keeps its own layout.
             return result
         if out is not None:
             _adopt(part, layout(part).clone())
