@@ -127,7 +127,11 @@ def is_channels_last(tensor: torch.Tensor) -> bool:
 def is_symbolic() -> bool:
     """Whether tensors are placeholders now, as under torch.compile and torch.export."""
     keys = getattr(torch._C, "_TorchDispatchModeKey", None)
-    return keys is not None and torch._C._get_dispatch_mode(keys.FAKE) is not None
+    if keys is not None:
+        return torch._C._get_dispatch_mode(keys.FAKE) is not None
+    depth = getattr(torch._C, "_len_torch_dispatch_stack", int)()
+    modes = (torch._C._get_dispatch_stack_at(place) for place in range(depth))
+    return any(type(mode).__name__ == "FakeTensorMode" for mode in modes)
 
 
 def is_tracing() -> bool:

@@ -138,6 +138,11 @@ def test_signature_and_docstring_survive():
     assert list(inspect.signature(Holder(1).method).parameters) == ["x"]
 
 
+def test_other_decorators_can_go_on_top():
+    assert functools.wraps(bare)(lambda: None).__doc__ == "Resize and scale."
+    assert "conv" in vars(guard(Net()))["_modules"]
+
+
 def test_a_method_s_own_tensors_travel_too(device):
     holder, x = Holder(torch.full((9,), 2.0).to(device)), image(device)
     healthy = doubled(x)

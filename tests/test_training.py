@@ -158,11 +158,13 @@ def test_double_backward(device, op):
 
 @pytest.mark.parametrize("op", [RESIZE, BACKWARD, "mul"])
 @pytest.mark.parametrize("options", [{"use_reentrant": True}, {"use_reentrant": False}])
-def test_checkpointing(device, op, options):
+def test_checkpointing(device, op, options, monkeypatch):
     counted = hasattr(getattr(torch._C, "_autograd", None), "_top_saved_tensors_default_hooks")
     if not options["use_reentrant"] and not (counted and has_modes()):
         pytest.skip("this torch does not tell when checkpointing counts saved tensors")
     if device.type == "lazy":
+        # Checkpointing looks for the device's module, and its generator.
+        monkeypatch.setattr(torch, "lazy", object(), raising=False)
         options = dict(options, preserve_rng_state=False)
     x = image(device)
 
@@ -172,8 +174,6 @@ def test_checkpointing(device, op, options):
         checkpoint(lambda y: resize(y.sin() * y).exp(), leaf, **extra).sum().backward()
         return leaf.grad
 
-    if device.type == "lazy":
-        torch.lazy = type("NoAutocast", (), {})
     healthy = run()
     with refuse(op), enabled():
         assert_same([run(), run()], [healthy] * 2, 1e-4)

@@ -136,6 +136,8 @@ def _op_caller(fn: Any, recipe: _Recipe) -> Callable[..., Any]:
 
 
 class _Copyable:
+    __slots__ = ()  # A __dict__ of its own would hide the one that wrapt forwards.
+
     def __copy__(self) -> Any:
         return self._self_recipe(copy.copy(self.__wrapped__))  # type: ignore[attr-defined]
 
