@@ -77,9 +77,9 @@ def test_guards_can_be_compiled_and_scripted():
     torch._dynamo.reset()
     model, x = Net(), image("cpu")
     assert_same(guard(torch.compile(model, backend="eager"))(x), model(x))
-    if hasattr(torch.compiler, "is_dynamo_compiling"):  # An earlier dynamo rejects the proxy.
+    if hasattr(torch.compiler, "is_dynamo_compiling"):  # An earlier dynamo rejects a guard.
         assert_same(torch.compile(guard(model), backend="eager")(x), model(x))
-    assert_same(torch.compile(guard(resize), backend="eager")(x), resize(x))
+        assert_same(torch.compile(guard(resize), backend="eager")(x), resize(x))
     if hasattr(torch.jit, "script"):
         assert_same(torch.jit.script(guard(model.conv))(x), model.conv(x))
 

@@ -55,7 +55,9 @@ def _run(probe: Probe, device: Any, dtype: torch.dtype, rounding: Any, backward:
     if backward:
         weights = make(*results[0].shape).detach()
         results = torch.autograd.grad(results[0], inputs[0], weights)
-    return [result.detach().cpu().double() for result in results]
+    on_cpu = [result.detach().cpu() for result in results]
+    with _state.during(rerun=torch.device(device)):  # Plain CPU ops, whatever `testing` simulates.
+        return [result.double() for result in on_cpu]
 
 
 def _agree(found: List[Any], expected: List[Any], dtype: torch.dtype) -> bool:
@@ -70,7 +72,7 @@ def _try(run: Callable[[], List[Any]], expected: List[Any], dtype: torch.dtype) 
         found = run()
     except Exception as error:
         failure = _classify.classify(str(error))
-        if "not implemented for" in failure.text:
+        if "not implemented for" in str(error):  # TorchScript puts it on a later line.
             return "ok", ""  # This build has no such kernel to refuse.
         return "refused" if failure.kind == LAUNCH else "error", failure.text
     pending = flag.take(_classify.OPTIONAL_KINDS)
@@ -130,7 +132,7 @@ def _examine(probe: Probe, device: torch.device) -> Iterator[Finding]:
                 return _run(probe, device, dtype, dtype, backward)
 
             try:
-                with _state.during(rerun=device):  # Plain CPU ops, whatever `testing` simulates.
+                with _state.during(rerun=device):
                     expected = _run(probe, "cpu", torch.float32, dtype, backward)
             except Exception as error:
                 yield _finding(
