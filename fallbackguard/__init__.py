@@ -2,7 +2,7 @@
 
 from . import testing
 from ._api import disable, enable, enabled, guard, report, reset
-from ._errors import FallbackError
+from ._model.errors import FallbackError
 
 __version__ = "0.1.0"
 __all__ = ["FallbackError", "disable", "enable", "enabled", "guard", "report", "reset", "testing"]

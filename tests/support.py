@@ -34,7 +34,8 @@ def needs_torch(owner, feature):
 
 
 def use_old_torch_path():
-    from fallbackguard import _blame, _compat
+    from fallbackguard import _compat
+    from fallbackguard._cuda import flag as _blame
 
     _compat.has_modes = False
     _blame._torch_runtime = lambda: None

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fallbackguard
-from fallbackguard._classify import classify, rescuable
+from fallbackguard._model.failures import classify, rescuable
 
 from .support import REFUSED, fallen, image
 

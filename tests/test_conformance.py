@@ -16,7 +16,7 @@ print(json.dumps([row for name in names for row in run.run_entry(name, 2)]))
 
 SABOTAGE = """
 import json, torch
-from fallbackguard import _routes
+from fallbackguard import _kernels
 from tests.conformance import run
 outcomes = []
 for entry, op, fault in [
@@ -28,9 +28,9 @@ for entry, op, fault in [
     ("linalg.eigh", "linalg_eigh", lambda y: type(y)((y[0], y[1].flip(-1)))),
 ]:
     real = getattr(torch, op, torch.linalg.eigh)
-    _routes.TWINS["aten::" + op] = lambda *args, **kwargs: fault(real(*args, **kwargs))
+    _kernels.TWINS["aten::" + op] = lambda *args, **kwargs: fault(real(*args, **kwargs))
     rows = run.run_entry(entry, 6)
-    del _routes.TWINS["aten::" + op]
+    del _kernels.TWINS["aten::" + op]
     outcomes.append([row[3] for row in rows if row[1:3] == ("float32", "function")])
 print(json.dumps(outcomes))
 """

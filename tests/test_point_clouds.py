@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._routes import clouds, fps, knn, radius, radius_on_gpu
-from fallbackguard._state import during
+from fallbackguard._kernels import clouds, fps, knn, radius, radius_on_gpu
+from fallbackguard._state.process import during
 from fallbackguard.testing import refuse
 
 from .support import REFUSED, assert_same, fallen, needs, needs_second_device

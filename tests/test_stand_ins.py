@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 import fallbackguard
 from fallbackguard import enabled
-from fallbackguard._routes import resize as resize_route
-from fallbackguard._routes import unfold as unfold_route
+from fallbackguard._kernels import resize as resize_route
+from fallbackguard._kernels import unfold as unfold_route
 from fallbackguard.testing import refuse
 
 from .support import RESIZE, assert_same, image, needs_torch, resize

@@ -6,12 +6,14 @@ from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
 
 import torch
 
-from .. import _classify, _decisions, _state
 from .._api import enabled
-from .._blame import flag
-from .._classify import LAUNCH, Failure
-from .._environment import environment
-from .._events import ledger
+from .._cuda.flag import flag
+from .._model import failures as _classify
+from .._model.failures import LAUNCH, Failure
+from .._state import decisions as _decisions
+from .._state import process as _state
+from .._state.environment import environment
+from .._state.ledger import ledger
 from .probes import Probe
 
 TIMEOUT_SECONDS = 300

@@ -7,9 +7,9 @@ from typing import Any, Dict, Iterator, List, Optional
 
 import torch
 
-from .. import _decision_file
-from .._options import PREFIX
-from .._report import wrapped
+from .._model.options import PREFIX
+from .._model.report import wrapped
+from .._state import decision_file as _decision_file
 from . import board, checkup
 from .checkup import Finding
 from .probes import PROBES

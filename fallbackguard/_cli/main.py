@@ -6,7 +6,7 @@ import sys
 from typing import Any, List, Optional
 
 from .. import __version__
-from .._options import PREFIX, Options, from_environment, switched_off
+from .._model.options import PREFIX, Options, from_environment, switched_off
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -6,7 +6,7 @@ import os
 import shutil
 from typing import Any, Dict, Hashable, Tuple
 
-from .._report import Record, Report
+from .._model.report import Record, Report
 
 
 class _Writer:
@@ -40,7 +40,7 @@ class _Writer:
 
 
 def follow(folder: str) -> None:
-    from .._events import ledger
+    from .._state.ledger import ledger
 
     writer = _Writer(folder)
     ledger.on_call.append(writer.call)

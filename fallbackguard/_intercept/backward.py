@@ -8,12 +8,15 @@ from typing import Any, Callable, Dict, Tuple
 
 import torch
 
-from .. import _classify, _compat, _recovery, _state
-from .._blame import require_clear
-from .._errors import FallbackError, unclaimed
-from .._op import Args, Kwargs, op_for
-from .._state import thread
-from .sites import Patches
+from .. import _compat
+from .._cuda.flag import require_clear
+from .._model import failures as _classify
+from .._model.errors import FallbackError, unclaimed
+from .._model.ops import Args, Kwargs, op_for
+from .._rescue import pipeline as _recovery
+from .._state import process as _state
+from .._state.process import thread
+from .patches import Patches
 
 _CURE = (
     "A kernel launch was refused in the backward pass, where it could not be rescued. Run the "

@@ -11,9 +11,10 @@ from typing import Any, Callable, Dict, Optional, Tuple
 import torch
 
 from .. import _compat
-from .._op import TORCH, Op, op_for
-from . import retry, script, wrappers
-from .sites import Patches, once
+from .._model.ops import TORCH, Op, op_for
+from . import isolation as retry
+from . import script, wrappers
+from .patches import Patches, once
 
 
 def handler(op: Optional[Op], fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -15,10 +15,11 @@ from typing import Any, Dict, Iterator, List, Tuple
 import torch
 
 from .. import _compat
-from .._names import OPERATOR_METHODS, op_name
-from .._op import TORCH, Op
-from . import backward, placement, retry, slots, wrappers
-from .sites import Patches
+from .._model.names import OPERATOR_METHODS, op_name
+from .._model.ops import TORCH, Op
+from . import backward, placement, slots, wrappers
+from . import isolation as retry
+from .patches import Patches
 
 # These launch nothing, and models call many of them very often.
 _NO_KERNEL = re.compile(

@@ -11,9 +11,11 @@ from typing import Any, Callable, Dict, FrozenSet, Iterator, List, Optional, Set
 
 import torch
 
-from .. import _compat, _containers, _recovery
-from .._decisions import memory
-from .._op import TORCH, Args, Kwargs, Op, op_for
+from .. import _compat
+from .._model import containers as _containers
+from .._model.ops import TORCH, Args, Kwargs, Op, op_for
+from .._rescue import pipeline as _recovery
+from .._state.decisions import memory
 
 _UNSUPPORTED = {
     "prim::PythonOp": "it calls back into Python",

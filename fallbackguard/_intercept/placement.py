@@ -9,14 +9,16 @@ from typing import Any, Callable, Dict, Iterator
 
 import torch
 
-from .. import _compat, _state
+from .. import _compat
 from .._compat import CPU
-from .._errors import FallbackError
-from .._op import FACTORIES, TORCH, Args, Kwargs, Op
+from .._model.errors import FallbackError
+from .._model.ops import FACTORIES, TORCH, Args, Kwargs, Op
 from .._routes import autocast
-from .._state import thread
-from . import retry, wrappers
-from .sites import Patches, once
+from .._state import process as _state
+from .._state.process import thread
+from . import isolation as retry
+from . import wrappers
+from .patches import Patches, once
 
 METHODS = ("cpu", "cuda", "to")
 _COLLECTIVES = (
@@ -98,7 +100,7 @@ patches = Patches(once(_find))
 
 @contextlib.contextmanager
 def around_rerun() -> Iterator[None]:
-    from . import functions  # It builds on this module.
+    from . import functions
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(patches)

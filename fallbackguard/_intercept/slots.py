@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .sites import Patches
+from .patches import Patches
 from .wrappers import Patch
 
 _get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(

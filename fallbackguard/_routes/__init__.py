@@ -1,17 +1,1 @@
-"""The ways to run an op whose own kernel cannot launch.
-
-A twin runs on the CPU, where the op's own CPU kernel is a different op or a slow one. A stand-in is
-the op in plain tensor ops, and runs on the GPU. Each op's file registers its own.
-"""
-
-import importlib.util
-
-from . import as_on_cuda, resize, unfold  # noqa: F401
-from .registry import TWINS, stand_in
-
-# The point-cloud twins use numpy, whose small ops are several times quicker than torch's. Every
-# package that has these ops requires it.
-if importlib.util.find_spec("numpy"):
-    from . import fps, grid, knn, radius, radius_on_gpu, random_walk  # noqa: F401
-
-__all__ = ["TWINS", "stand_in"]
+"""The ways round a refused launch: the CPU, or a stand-in on the GPU."""

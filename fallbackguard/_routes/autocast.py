@@ -5,8 +5,9 @@ from typing import FrozenSet, Tuple
 
 import torch
 
-from .. import _compat, _containers
-from .._op import TORCH, Args, Kwargs, Op
+from .. import _compat
+from .._model import containers as _containers
+from .._model.ops import TORCH, Args, Kwargs, Op
 
 _NARROW = frozenset(
     "_convolution convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d "

@@ -11,10 +11,12 @@ from typing import Any, Callable, Dict, List
 
 import torch
 
-from .. import _compat, _containers, _copies
+from .. import _compat
 from .._compat import HALVES
-from .._op import CALLABLE, Args, Kwargs, Op
-from .._state import thread
+from .._cuda import copies as _copies
+from .._model import containers as _containers
+from .._model.ops import CALLABLE, Args, Kwargs, Op
+from .._state.process import thread
 
 _ROUNDS_EVERY_STEP = re.compile(
     r"conv|upsample|grid_sampler|pool|roi_align|col2im|embedding|(?<!rms_)norm(?!al)|softmax|glu"

@@ -9,12 +9,12 @@ from typing import Any, List, Optional
 import torch
 
 from .. import _compat
-from .._classify import Failure
-from .._errors import FallbackError
-from .._op import TORCH, Args, Kwargs, Op, describe
-from .._state import during
+from .._kernels.registry import ADAPTERS
+from .._model.errors import FallbackError
+from .._model.failures import Failure
+from .._model.ops import TORCH, Args, Kwargs, Op, describe
+from .._state.process import during
 from . import autocast, cpu
-from .registry import ADAPTERS
 
 
 def applies(op: Op, kwargs: Kwargs) -> bool:

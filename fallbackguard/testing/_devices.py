@@ -5,7 +5,7 @@ import functools
 import torch
 
 from .. import _compat
-from .._events import warn
+from .._state.ledger import warn
 
 
 @functools.lru_cache(maxsize=None)

@@ -6,13 +6,15 @@ from typing import Any, Iterable, Iterator, List, Sequence
 
 import torch
 
-from .. import _compat, _containers, _state
-from .._blame import flag
-from .._events import warn
-from .._intercept.scope import all_patches
-from .._op import CALLABLE, EXTENSION, Args, Kwargs, Op, describe
-from .._options import op_names
-from .._state import during
+from .. import _compat
+from .._api.scopes import all_patches
+from .._cuda.flag import flag
+from .._model import containers as _containers
+from .._model.ops import CALLABLE, EXTENSION, Args, Kwargs, Op, describe
+from .._model.options import op_names
+from .._state import process as _state
+from .._state.ledger import warn
+from .._state.process import during
 from ._devices import choose
 
 MESSAGE = "CUDA error: too many resources requested for launch (simulated)"

@@ -11,9 +11,10 @@ from typing import Any, Dict, Set
 import torch
 from torch.utils._pytree import tree_map
 
-from .. import _compat, _containers
-from .._routes import TWINS
-from .._state import during, thread
+from .. import _compat
+from .._kernels import TWINS
+from .._model import containers as _containers
+from .._state.process import during, thread
 from . import _refusal
 
 DEVICE = torch.device("lazy", 0)

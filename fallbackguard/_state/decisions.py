@@ -3,9 +3,9 @@
 import os
 from typing import Any, Dict, FrozenSet, List, Mapping, NamedTuple, Optional, Set, Tuple
 
-from . import _decision_file
-from ._classify import Failure
-from ._events import warn
+from .._model.failures import Failure
+from . import decision_file as _decision_file
+from .ledger import warn
 
 
 class Key(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, Callable, Dict, Hashable, Iterable, List, Optional
 
 from loguru import logger
 
-from ._report import Record, Report, printable
+from .._model.report import Record, Report, printable
 
 _NOT_THE_USER = frozenset(
     "fallbackguard wrapt torch torchvision torch_cluster torch_scatter torch_sparse "

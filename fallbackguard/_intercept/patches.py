@@ -2,7 +2,7 @@
 
 from typing import Any, Callable, Dict, List, Tuple
 
-from .. import _state
+from .._state import process as _state
 
 _ABSENT = object()
 

@@ -8,8 +8,8 @@ from typing import Any, Iterator, Optional, Tuple
 
 import torch
 
-from . import _compat
-from ._op import Kwargs
+from .. import _compat
+from .._model.ops import Kwargs
 
 Saved = Optional[Tuple[Any, Any]]  # A setter, and the value to give it.
 _HAS_OFFSET = hasattr(torch.Generator, "get_offset")

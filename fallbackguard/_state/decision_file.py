@@ -7,7 +7,7 @@ import stat
 import time
 from typing import Any, Dict, Iterable, Iterator, List, Tuple
 
-from ._classify import LAUNCH, PATTERN
+from .._model.failures import LAUNCH, PATTERN
 
 FORMAT = "fallbackguard-decisions"
 VERSION = 1

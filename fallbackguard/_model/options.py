@@ -6,8 +6,8 @@ import os
 import re
 from typing import Any, Dict, Iterable, List, Mapping, NamedTuple, Optional, Tuple
 
-from ._classify import OPTIONAL_KINDS
-from ._names import meanings
+from .failures import OPTIONAL_KINDS
+from .names import meanings
 
 PREFIX = "FALLBACKGUARD_"
 

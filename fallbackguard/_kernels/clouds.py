@@ -13,7 +13,7 @@ from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Se
 import numpy as np
 import torch
 
-from .._environment import version_of
+from .._state.environment import version_of
 
 Array = Any
 _ONE_THREAD = 2**18  # For a product with more multiplications, BLAS starts threads of its own.

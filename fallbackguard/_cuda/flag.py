@@ -10,9 +10,10 @@ from typing import Any, Callable, Iterable, List, Optional
 
 import torch
 
-from . import _classify, _compat
-from ._classify import Failure
-from ._errors import EXTENSION_CURE, FallbackError, unclaimed
+from .. import _compat
+from .._model import failures as _classify
+from .._model.errors import EXTENSION_CURE, FallbackError, unclaimed
+from .._model.failures import Failure
 
 
 class _Slot(ctypes.Structure):

@@ -14,12 +14,15 @@ from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
 import torch
 
-from .. import _compat, _containers, _recovery, _state
-from .._errors import FallbackError
-from .._op import EXTENSION, TORCH, Args, Kwargs, Op
-from .._options import Options
+from .. import _compat
+from .._model import containers as _containers
+from .._model.errors import FallbackError
+from .._model.ops import EXTENSION, TORCH, Args, Kwargs, Op
+from .._model.options import Options
+from .._rescue import pipeline as _recovery
 from .._routes import cpu
-from .._state import Guard, during, thread
+from .._state import process as _state
+from .._state.process import Guard, during, thread
 
 # torch's ops whose backward kernels are known to be refused. Covering all would be too slow.
 _RISKY = re.compile(

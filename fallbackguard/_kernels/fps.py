@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from .. import _compat
-from .._state import thread
+from .._state.process import thread
 from . import clouds
 from .clouds import Array
 from .registry import twin_of

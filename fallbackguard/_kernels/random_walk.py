@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from .. import _compat
-from .._state import thread
+from .._state.process import thread
 from . import clouds
 from .registry import twin_of
 

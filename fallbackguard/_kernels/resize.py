@@ -5,9 +5,10 @@ from typing import Any, Callable, Optional, Sequence, Tuple
 
 import torch
 
-from .. import _compat, _copies
+from .. import _compat
 from .._compat import CPU, HALVES
-from .._state import thread
+from .._cuda import copies as _copies
+from .._state.process import thread
 from .as_on_cuda import cpu_ignores_a_scale
 from .registry import CHUNK, stand_in_for, twin_of
 

@@ -9,9 +9,9 @@ from typing import Any, Dict, Iterator, List, Sequence, Tuple
 
 import torch
 
-from . import _compat
-from ._compat import CPU, functions
-from ._state import during
+from .. import _compat
+from .._compat import CPU, functions
+from .._state.process import during
 
 MAX_PINNED_BYTES = 2**28  # torch caches pinned blocks and never gives them back.
 _copy_into = _compat.tensor_base().copy_  # Never patched.

@@ -4,13 +4,18 @@ from typing import Any, Dict, List, Optional, Set
 
 import torch
 
-from . import _classify, _compat, _containers, _copies, _generators, _state
-from ._blame import flag, leftover
-from ._classify import Failure
-from ._errors import FallbackError, is_settled
-from ._op import CALLABLE, TORCH, Args, Call, Kwargs, Op
-from ._state import during
-from ._transfer import Passenger, Trip, geometry
+from .. import _compat
+from .._cuda import copies as _copies
+from .._cuda import generators as _generators
+from .._cuda.flag import flag, leftover
+from .._model import containers as _containers
+from .._model import failures as _classify
+from .._model.errors import FallbackError, is_settled
+from .._model.failures import Failure
+from .._model.ops import CALLABLE, TORCH, Args, Call, Kwargs, Op
+from .._routes.transfer import Passenger, Trip, geometry
+from .._state import process as _state
+from .._state.process import during
 
 
 def launch(op: Op, args: Args, kwargs: Kwargs) -> Any:

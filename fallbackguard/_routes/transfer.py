@@ -4,11 +4,13 @@ from typing import Any, Dict, List, Optional, Set, Tuple
 
 import torch
 
-from . import _compat, _containers, _copies
-from ._compat import CPU
-from ._containers import Entries
-from ._errors import FallbackError
-from ._op import Args, Call, Kwargs
+from .. import _compat
+from .._compat import CPU
+from .._cuda import copies as _copies
+from .._model import containers as _containers
+from .._model.containers import Entries
+from .._model.errors import FallbackError
+from .._model.ops import Args, Call, Kwargs
 
 
 def geometry(tensor: torch.Tensor) -> Any:

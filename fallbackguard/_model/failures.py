@@ -7,7 +7,7 @@ in other classes.
 import re
 from typing import Any, Iterable, NamedTuple, Optional, Pattern
 
-from ._errors import is_settled, unclaimed_failure
+from .errors import is_settled, unclaimed_failure
 
 LAUNCH = "launch_resources"
 OPTIONAL_KINDS = ("oom", "no_kernel", "launch_config")

@@ -8,7 +8,7 @@ from typing import Any, Callable, Dict, List, Optional, Tuple
 
 import torch
 
-from ._errors import FallbackError
+from .errors import FallbackError
 
 MAX_DEPTH = 100
 Entries = List[Tuple[Any, Any]]

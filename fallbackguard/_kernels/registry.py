@@ -3,8 +3,8 @@
 from typing import Any, Callable, Dict, Optional, TypeVar
 
 from .. import _compat
-from .._op import Args, Kwargs, Op
-from . import autocast
+from .._model.ops import Args, Kwargs, Op
+from .._routes import autocast
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -1,0 +1,1 @@
+"""The vocabulary: ops, calls, failures, options, records and errors."""

@@ -1,0 +1,1 @@
+"""The pipeline: attempt, blame, choose a route, record."""

@@ -1,0 +1,1 @@
+"""What changes while a program runs: scopes, decisions and the ledger."""
