@@ -3,6 +3,18 @@
 from . import testing
 from ._api import disable, enable, enabled, guard, report, reset
 from ._model.errors import FallbackError
+from ._model.report import Record, Report
 
-__version__ = "0.1.0"
-__all__ = ["FallbackError", "disable", "enable", "enabled", "guard", "report", "reset", "testing"]
+__version__ = "0.2.0"
+__all__ = [
+    "FallbackError",
+    "Record",
+    "Report",
+    "disable",
+    "enable",
+    "enabled",
+    "guard",
+    "report",
+    "reset",
+    "testing",
+]

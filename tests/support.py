@@ -34,17 +34,17 @@ def needs_torch(owner, feature):
 
 
 def use_old_torch_path():
-    from fallbackguard import _compat
-    from fallbackguard._cuda import flag as _blame
+    from fallbackguard._compat import dispatch
+    from fallbackguard._cuda import flag
 
-    _compat.has_modes = False
-    _blame._torch_runtime = lambda: None
+    dispatch.has_modes = False
+    flag._torch_runtime = lambda: None
 
 
 def has_modes():
-    from fallbackguard import _compat
+    from fallbackguard._compat import dispatch
 
-    return _compat.has_modes
+    return dispatch.has_modes
 
 
 def resize(x, mode="bilinear"):

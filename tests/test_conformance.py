@@ -28,7 +28,7 @@ for entry, op, fault in [
     ("linalg.eigh", "linalg_eigh", lambda y: type(y)((y[0], y[1].flip(-1)))),
 ]:
     real = getattr(torch, op, torch.linalg.eigh)
-    _kernels.TWINS["aten::" + op] = lambda *args, **kwargs: fault(real(*args, **kwargs))
+    _kernels.TWINS["aten::" + op] = lambda device, *args, **kwargs: fault(real(*args, **kwargs))
     rows = run.run_entry(entry, 6)
     del _kernels.TWINS["aten::" + op]
     outcomes.append([row[3] for row in rows if row[1:3] == ("float32", "function")])

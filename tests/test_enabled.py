@@ -113,41 +113,44 @@ def test_reset_forgets(device):
 
 
 def snapshot():
-    owners = [
-        torch,
-        F,
-        torch._C._nn,
-        torch._C,
-        torch.Tensor,
-        torch.autograd.Variable,
-        sys.modules[__name__],
-    ]
-    owners += [getattr(torch, "_VF", torch), getattr(torch, "linalg", torch)]
+    owners = [torch, F, torch._C._nn, torch._C, torch.Tensor, sys.modules[__name__]]
     return [dict(vars(owner)) for owner in owners]
 
 
-def test_scopes_nest_and_leave_torch_as_they_found_it():
-    before = snapshot()
-    with pytest.raises(KeyError), enabled():
-        with enabled():
-            patched = torch.cumsum
-        assert torch.cumsum is patched is not before[0]["cumsum"]
-        raise KeyError
+def test_scopes_nest_and_change_no_name_in_torch(device):
+    x, before = image(device), snapshot()
+    with refuse("neg"):
+        with pytest.raises(KeyError), enabled():
+            with enabled():
+                assert torch.cumsum is before[0]["cumsum"]
+            x.neg()
+            raise KeyError
+        with pytest.raises(RuntimeError, match=REFUSED):
+            x.neg()
     for old, new in zip(before, snapshot()):
-        assert old.keys() == new.keys() and all(new[name] is old[name] for name in old)
+        assert set(new) - set(old) <= {"__init_subclass__"}
+        assert all(new[name] is old[name] for name in old)
 
 
 def test_without_guards_nothing_at_all_is_left_patched():
     source = """
-import copyreg, torch, fallbackguard
+import torch, fallbackguard
 def state():
-    kinds = [torch._C.ScriptFunction, torch._ops._OpNamespace]
+    kinds = [torch._C.ScriptFunction, torch._ops._OpNamespace, torch.Tensor]
+    kinds += [torch.autograd.Variable, torch.autograd.function.BackwardCFunction]
     kinds += [getattr(torch._ops, name, object) for name in ("OpOverload", "OpOverloadPacket")]
-    return [dict(vars(kind)) for kind in kinds] + [dict(copyreg.dispatch_table)]
+    builtins = [torch.cat, torch.Tensor.add, torch.Tensor.__getitem__, torch._C._nn.softplus]
+    return [dict(vars(kind)) for kind in kinds] + list(map(type, builtins))
 scope = fallbackguard.enabled()
 before = state()
 with scope:
     assert state() != before
+assert state() == before
+model = fallbackguard.guard(torch.nn.Linear(2, 2))
+loss = model(torch.ones(2)).sum()
+del model
+loss.backward()
+del loss
 assert state() == before
 print(torch.cuda._initialized)
 """
@@ -283,13 +286,11 @@ def test_the_default_device_keeps_working():
         assert torch.zeros(1).is_meta
 
 
-def test_torch_s_functions_can_be_pickled_and_copied_across_the_scope_s_edge():
-    original = F.softplus
+def test_torch_s_functions_pickle_and_copy_in_a_scope_as_outside():
+    functions = [torch.tanh]
+    if hasattr(torch, "compile"):  # Before that, torch could not pickle these itself.
+        functions += [F.softplus, torch.Tensor.relu]
+    outside = pickle.dumps(functions)
     with enabled():
-        inside = [F.softplus, original]
-        if hasattr(torch, "_VF"):  # Before that, torch could not pickle these itself.
-            inside += [torch.relu, torch.Tensor.relu]
-        stored, copied = pickle.dumps(inside), copy.deepcopy(inside)
-    x = torch.randn(3)
-    assert pickle.loads(stored)[0] is original and b"fallbackguard" not in stored
-    assert_same([fn(x) for fn in pickle.loads(stored) + copied], [fn(x) for fn in inside] * 2)
+        assert pickle.dumps(functions) == outside
+        assert all(a is b for a, b in zip(copy.deepcopy(functions), functions))

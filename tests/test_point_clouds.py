@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
 from fallbackguard._kernels import clouds, fps, knn, radius, radius_on_gpu
-from fallbackguard._state.process import during
 from fallbackguard.testing import refuse
 
 from .support import REFUSED, assert_same, fallen, needs, needs_second_device
 
+CPU = torch.device("cpu")
 DTYPES = {torch.float16: np.float16, torch.float32: np.float32, torch.float64: np.float64}
 
 
@@ -81,7 +81,7 @@ def test_radius(batch, r, cap, version, tile):
         patch.setattr(radius_on_gpu, "_MOST_HITS", tile // 3)
         for route in (radius, radius_on_gpu):
             patch.setattr(route, "_FEWEST_QUERIES", 2)
-        assert radius.radius(*tensors(batch), r, cap).t().tolist() == expected
+        assert radius.radius(CPU, *tensors(batch), r, cap).t().tolist() == expected
         has_half = hasattr(torch, "compile")
         fused = radius_on_gpu._addcmul_is_fused(torch.device("cpu"), torch.float64)
         if {np.float16: has_half, np.float32: True, np.float64: fused}[kind]:
@@ -93,8 +93,8 @@ def test_knn_and_nearest(batch, k):
     found = list(pairs_of(*batch))
     expected = [[row, c] for row, all_ in found for _, c in sorted(all_)[:k]]
     x, y, ptr_x, ptr_y = tensors(batch)
-    assert knn.knn(x, y, ptr_x, ptr_y, k).t().tolist() == expected
-    assert knn.nearest(y, x, ptr_y, ptr_x).tolist() == [
+    assert knn.knn(CPU, x, y, ptr_x, ptr_y, k).t().tolist() == expected
+    assert knn.nearest(CPU, y, x, ptr_y, ptr_x).tolist() == [
         min(all_)[1] if all_ else 0 for _, all_ in found
     ]
 
@@ -110,15 +110,15 @@ def test_fps(batch, ratio, table):
             best = {n: min(d, squared(x[pick], x[n])) for n, d in best.items()}
             pick = max(best, key=lambda n, best=best: (best[n], -((n - start) % 4), -n))
     x, ptr = tensors([x, ptr])
-    with pytest.MonkeyPatch.context() as patch, during(rerun=x.device):
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fps, "_THREADS", 4)
         patch.setattr(fps, "_TABLE_PAIRS", table)
-        assert fps.fps(x, ptr, torch.tensor(ratio).to(x.dtype), False).tolist() == expected
+        assert fps.fps(CPU, x, ptr, torch.tensor(ratio).to(x.dtype), False).tolist() == expected
 
 
 def test_points_that_are_not_finite_match_nothing():
     x = torch.tensor([[0.0], [float("nan")], [float("inf")], [0.1], [1e30]])
-    assert radius.radius(x, x, None, None, 0.5, 8).t().tolist() == [
+    assert radius.radius(CPU, x, x, None, None, 0.5, 8).t().tolist() == [
         [0, 0],
         [0, 3],
         [3, 0],

@@ -137,10 +137,19 @@ def test_the_graph_is_freed_and_retained_as_usual(device):
         loss.backward()
 
 
-def test_a_random_callable_is_not_recomputed_with_other_draws(device):
-    fn = guard(lambda x: F.dropout(resize(x)))
-    with refuse(BACKWARD), pytest.raises(FallbackError, match="draws random numbers"):
-        fn(image(device, grad=True)).sum().backward()
+def test_a_random_callable_keeps_its_draws_when_its_backward_is_refused(device):
+    x = image(device, grad=True)
+
+    def run(fn):
+        torch.manual_seed(1)
+        return torch.autograd.grad(fn(x).sum(), x)
+
+    def noisy(x):
+        return F.dropout(resize(x))
+
+    healthy = run(noisy)
+    with refuse(BACKWARD):
+        assert_same(run(guard(noisy)), healthy)
 
 
 @pytest.mark.parametrize("op", [RESIZE, BACKWARD])

@@ -13,7 +13,8 @@ from typing import Any, Dict, List, Optional, Set
 
 import torch
 
-from .. import __version__, _compat
+from .. import __version__
+from .._compat.devices import architectures
 
 EXTENSIONS = ("torchvision", "torch_cluster", "torch_scatter", "torch_sparse", "pyg_lib")
 _LIMITS = {"threads_per_block": 1, "registers_per_block": 12}  # CUdevice_attribute numbers.
@@ -56,7 +57,7 @@ def architectures_in(path: str) -> Set[str]:
 
 def _architectures(package: str, folder: str) -> List[str]:
     if package == "torch":
-        return sorted(set(_compat.architectures()))
+        return sorted(set(architectures()))
     libraries = filter(os.path.getsize, glob.glob(os.path.join(glob.escape(folder), "*.so")))
     return sorted(set().union(*map(architectures_in, libraries)))
 

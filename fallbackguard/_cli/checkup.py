@@ -1,5 +1,6 @@
 """Trying one kernel, in a process of its own: some extensions exit, or kill the CUDA context."""
 
+import functools
 import multiprocessing
 import warnings
 from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
@@ -8,12 +9,11 @@ import torch
 
 from .._api import enabled
 from .._cuda.flag import flag
-from .._model import failures as _classify
+from .._model import failures
 from .._model.failures import LAUNCH, Failure
-from .._state import decisions as _decisions
-from .._state import process as _state
+from .._state import decisions as stored
 from .._state.environment import environment
-from .._state.ledger import ledger
+from .._state.process import Rerun, state, thread
 from .probes import Probe
 
 TIMEOUT_SECONDS = 300
@@ -45,6 +45,11 @@ def isolated(fn: Callable[[], Any]) -> Any:
         process.join()
 
 
+def _on_cpu(fn: Callable[[], List[Any]]) -> List[Any]:
+    """Plain CPU work, which no guard and no refusal applies to."""
+    return thread.call(fn, rerun=Rerun(torch.device("cpu")), suspended=True)
+
+
 def _run(probe: Probe, device: Any, dtype: torch.dtype, rounding: Any, backward: bool) -> List[Any]:
     inputs: List[torch.Tensor] = []
 
@@ -58,8 +63,7 @@ def _run(probe: Probe, device: Any, dtype: torch.dtype, rounding: Any, backward:
         weights = make(*results[0].shape).detach()
         results = torch.autograd.grad(results[0], inputs[0], weights)
     on_cpu = [result.detach().cpu() for result in results]
-    with _state.during(rerun=torch.device(device)):  # Plain CPU ops, whatever `testing` simulates.
-        return [result.double() for result in on_cpu]
+    return _on_cpu(lambda: [result.double() for result in on_cpu])
 
 
 def _agree(found: List[Any], expected: List[Any], dtype: torch.dtype) -> bool:
@@ -73,11 +77,11 @@ def _try(run: Callable[[], List[Any]], expected: List[Any], dtype: torch.dtype) 
     try:
         found = run()
     except Exception as error:
-        failure = _classify.classify(str(error))
+        failure = failures.classify(str(error))
         if "not implemented for" in str(error):  # TorchScript puts it on a later line.
             return "ok", ""  # This build has no such kernel to refuse.
         return "refused" if failure.kind == LAUNCH else "error", failure.text
-    pending = flag.take(_classify.OPTIONAL_KINDS)
+    pending = flag.take(failures.OPTIONAL_KINDS)
     if pending or not _agree(found, expected, dtype):
         return "silent", pending.text if pending else "its values differ from the CPU's"
     return "ok", ""
@@ -91,10 +95,10 @@ def _rescue(
 
     logger.disable("fallbackguard")
     keys: List[Any] = []
-    ledger.on_call.append(lambda key, record: keys.append(key[0]))  # type: ignore[index]
+    state.ledger.on_call.append(lambda key, record: keys.append(key[0]))  # type: ignore[index]
     choices: Dict[str, Any] = {"": {}, "--also no_kernel ": {"also": ["no_kernel"]}}
     for flags, options in {**choices, f"--force {probe.op} ": {"force": [probe.op]}}.items():
-        _state.reset()
+        state.reset()
         keys.clear()
         try:
             with enabled(**options):
@@ -105,7 +109,7 @@ def _rescue(
         failure = Failure("no_kernel" if "also" in options else LAUNCH, "")
         # The kernel fails whatever the call's other options are, so these decisions name none.
         wide = [key._replace(options=key.options & _KERNEL_WORDS) for key in keys]
-        return flags, [_decisions.entry(key, failure, environment(key.op, device)) for key in wide]
+        return flags, [stored.entry(key, failure, environment(key.op, device)) for key in wide]
     return None, []
 
 
@@ -134,8 +138,9 @@ def _examine(probe: Probe, device: torch.device) -> Iterator[Finding]:
                 return _run(probe, device, dtype, dtype, backward)
 
             try:
-                with _state.during(rerun=device):
-                    expected = _run(probe, "cpu", torch.float32, dtype, backward)
+                expected = _on_cpu(
+                    functools.partial(_run, probe, "cpu", torch.float32, dtype, backward)
+                )
             except Exception as error:
                 yield _finding(
                     kernel, probe.op, probe.package, "untested", f"on the CPU: {error}"[:200]

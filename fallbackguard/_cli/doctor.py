@@ -9,7 +9,7 @@ import torch
 
 from .._model.options import PREFIX
 from .._model.report import wrapped
-from .._state import decision_file as _decision_file
+from .._state import decision_file
 from . import board, checkup
 from .checkup import Finding
 from .probes import PROBES
@@ -83,7 +83,7 @@ def findings_text(findings: List[Finding]) -> Iterator[str]:
 
 def save(path: str, findings: List[Finding]) -> int:
     entries = {json.dumps(e): e for finding in findings for e in finding["decisions"]}
-    _decision_file.add(os.path.abspath(path), entries.values())
+    decision_file.add(os.path.abspath(path), entries.values())
     return len(entries)
 
 
@@ -92,7 +92,7 @@ def main(as_json: bool, path: Optional[str]) -> int:
         del os.environ[name]  # The user's options must not change what we find.
     try:
         if path:
-            _decision_file.read(path)  # Before minutes of work, not after.
+            decision_file.read(path)  # Before minutes of work, not after.
         facts = checkup.isolated(board.describe)
         if not as_json:
             print(
@@ -109,7 +109,7 @@ def main(as_json: bool, path: Optional[str]) -> int:
             print(f"No GPU: torch sees no CUDA device. No kernel was tried{unsaved}.", file=stream)
         elif path:
             print(f"Saved {save(path, findings)} decisions in {path}.", file=sys.stderr)
-    except (_decision_file.UnusableFile, checkup.Died) as error:
+    except (decision_file.UnusableFile, checkup.Died) as error:
         print(f"fallbackguard doctor: {error}", file=sys.stderr)
         return 1
     return 0

@@ -40,11 +40,11 @@ class _Writer:
 
 
 def follow(folder: str) -> None:
-    from .._state.ledger import ledger
+    from .._state.process import state
 
     writer = _Writer(folder)
-    ledger.on_call.append(writer.call)
-    ledger.on_names.append(writer.names)
+    state.ledger.on_call.append(writer.call)
+    state.ledger.on_names.append(writer.names)
 
 
 def collect(folder: str, seconds: float) -> Report:

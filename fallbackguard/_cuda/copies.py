@@ -9,12 +9,19 @@ from typing import Any, Dict, Iterator, List, Sequence, Tuple
 
 import torch
 
-from .. import _compat
-from .._compat import CPU, functions
-from .._state.process import during
+from .._compat.devices import CPU, is_discrete_gpu
+from .._compat.modes import is_transformed
+from .._compat.tensors import (
+    is_plain_memory,
+    is_subclass,
+    lazy_signs,
+    standalone,
+    storage_key,
+    without_subclasses,
+)
+from .._state.process import Rerun, thread
 
 MAX_PINNED_BYTES = 2**28  # torch caches pinned blocks and never gives them back.
-_copy_into = _compat.tensor_base().copy_  # Never patched.
 Stretch = Tuple[int, int, List[int]]  # Start, end, and the indices of the tensors inside.
 
 
@@ -35,7 +42,7 @@ def buffer(
     memory uncached, so there it would only be slower.
     """
     pin = pin and 0 < torch.Size(shape).numel() * like.element_size() <= MAX_PINNED_BYTES
-    return functions.empty_strided(shape, strides, dtype=like.dtype, device=device, pin_memory=pin)
+    return torch.empty_strided(shape, strides, dtype=like.dtype, device=device, pin_memory=pin)
 
 
 def _stretches(tensors: Sequence[torch.Tensor], indices: List[int]) -> Iterator[Stretch]:
@@ -44,7 +51,7 @@ def _stretches(tensors: Sequence[torch.Tensor], indices: List[int]) -> Iterator[
         tensor = tensors[index]
         start, size = tensor.storage_offset(), extent(tensor)
         shared = size and len(indices) > 1
-        key = (_compat.storage_key(tensor), tensor.dtype) if shared else index
+        key = (storage_key(tensor), tensor.dtype) if shared else index
         storages.setdefault(key, []).append((start, start + size, index))
     for windows in storages.values():
         windows.sort()
@@ -65,30 +72,30 @@ def signed(tensor: torch.Tensor, signs: Tuple[bool, bool]) -> torch.Tensor:
 
 
 def _flat(tensor: torch.Tensor, start: int, size: int) -> torch.Tensor:
-    return signed(tensor.detach(), _compat.lazy_signs(tensor)).as_strided((size,), (1,), start)
+    return signed(tensor.detach(), lazy_signs(tensor)).as_strided((size,), (1,), start)
 
 
 def _bare_copies(tensors: Sequence[torch.Tensor], device: torch.device) -> Dict[int, torch.Tensor]:
     copies, sources, to_host = {}, set(), device == CPU
-    plain = [index for index, tensor in enumerate(tensors) if _compat.is_plain_memory(tensor)]
+    plain = [index for index, tensor in enumerate(tensors) if is_plain_memory(tensor)]
     for start, end, members in _stretches(tensors, plain):
         first = tensors[members[0]]
         source = first.device
         # CUDA is done with pageable memory when the call returns, and torch tracks pinned memory.
-        unwaited = _compat.is_discrete_gpu(source if to_host else device)
+        unwaited = is_discrete_gpu(source if to_host else device)
         if unwaited and to_host:
             sources.add(source)
-        if len(members) == 1 and first.is_contiguous() and True not in _compat.lazy_signs(first):
+        if len(members) == 1 and first.is_contiguous() and True not in lazy_signs(first):
             memory = buffer(first.shape, first.stride(), first, device, unwaited and to_host)
             values = first.detach() if first.requires_grad else first
-            copies[members[0]] = _copy_into(memory, values, unwaited)
+            copies[members[0]] = memory.copy_(values, unwaited)
             continue
         memory = buffer((end - start,), (1,), first, device, unwaited and to_host)
-        _copy_into(memory, _flat(first, start, end - start), unwaited)
+        memory.copy_(_flat(first, start, end - start), unwaited)
         for index in members:
-            tensor, signs = tensors[index], _compat.lazy_signs(tensors[index])
+            tensor, signs = tensors[index], lazy_signs(tensors[index])
             offset = tensor.storage_offset() - start
-            copy = _compat.standalone(memory.as_strided(tensor.shape, tensor.stride(), offset))
+            copy = standalone(memory.as_strided(tensor.shape, tensor.stride(), offset))
             copies[index] = signed(copy, signs).detach() if any(signs) else copy
     for source in sources:
         torch.cuda.current_stream(source.index).synchronize()
@@ -105,8 +112,7 @@ class _Copied(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Tuple[torch.Tensor, None]:
-        with during(rerun=ctx.device):
-            (moved,) = copy_to([gradient], ctx.device)
+        (moved,) = thread.call(lambda: copy_to([gradient], ctx.device), rerun=Rerun(ctx.device))
         if ctx.device.type == "cuda":  # Autograd orders streams only between nodes on the GPU.
             torch.cuda.current_stream(ctx.device).synchronize()
         return moved, None
@@ -114,8 +120,8 @@ class _Copied(torch.autograd.Function):
 
 def copy_to(tensors: Sequence[torch.Tensor], device: torch.device) -> List[torch.Tensor]:
     """Differentiable copies of the tensors, at the cost of one synchronisation at most."""
-    with _compat.without_subclasses():
-        bare = {} if _compat.is_transformed() else _bare_copies(tensors, device)
+    with without_subclasses():
+        bare = {} if is_transformed() else _bare_copies(tensors, device)
         copies = []
         for index, tensor in enumerate(tensors):
             copy = bare.get(index)
@@ -123,15 +129,32 @@ def copy_to(tensors: Sequence[torch.Tensor], device: torch.device) -> List[torch
                 copy = tensor.clone() if tensor.device == device else tensor.to(device)
             elif tensor.requires_grad and torch.is_grad_enabled():
                 copy = _Copied.apply(tensor, [copy])
-            if _compat.is_subclass(tensor) and type(copy) is torch.Tensor:
+            if is_subclass(tensor) and type(copy) is torch.Tensor:
                 copy = copy.as_subclass(type(tensor))
                 vars(copy).update(vars(tensor))
             copies.append(copy)
     return copies
 
 
+def take_layout(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+    """Resize `tensor` to the model's shape and strides, as an op resizes its `out=`."""
+    return tensor.resize_(extent(model)).as_strided_(model.shape, model.stride())
+
+
+def view_like(view: torch.Tensor, base: torch.Tensor, new_base: torch.Tensor) -> torch.Tensor:
+    """The view of `new_base` that `view` is of `base`."""
+    offset = view.storage_offset() - base.storage_offset() + new_base.storage_offset()
+    source = new_base if view.requires_grad or not base.requires_grad else new_base.detach()
+    mine, theirs = lazy_signs(view), lazy_signs(base)
+    window = source.as_strided(view.shape, view.stride(), int(offset))
+    return signed(window, (mine[0] != theirs[0], mine[1] != theirs[1]))
+
+
 def overwrite(tensor: torch.Tensor, source: torch.Tensor) -> None:
     """Give `tensor` the values of its copy on the CPU."""
+    signs = lazy_signs(tensor)
+    if any(signs):  # Between devices, torch applies a lazy sign twice to a strided tensor.
+        tensor, source = signed(tensor, signs), signed(source, signs)
     try:
         tensor.copy_(source)
     except RuntimeError:
@@ -147,12 +170,7 @@ def overwrite(tensor: torch.Tensor, source: torch.Tensor) -> None:
 
 def contents(tensor: torch.Tensor) -> Any:
     """The bytes under a CPU tensor: they show the changes that its version counter misses."""
-    if not _compat.is_plain_memory(tensor):
+    if not is_plain_memory(tensor):
         return None
     size = extent(tensor) * tensor.element_size()
     return bytes((ctypes.c_char * size).from_address(tensor.data_ptr())) if size else b""
-
-
-def contents_on_device(tensors: Sequence[torch.Tensor]) -> List[Any]:
-    with torch.no_grad():
-        return [contents(copy) for copy in copy_to(tensors, CPU)]

@@ -1,39 +1,42 @@
 """Random generators: undoing a failed attempt's draws, and drawing on the CPU for the GPU."""
 
-import contextlib
 import hashlib
 import struct
-import threading
-from typing import Any, Iterator, Optional, Tuple
+from typing import Any, Callable, Optional, Tuple, TypeVar
 
 import torch
 
-from .. import _compat
-from .._model.ops import Kwargs
+from .._compat.interrupts import ProcessLock, bracket
+from .._model.calls import describe
+from .._model.ops import Args, Kwargs, Op
 
+T = TypeVar("T")
 Saved = Optional[Tuple[Any, Any]]  # A setter, and the value to give it.
 _HAS_OFFSET = hasattr(torch.Generator, "get_offset")
-_cpu_generator_lock = threading.RLock()
+_cpu_generator_lock = ProcessLock()
 
 
-def default(device: torch.device) -> Any:
-    return torch.cuda.default_generators[device.index] if device.type == "cuda" else None
-
-
-def save(kwargs: Kwargs) -> Saved:
-    """The state of the generator that a launch would draw from."""
-    generator = kwargs.get("generator") if kwargs else None
+def save(op: Op, args: Args, kwargs: Kwargs) -> Saved:
+    """The state of the generator that the call would draw from."""
+    generator: Any = kwargs.get("generator") if kwargs else None
     try:
-        if not isinstance(generator, torch.Generator):
-            if not torch.cuda._initialized:  # A simulated device draws from the CPU's.
+        if generator is None or not isinstance(generator, torch.Generator):
+            if not torch.cuda._initialized:  # Any other device draws from the CPU's.
                 return torch.default_generator.set_state, torch.default_generator.get_state()
-            every = torch.cuda.default_generators
-            generator = every[torch._C._cuda_getDevice() if len(every) > 1 else 0]
+            every: Any = torch.cuda.default_generators
+            generator = every[0] if len(every) == 1 else every[_gpu_of(op, args, kwargs)]
             if _HAS_OFFSET:  # Every guarded call pays for this, and the offset is quicker to read.
                 return generator.set_offset, generator.get_offset()
         return generator.set_state, generator.get_state()
     except (AttributeError, RuntimeError):  # Before torch 1.3, or while a graph is captured.
         return None
+
+
+def _gpu_of(op: Op, args: Args, kwargs: Kwargs) -> int:
+    if args and type(args[0]) is torch.Tensor and args[0].is_cuda and "device" not in kwargs:
+        return args[0].device.index
+    target = describe(op, args, kwargs).target
+    return target.index if target and target.type == "cuda" else torch.cuda.current_device()
 
 
 def restore(saved: Saved) -> None:
@@ -45,29 +48,29 @@ def _advance(generator: Any, state: bytes) -> None:
     """A CUDA generator's state ends in its Philox offset, which moves in fours."""
     (offset,) = struct.unpack("=Q", state[-8:])
     moved = state[:-8] + struct.pack("=Q", offset + 4)
-    generator.set_state(_compat.functions.tensor(list(moved), dtype=torch.uint8, device="cpu"))
+    generator.set_state(torch.tensor(list(moved), dtype=torch.uint8, device="cpu"))
 
 
-@contextlib.contextmanager
-def drawing_for(device: torch.device, kwargs: Kwargs) -> Iterator[None]:
-    """Make CPU draws follow from the device generator's state, and move that state on.
+def draw_for(device: torch.device, kwargs: Kwargs, fn: Callable[[], T]) -> T:
+    """Make the CPU draws of `fn` follow from the device generator's state, and move that on.
 
     Seeding the GPU then repeats them, and the CPU's own sequence is as a healthy run leaves it.
     """
-    given = kwargs.get("generator")
-    generator = given if given is not None else default(device)
+    generator = kwargs.get("generator")
+    if generator is None and device.type == "cuda":
+        generator = torch.cuda.default_generators[device.index]
     if generator is None or generator.device.type == "cpu":
-        yield
-        return
+        return fn()
     kwargs.pop("generator", None)
     cpu = torch.default_generator
-    with _cpu_generator_lock:
+    with _cpu_generator_lock():
         state, own = bytes(generator.get_state().tolist()), cpu.get_state()
-        cpu.manual_seed(int.from_bytes(hashlib.sha256(state).digest()[:7], "little"))
-        seeded = cpu.get_state()
-        try:
-            yield
-            if not _compat.functions.equal(seeded, cpu.get_state()):
+        seed = int.from_bytes(hashlib.sha256(state).digest()[:7], "little")
+
+        def draw() -> T:
+            seeded, result = cpu.get_state(), fn()
+            if not torch.equal(seeded, cpu.get_state()):
                 _advance(generator, state)
-        finally:
-            cpu.set_state(own)
+            return result
+
+        return bracket(lambda: cpu.manual_seed(seed), draw, lambda: cpu.set_state(own))

@@ -1,4 +1,3 @@
-"""The ways in which calls reach the pipeline."""
+"""How a call reaches the pipeline. Each of these modules registers its patches."""
 
-# First of all: under `fallbackguard run`, importing torch imports this package's modules.
-import torch  # noqa: F401
+from . import backward, custom, extensions, script  # noqa: F401

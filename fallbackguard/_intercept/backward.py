@@ -1,23 +1,26 @@
 """The backward pass. It cannot be started again, so each op is rescued inside it.
 
-Patches see nothing there. From torch 2.0 a dispatch mode does; before that, see `retry`.
+From torch 2.0 a dispatch mode watches it. Before that, see `isolation`.
 """
 
-import contextlib
-from typing import Any, Callable, Dict, Tuple
+import functools
+import weakref
+from typing import Any, Callable, Optional
 
 import torch
 
-from .. import _compat
+from .._compat import autograd, dispatch
+from .._compat.modes import is_symbolic
+from .._compat.tensors import is_ordinary_tensor, without_subclasses
 from .._cuda.flag import require_clear
-from .._model import failures as _classify
+from .._model import containers, failures
 from .._model.errors import FallbackError, unclaimed
-from .._model.ops import Args, Kwargs, op_for
-from .._rescue import pipeline as _recovery
-from .._state import process as _state
-from .._state.process import thread
-from .patches import Patches
+from .._state.process import Claim, Guard, state, thread
+from .patches import CAREFUL, Attribute, patches
+from .table import backward_mode
 
+# A guard keeps the claims of its latest calls alive itself, for outputs that leave through a hook.
+RECENT_CALLS = 16
 _CURE = (
     "A kernel launch was refused in the backward pass, where it could not be rescued. Run the "
     "forward op on the CPU, and its backward follows: force=['op'], or fallbackguard.guard(fn) on "
@@ -25,23 +28,40 @@ _CURE = (
 )
 
 
-_handlers: Dict[int, Tuple[Any, Callable[..., Any]]] = {}
+def claim(first_node: int, guard: Guard, result: Any) -> Optional[Claim]:
+    """Keep the nodes that a call has just made guarded, for as long as its result's graph lives."""
+    if type(result) is torch.Tensor or is_ordinary_tensor(result):
+        nodes = [result.grad_fn]
+    else:
+        with without_subclasses():
+            nodes = [tensor.grad_fn for tensor in containers.tensors(result)]
+    if not autograd.numbers_nodes and not any(nodes):
+        return None
+    made = Claim(range(first_node, autograd.next_node_number()), state.guard_for_backward(guard))
+    for node in filter(None, nodes):
+        node.metadata.setdefault("fallbackguard", []).append(made)
+    state.claims[weakref.ref(made, state.claims.pop)] = None
+    return made if autograd.numbers_nodes else None
 
 
-def _handler(func: Any) -> Callable[..., Any]:
-    fn = getattr(func, "_op", func)
-    launches = fn is not func and not getattr(func, "is_view", False)
-    op = op_for(func._schema.name, fn) if launches else None
-    if op is None:
-        return lambda wrapped, instance, args, kwargs: fn(*args, **kwargs)
-    op.below_autograd = True
-    return _recovery.fast_path(op)
+def _has_claimed_nodes(roots: Any) -> bool:
+    claims = state.live_claims()
+    if not claims or not autograd.numbers_nodes:
+        return bool(claims)
+    with without_subclasses():
+        first = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+    numbers = {number for claim in claims for number in claim.numbers}
+    return any(node._sequence_nr() in numbers for node in autograd.nodes_under(first))
 
 
-def _each_op(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    if id(func) not in _handlers:
-        _handlers[id(func)] = (func, _handler(func))
-    return _handlers[id(func)][1](None, None, args, kwargs)
+def _watched(run: Callable[[], Any]) -> Any:
+    if not dispatch.has_modes:
+        return run()
+    guards = [thread.guard, *(claim.guard for claim in state.live_claims())]
+    names = {guard.backward_name.name for guard in guards if guard and guard.backward_name}
+    mode = backward_mode(names_a_guard=not names.isdisjoint(state.named_ops))
+    with_mode = functools.partial(dispatch.call_with_mode, mode, True, run)
+    return patches.call_at(CAREFUL, lambda: autograd.on_this_thread(with_mode))
 
 
 class _Engine:
@@ -54,25 +74,27 @@ class _Engine:
         return getattr(self._engine, name)
 
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-        if thread.rerun is not None or _compat.is_symbolic():
-            return self._engine.run_backward(*args, **kwargs)
-        guarded = _state.scoped is not None
+        run = functools.partial(self._engine.run_backward, *args, **kwargs)
+        thread.accumulations += kwargs.get("accumulate_grad", len(args) < 5)
+        if thread.rerun is not None:
+            thread.rerun.before_backward()
+            return thread.call(run, suspended=True)
+        if thread.suspended or is_symbolic():
+            return run()
+        guard = state.guard()
+        if not (state.scoped or guard or _has_claimed_nodes(args[0] if args else ())):
+            return run()
+        also = state.options().also
+        inner = state.guard_for_backward(guard) if guard else None
         try:
-            with contextlib.ExitStack() as stack:
-                if _compat.has_modes and (guarded or _state.simulate):
-                    stack.enter_context(_compat.one_backward_thread())
-                    stack.enter_context(_compat.dispatch_mode(_each_op))
-                result = self._engine.run_backward(*args, **kwargs)
+            result = thread.call(lambda: _watched(run), guard=inner)
         except Exception as error:
-            failure = _classify.rescuable(error, _state.options().also) if guarded else None
+            failure = failures.rescuable(error, also)
             if failure is None or isinstance(error, FallbackError):
                 raise
             raise unclaimed(failure, _CURE) from error
-        if guarded:
-            require_clear("in the backward pass", _state.options().also)
+        require_clear("in the backward pass", also)
         return result
 
 
-def add_to(patches: Patches) -> None:
-    variable = torch.autograd.Variable
-    patches.attribute(variable, "_execution_engine", _Engine(variable._execution_engine))
+patches.attributes.append(Attribute(torch.autograd.Variable, "_execution_engine", _Engine))

@@ -1,72 +1,51 @@
-"""Patches on `torch.ops` and on scripted code.
+"""Patches on `torch.ops`.
 
-They sit on the classes, so they see every op however and whenever its package was imported. An
-extension's op is one unit: a mode would see only the innocent torch ops inside it.
+They see every op, however and whenever its package was imported. An extension's op is one unit: a
+dispatch mode would see only the innocent torch ops inside it.
 """
 
 import functools
-import types
-from typing import Any, Callable, Dict, Optional, Tuple
+from typing import Any, Dict
 
 import torch
 
-from .. import _compat
-from .._model.ops import TORCH, Op, op_for
-from . import isolation as retry
-from . import script, wrappers
-from .patches import Patches, once
+from .._compat import dispatch
+from .._compat.modes import is_compiling
+from .._model.ops import op_for
+from .._state.process import state
+from .builtins import builtins
+from .patches import Attribute, patches
+from .table import quick, table
 
 
-def handler(op: Optional[Op], fn: Callable[..., Any]) -> Callable[..., Any]:
-    if op is None:
-        return lambda wrapped, instance, args, kwargs: fn(*args, **kwargs)
-    if op.kind == TORCH:
-        return retry.fast_path(op)
-    return lambda wrapped, instance, args, kwargs: retry.run(op, args, kwargs)
-
-
-def _patch_op_class(patches: Patches, kind: type) -> None:
-    native = vars(kind)["__call__"]
-    known: Dict[int, Tuple[Any, Callable[..., Any]]] = {}
+def _patch_call(native: Any) -> Any:
+    keys: Dict[int, Any] = {}  # By the id of an op that we have met: that op, and its key.
 
     @functools.wraps(native)
     def call(*args: Any, **kwargs: Any) -> Any:
-        target = args[0]
-        if _compat.is_compiling():
+        if is_compiling():
             return native(*args, **kwargs)
-        if id(target) not in known:
-            fn = functools.partial(native, target)
-            known[id(target)] = (target, handler(op_for(_compat.qualified_name(target), fn), fn))
-        return known[id(target)][1](None, None, args[1:], kwargs)
+        target = args[0]
+        if id(target) not in keys:
+            op = op_for(dispatch.qualified_name(target), functools.partial(native, target))
+            keys[id(target)] = (target, table.add(op))
+        key = keys[id(target)][1]
+        return quick(key, *args[1:], **kwargs) if key else native(*args, **kwargs)
 
-    patches.attribute(kind, "__call__", call)
+    return call
 
 
-def _patch_namespaces(patches: Patches) -> None:
-    """Old torch's ops are builtins, so we step in as they are looked up."""
-    known: Dict[int, Any] = {}
-
+def _patch_lookup(native: Any) -> Any:
     def look_up(namespace: Any, name: str) -> Any:
-        try:
-            found = types.ModuleType.__getattribute__(namespace, name)
-        except AttributeError:
-            found = type(namespace).__getattr__(namespace, name)
-        if type(found) is not types.BuiltinFunctionType or name.startswith("__"):
-            return found
-        if id(found) not in known:
-            op = op_for(f"{namespace.name}::{name}", found)
-            known[id(found)] = wrappers.patch(found, handler(op, found), name)
-        return known[id(found)]
+        found = native(namespace, name)
+        with state.lock():
+            builtins.add(found, name, namespace)
+        return vars(namespace).get(name, found)
 
-    patches.attribute(torch._ops._OpNamespace, "__getattribute__", look_up)
+    return look_up
 
 
-def _find(patches: Patches) -> None:
-    for kind in _compat.op_classes():
-        _patch_op_class(patches, kind)
-    if not _compat.op_classes():
-        _patch_namespaces(patches)
-    script.add_to(patches)
-
-
-patches = Patches(once(_find))
+if dispatch.ops_are_builtins():
+    patches.attributes.append(Attribute(torch._ops._OpNamespace, "__getattr__", _patch_lookup))
+else:
+    patches.attributes += [Attribute(k, "__call__", _patch_call) for k in dispatch.op_classes()]

@@ -11,11 +11,13 @@ from typing import Any, Callable, Dict, FrozenSet, Iterator, List, Optional, Set
 
 import torch
 
-from .. import _compat
-from .._model import containers as _containers
-from .._model.ops import TORCH, Args, Kwargs, Op, op_for
-from .._rescue import pipeline as _recovery
-from .._state.decisions import memory
+from .._compat.script import script_attribute, script_classes, script_owner
+from .._compat.tensors import is_plain_memory, storage_key, version
+from .._model import containers
+from .._model.ops import Args, Kwargs, Op, op_for
+from .._state.process import state
+from . import isolation
+from .table import table
 
 _UNSUPPORTED = {
     "prim::PythonOp": "it calls back into Python",
@@ -48,7 +50,7 @@ _CHANGING_CONTAINERS: Dict[str, Callable[..., Any]] = {
     },
 }
 _NORMS = re.compile("aten::(batch|instance)_norm$")
-_SCRIPT_CALL = [kind.__call__ for kind in _compat.script_classes()[:1]]  # Before it is patched.
+_SCRIPT_CALL = [kind.__call__ for kind in script_classes()[:1]]  # Before it is patched.
 
 
 class Unsafe(Exception):
@@ -63,8 +65,8 @@ class _Frame:
 
     def admit(self, value: Any) -> Any:
         if self.replay:
-            tensors = filter(_compat.is_plain_memory, _containers.tensors(value))
-            self.outside.update(map(_compat.storage_key, tensors))
+            tensors = filter(is_plain_memory, containers.tensors(value))
+            self.outside.update(map(storage_key, tensors))
         return value
 
 
@@ -136,7 +138,7 @@ class Program:
                 self._steps = self._compile(self._graph)
             except (RuntimeError, TypeError) as error:
                 self._obstacle = f"a node cannot run alone ({str(error).splitlines()[0]})"
-        if isinstance(script, torch._C.ScriptMethod) and _compat.script_owner(script) is None:
+        if isinstance(script, torch._C.ScriptMethod) and script_owner(script) is None:
             return "this torch does not tell which module the method belongs to"
         return self._obstacle
 
@@ -159,7 +161,9 @@ class Program:
             raise Unsafe(obstacle)
         frame = _Frame(replay)
         # TorchScript takes lists and dicts by value.
-        given = frame.admit(_containers.replaced(self._bind(script, args, kwargs), {}))
+        given = frame.admit(
+            containers.replaced(self._bind(script, args, kwargs), {}, copy_all=True)
+        )
         frame.values.update(zip(_ids(self._graph.inputs()), given))
         with torch.jit.optimized_execution(False):
             for step in self._steps or ():
@@ -171,7 +175,7 @@ class Program:
     def _bind(self, script: Any, args: Args, kwargs: Kwargs) -> List[Any]:
         given, named = list(args), dict(kwargs)
         if isinstance(script, torch._C.ScriptMethod):
-            given.insert(0, _compat.script_owner(script))
+            given.insert(0, script_owner(script))
         for argument in script.schema.arguments[len(given) :]:
             given.append(named.pop(argument.name, argument.default_value))
         if named or len(given) != len(script.schema.arguments):
@@ -210,14 +214,14 @@ class Program:
         kind, blocks = node.kind(), [self._block(block) for block in node.blocks()]
         if kind == "prim::Constant":
             value = node.output().toIValue()
-            return lambda frame: frame.admit(_containers.replaced(value, {}))
+            return lambda frame: frame.admit(containers.replaced(value, {}, copy_all=True))
         if kind == "prim::If":
             return lambda frame, condition: blocks[0 if condition else 1](frame)
         if kind == "prim::Loop":
             return functools.partial(_loop, blocks[0])
         if kind == "prim::GetAttr":
             name = node.s("name")
-            return lambda frame, owner: frame.admit(_compat.script_attribute(owner, name))
+            return lambda frame, owner: frame.admit(script_attribute(owner, name))
         if kind == "prim::SetAttr":
             return functools.partial(_set_attribute, node.s("name"))
         if kind in ("prim::ListUnpack", "prim::TupleUnpack"):
@@ -227,11 +231,12 @@ class Program:
             return functools.partial(_change, kind)
         plain = _IN_PYTHON.get(kind) or (_ON_CONTAINERS.get(kind) if on_container else None)
         fn = plain or _as_function(node)
-        op = op_for(kind, fn) if plain is None and _launches(node) else None
+        op = None
+        if plain is None and _launches(node):
+            writes = "!" in getattr(node, "schema", str)()
+            op = op_for(kind, fn, name=_name(node), in_script=True, out_by_position=writes)
         if op is None:
             return lambda frame, *values: fn(*values)
-        op.name, op.needs_scope = _name(node), False
-        op.writes = op.writes or "!" in getattr(node, "schema", str)()  # Here `out` has no keyword.
         return functools.partial(_launch, op)
 
 
@@ -269,21 +274,21 @@ def _change(kind: str, frame: _Frame, container: Any, *args: Any) -> Any:
 
 def _launch(op: Op, frame: _Frame, *args: Any) -> Any:
     if not frame.replay:
-        return _recovery.run(op, args, {})
+        return isolation.run(table.underneath(op), args, {})
     if _NORMS.match(op.qualified):
-        written = _containers.tensors(args[3:5]) if args[5] else []
+        written = containers.tensors(args[3:5]) if args[5] else []
     else:
         written = (
-            _containers.tensors(args[0]) if op.name.endswith("_") and op.name[-2] != "_" else []
+            containers.tensors(args[0]) if op.name.endswith("_") and op.name[-2] != "_" else []
         )
-    if any(_compat.storage_key(tensor) in frame.outside for tensor in written):
+    if any(storage_key(tensor) in frame.outside for tensor in written):
         raise Unsafe(f"{op.name} had already changed one of its inputs or buffers")
-    tensors = [t for t in _containers.tensors(args) if _compat.is_plain_memory(t)]
-    watched = [(t, _compat.version(t)) for t in tensors if _compat.storage_key(t) in frame.outside]
-    was_known = op.name in memory.names
-    result = _recovery.run(op, args, {})
-    if any(_compat.version(tensor) != version for tensor, version in watched):
+    tensors = [t for t in containers.tensors(args) if is_plain_memory(t)]
+    watched = [(t, version(t)) for t in tensors if storage_key(t) in frame.outside]
+    was_known = op.name in state.decisions.names
+    result = isolation.run(table.underneath(op), args, {})
+    if any(version(tensor) != count for tensor, count in watched):
         raise Unsafe(f"{op.name} had already changed one of its inputs or buffers")
-    if op.kind == TORCH and not was_known and op.name in memory.names:
+    if op.is_torchs and not was_known and op.name in state.decisions.names:
         frame.replay = False  # This is where the failed run stopped.
     return result

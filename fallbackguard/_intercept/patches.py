@@ -1,81 +1,140 @@
-"""Putting patches in place, and taking them out again."""
+"""Putting the patches in place, and taking them out again.
 
-from typing import Any, Callable, Dict, List, Tuple
+Nobody says what to patch. Each scope, guard and rerun notes in the state what it needs, and
+`settle` makes torch match. So a step that Ctrl-C or an error cut short is mended by the next one.
+"""
 
-from .._state import process as _state
+import weakref
+from typing import Any, Callable, List, Optional, TypeVar
 
+import torch
+
+from .._compat.interrupts import bracket
+from .._model.errors import FallbackError
+from .._model.options import Options
+from .._state.process import Lease, state, thread
+from .builtins import builtins
+from .table import careful, quick
+
+T = TypeVar("T")
+
+OFF = 0
+DORMANT = 1  # A guard is alive. The attributes are patched, and torch's builtins run natively.
+QUICK = 2  # The builtins come to us, and healthy ones take the fast path.
+CAREFUL = 3  # Every one takes the slow path.
+_HANDLERS = {QUICK: quick, CAREFUL: careful}
 _ABSENT = object()
 
 
+class Attribute:
+    """A patch on a class. `make(original)` must pass on any call that is not guarded."""
+
+    def __init__(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
+        self._owner, self._name, self._make = owner, name, make
+        self._original = self._patch = _ABSENT
+
+    def switch(self, on: bool) -> None:
+        """A patch that somebody else has put over ours is left alone."""
+        owner, name = self._owner, self._name
+        now = vars(owner).get(name, _ABSENT)
+        is_ours = now is self._patch and now is not _ABSENT
+        if on and not is_ours:
+            if now is not self._original or self._patch is _ABSENT:
+                self._original, self._patch = now, self._make(getattr(owner, name, None))
+            setattr(owner, name, self._patch)
+        elif is_ours and not on:
+            if self._original is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, self._original)
+
+
+def _init_subclass(original: Any) -> Any:
+    def init_subclass(kind: Any, **options: Any) -> None:
+        super(torch.Tensor, kind).__init_subclass__(**options)
+        builtins.redirect.mend(kind)
+
+    return classmethod(init_subclass)
+
+
+def _never_rerun(collective: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if thread.rerun is not None:
+            raise FallbackError("it calls a distributed collective, which must not run twice")
+        return collective(*args, **kwargs)
+
+    return call
+
+
+_GROUP: Any = getattr(torch.distributed, "ProcessGroup", object)
+_COLLECTIVES = (
+    "allreduce allreduce_coalesced broadcast reduce allgather _allgather_base gather scatter "
+    "reduce_scatter _reduce_scatter_base alltoall alltoall_base send recv barrier"
+).split()
+
+
 class Patches:
-    """Replacements that are in place while anybody holds them.
+    def __init__(self) -> None:
+        self.attributes: List[Attribute] = []
+        self._with_builtins = [Attribute(torch.Tensor, "__init_subclass__", _init_subclass)] + [
+            Attribute(_GROUP, name, _never_rerun) for name in _COLLECTIVES if name in vars(_GROUP)
+        ]
+        self._level: Optional[int] = OFF  # None while it is changing.
+        self._has_builtins = False  # They stay while a guard lives, so that its calls are cheap.
 
-    A place that somebody else has patched since we found it is left alone, going in and going out.
-    """
+    def settle(self) -> None:
+        with state.lock():
+            while True:  # A guard can be collected at any moment, and that calls us again.
+                wanted = max(state.levels.values(), default=DORMANT if state.leases else OFF)
+                if wanted == self._level:
+                    return
+                before, self._level = self._level, None
+                self._switch(before, wanted)
+                self._level = wanted
 
-    def __init__(self, find: Callable[["Patches"], None]) -> None:
-        self._find = find  # Adds the places that are new since its last call.
-        self._entries: List[Tuple[Dict[Any, Any], Any, Any, Any]] = []
-        self._attributes: List[Tuple[type, str, Any, Any]] = []
-        self.after_change: Callable[[], None] = lambda: None
-        self.holders = 0
+    def _switch(self, before: Optional[int], level: int) -> None:
+        if level == OFF:
+            if self._has_builtins:
+                builtins.redirect.switch(False, None)
+            for attribute in self._with_builtins + self.attributes:
+                attribute.switch(False)
+            self._has_builtins = False
+            return
+        if not before:
+            for attribute in self.attributes:
+                attribute.switch(True)
+        if level >= QUICK and (not before or not self._has_builtins):
+            self._has_builtins = True
+            for attribute in self._with_builtins:
+                attribute.switch(True)
+            builtins.search()
+        if self._has_builtins:
+            builtins.redirect.switch(True, _HANDLERS.get(level))
 
-    def entry(self, namespace: Dict[Any, Any], key: Any, patch: Any) -> None:
-        self._entries.append((namespace, key, namespace.get(key, _ABSENT), patch))
+    def need(self, user: object, level: int) -> None:
+        """Say what this user needs from now on."""
+        with state.lock():
+            if level == OFF:
+                state.levels.pop(user, None)
+            else:
+                state.levels[user] = level
+            self.settle()
 
-    def attribute(self, owner: type, name: str, patch: Any) -> None:
-        self._attributes.append((owner, name, vars(owner).get(name, _ABSENT), patch))
+    def call_at(self, level: int, fn: Callable[[], T]) -> T:
+        user = object()
+        return bracket(lambda: self.need(user, level), fn, lambda: self.need(user, OFF))
 
-    def acquire(self) -> None:
-        with _state.lock:
-            placed = (len(self._entries), len(self._attributes)) if self.holders else (0, 0)
-            self.holders += 1  # First: collecting a guard can call `release` at any moment.
-            try:
-                self._find(self)
-            except BaseException:
-                self.release()
-                raise
-            for namespace, key, original, patch in self._entries[placed[0] :]:
-                if namespace.get(key, _ABSENT) is original:
-                    namespace[key] = patch
-            attributes = self._attributes[placed[1] :]
-            for owner, name, original, patch in attributes:
-                if owner.__dict__.get(name, _ABSENT) is original:
-                    setattr(owner, name, patch)
-            if attributes:
-                self.after_change()
+    def lease(self, options: Options) -> Lease:
+        """Keep the patches in place for as long as the result is alive."""
+        lease, key = Lease(), object()
+        weakref.finalize(lease, self._end_lease, key).atexit = False
+        state.leases[key] = options
+        self.settle()
+        return lease
 
-    def release(self) -> None:
-        with _state.lock:
-            self.holders -= 1
-            if self.holders:
-                return
-            for namespace, key, original, patch in self._entries:
-                if namespace.get(key) is patch:
-                    if original is _ABSENT:
-                        del namespace[key]
-                    else:
-                        namespace[key] = original
-            for owner, name, original, patch in self._attributes:
-                if owner.__dict__.get(name) is patch:
-                    if original is _ABSENT:
-                        delattr(owner, name)
-                    else:
-                        setattr(owner, name, original)
-            self.after_change()
-
-    def __enter__(self) -> None:
-        self.acquire()
-
-    def __exit__(self, *exception: Any) -> None:
-        self.release()
+    def _end_lease(self, key: object) -> None:
+        state.leases.pop(key, None)
+        self.settle()
 
 
-def once(find: Callable[[Patches], None]) -> Callable[[Patches], None]:
-    pending = [find]
-
-    def first_time(patches: Patches) -> None:
-        if pending:
-            pending.pop()(patches)
-
-    return first_time
+patches = Patches()

@@ -8,11 +8,9 @@ from typing import Any, Optional, Sequence
 import numpy as np
 import torch
 
-from .. import _compat
-from .._state.process import thread
 from . import clouds
 from .clouds import Array
-from .registry import twin_of
+from .registry import TWINS
 
 _THREADS = 256
 _POINTS = 2**16  # Clouds advance together, up to this many points.
@@ -64,14 +62,21 @@ def _sample(src: Array, spans: Sequence[range], starts: Array, counts: Array, fa
 
 
 @clouds.quietly
-def _fps(src: torch.Tensor, ptr: torch.Tensor, ratio: Array, random: bool, far: float) -> Any:
+def _fps(
+    device: torch.device,
+    src: torch.Tensor,
+    ptr: torch.Tensor,
+    ratio: Array,
+    random: bool,
+    far: float,
+) -> Any:
     """The kernel scales the clouds' sizes in `ratio`'s dtype."""
     points, bounds = clouds.points_of(src), ptr.numpy()
     sizes = bounds[1:] - bounds[:-1]
     counts = np.ceil(sizes.astype(ratio.dtype) * ratio).astype(np.int64)
     starts = np.zeros_like(counts)
     if random:
-        draws = _compat.functions.rand(len(sizes), dtype=src.dtype, device=thread.rerun)
+        draws = torch.rand(len(sizes), dtype=src.dtype, device=device)
         scaled = draws.cpu().numpy() * sizes.astype(ratio.dtype)
         starts = np.minimum(scaled.astype(np.int64), sizes - 1)
 
@@ -84,16 +89,22 @@ def _fps(src: torch.Tensor, ptr: torch.Tensor, ratio: Array, random: bool, far: 
     return torch.from_numpy(np.concatenate(picks))
 
 
-@twin_of("torch_cluster::fps")
-def fps(src: torch.Tensor, ptr: torch.Tensor, ratio: Any, random_start: bool) -> torch.Tensor:
+@TWINS.of("torch_cluster::fps")
+def fps(
+    device: torch.device, src: torch.Tensor, ptr: torch.Tensor, ratio: Any, random_start: bool
+) -> torch.Tensor:
     ratio = ratio.numpy() if isinstance(ratio, torch.Tensor) else ratio
     if clouds.cluster_version() < (1, 6):
-        return _fps(src, ptr, np.asarray(ratio, np.float32), random_start, 1e38)
-    return _fps(src, ptr, ratio, random_start, 5e4)
+        return _fps(device, src, ptr, np.asarray(ratio, np.float32), random_start, 1e38)
+    return _fps(device, src, ptr, ratio, random_start, 5e4)
 
 
-@twin_of("pyg::fps")
+@TWINS.of("pyg::fps")
 def pyg_fps(
-    src: torch.Tensor, ptr: torch.Tensor, ratio: float = 0.5, random_start: bool = True
+    device: torch.device,
+    src: torch.Tensor,
+    ptr: torch.Tensor,
+    ratio: float = 0.5,
+    random_start: bool = True,
 ) -> Any:
-    return _fps(src, ptr, np.asarray(ratio, np.float32), random_start, 5e4)
+    return _fps(device, src, ptr, np.asarray(ratio, np.float32), random_start, 5e4)

@@ -7,12 +7,13 @@ import torch
 
 from . import clouds
 from .clouds import Array
-from .registry import twin_of
+from .registry import TWINS
 
 
-@twin_of("torch_cluster::grid")
+@TWINS.of("torch_cluster::grid")
 @clouds.quietly
 def grid(
+    device: torch.device,
     pos: torch.Tensor,
     size: torch.Tensor,
     start: Optional[torch.Tensor],

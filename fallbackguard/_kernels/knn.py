@@ -10,7 +10,7 @@ import torch
 
 from . import clouds
 from .clouds import Array, Cloud
-from .registry import twin_of
+from .registry import TWINS
 
 _PAIRS = 2**19
 _NEAREST_THREADS = 1024
@@ -68,8 +68,9 @@ def _search(
     return clouds.joined(pieces)
 
 
-@twin_of("torch_cluster::knn", "pyg::knn")
+@TWINS.of("torch_cluster::knn", "pyg::knn")
 def knn(
+    device: torch.device,
     x: torch.Tensor,
     y: torch.Tensor,
     ptr_x: Optional[torch.Tensor],
@@ -83,9 +84,13 @@ def knn(
     return _search(x, y, ptr_x, ptr_y, k, cosine, too_far) if k else clouds.joined([])
 
 
-@twin_of("torch_cluster::nearest", "pyg::nearest")
+@TWINS.of("torch_cluster::nearest", "pyg::nearest")
 def nearest(
-    x: torch.Tensor, y: torch.Tensor, ptr_x: Optional[torch.Tensor], ptr_y: Optional[torch.Tensor]
+    device: torch.device,
+    x: torch.Tensor,
+    y: torch.Tensor,
+    ptr_x: Optional[torch.Tensor],
+    ptr_y: Optional[torch.Tensor],
 ) -> torch.Tensor:
     rows, columns = _search(y, x, ptr_y, ptr_x, 1, False, 1e38, _NEAREST_THREADS)
     return columns.new_zeros(len(x)).scatter_(0, rows, columns)

@@ -11,7 +11,7 @@ import torch
 
 from . import clouds
 from .clouds import Array, Cloud
-from .registry import twin_of
+from .registry import TWINS
 
 OPS = ("torch_cluster::radius", "pyg::radius")
 _PAIRS = 2**19  # Compared at once.
@@ -102,9 +102,10 @@ def big_cloud(
     return edges
 
 
-@twin_of(*OPS)
+@TWINS.of(*OPS)
 @clouds.quietly
 def radius(
+    device: torch.device,
     x: torch.Tensor,
     y: torch.Tensor,
     ptr_x: Optional[torch.Tensor],

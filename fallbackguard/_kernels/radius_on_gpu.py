@@ -6,10 +6,10 @@ from typing import Any, Callable, List, Optional, Sequence, Tuple
 import numpy as np
 import torch
 
-from .. import _compat
+from .._compat.devices import is_discrete_gpu
 from . import clouds, radius
 from .clouds import Array
-from .registry import stand_in_for
+from .registry import STAND_INS
 
 _DTYPES = {torch.float16: np.float16, torch.float32: np.float32, torch.float64: np.float64}
 # Bytes of distances at once. A big cloud, and any work on a GPU that shares its memory, gets less.
@@ -104,7 +104,7 @@ def _radius(
     rule = radius.rule_for(r, _DTYPES[x.dtype], x.size(1), ignore_same_index)
     test = (float(rule.limit), max_num_neighbors, ignore_same_index)
     small = _SMALL_TILE_BYTES // max(4, x.element_size())
-    pairs = small * _TILE_BYTES // _SMALL_TILE_BYTES if _compat.is_discrete_gpu(x.device) else small
+    pairs = small * _TILE_BYTES // _SMALL_TILE_BYTES if is_discrete_gpu(x.device) else small
 
     def tile(queries: Array, points: Array) -> Array:
         return _tile(_gathered(y, queries), _gathered(x, points), *test).cpu().numpy()
@@ -123,7 +123,7 @@ def _radius(
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
 
 
-@stand_in_for(*radius.OPS)
+@STAND_INS.of(*radius.OPS)
 def on_gpu(x: torch.Tensor, *args: Any, **kwargs: Any) -> Optional[Callable[[], torch.Tensor]]:
     if x.dim() != 2 or not x.size(1) or x.dtype not in _DTYPES:
         return None

@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 
-from .. import _compat
-from .._state.process import thread
+from .._compat.devices import CPU
 from . import clouds
-from .registry import twin_of
+from .registry import TWINS
 
 
-@twin_of("torch_cluster::random_walk")
+@TWINS.of("torch_cluster::random_walk")
 def random_walk(
+    device: torch.device,
     rowptr: torch.Tensor,
     col: torch.Tensor,
     start: torch.Tensor,
@@ -23,7 +23,7 @@ def random_walk(
     if (p, q) != (1, 1) or clouds.cluster_version() < (1, 5, 9):
         return NotImplemented
     shape = (len(start), walk_length)
-    draws = _compat.functions.rand(shape, dtype=torch.float32, device=thread.rerun).to(_compat.CPU)
+    draws = torch.rand(shape, dtype=torch.float32, device=device).to(CPU)
     nodes, edges = start.new_empty((len(start), walk_length + 1)), start.new_empty(shape)
     nodes[:, 0] = here = start
     targets = torch.cat([col, col.new_zeros(1)])  # Edge -1, from a dead end, must index something.

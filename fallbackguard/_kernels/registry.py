@@ -1,54 +1,29 @@
-"""Twins, adapters and stand-ins, by their op's qualified name. All take the op's arguments."""
+"""Twins, adapters and stand-ins, by their op's qualified name. Each is a pure function."""
 
-from typing import Any, Callable, Dict, Optional, TypeVar
-
-from .. import _compat
-from .._model.ops import Args, Kwargs, Op
-from .._routes import autocast
+from typing import Any, Callable, Dict, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-# A twin returns the result, or NotImplemented to leave this call to the op's own CPU kernel.
-TWINS: Dict[str, Callable[..., Any]] = {}
-# An adapter is given, first, a function that runs the op's own CPU kernel.
-ADAPTERS: Dict[str, Callable[..., Any]] = {}
-# A planner returns a function that computes the result, or None if it cannot serve this call.
-_PLANNERS: Dict[str, Callable[..., Any]] = {}
 
 # A stand-in works through its output in pieces of at most this many elements.
 CHUNK = 2**22
 
 
-def _registering(table: Dict[str, Callable[..., Any]]) -> Callable[..., Callable[[F], F]]:
-    def names(*qualified: str) -> Callable[[F], F]:
+class Registry(Dict[str, Callable[..., Any]]):
+    def of(self, *qualified: str) -> Callable[[F], F]:
         def register(fn: F) -> F:
-            table.update(dict.fromkeys(qualified, fn))
+            for name in qualified:
+                if self.setdefault(name, fn) is not fn:
+                    raise ValueError(f"{name} is registered twice")
             return fn
 
         return register
 
-    return names
 
-
-twin_of = _registering(TWINS)
-adapter_of = _registering(ADAPTERS)
-stand_in_for = _registering(_PLANNERS)
-
-
-def stand_in(op: Op, args: Args, kwargs: Kwargs) -> Optional[Callable[[], Any]]:
-    planner = _PLANNERS.get(op.qualified)
-    if planner is None or "out" in kwargs:
-        return None
-    try:
-        plan = planner(*args, **kwargs)
-    except (TypeError, ValueError, AttributeError):  # The op itself will say what is wrong.
-        return None
-    if plan is None or _compat.autocast_dtype() is None:
-        return plan
-
-    def after_casts() -> Any:
-        cast_args, cast_kwargs = autocast.cast(op, args, kwargs)
-        with _compat.without_autocast():
-            return planner(*cast_args, **cast_kwargs)()
-
-    return after_casts
+# `twin(device, *args)` does on the CPU what the op does on that device. It may return
+# NotImplemented, to leave this call to the op's own CPU kernel.
+TWINS = Registry()
+# `adapter(run, *args)` corrects what `run`, the op's own CPU kernel, gives.
+ADAPTERS = Registry()
+# `stand_in(*args)` returns a function that computes the result in plain tensor ops, or None if it
+# cannot serve this call.
+STAND_INS = Registry()

@@ -1,19 +1,19 @@
-"""Bilinear resize: straight into pinned memory on the CPU, or by gathering on the GPU."""
+"""Resizing. Bilinear goes straight into pinned memory on the CPU, or gathers on the GPU."""
 
 import functools
 from typing import Any, Callable, Optional, Sequence, Tuple
 
 import torch
 
-from .. import _compat
-from .._compat import CPU, HALVES
-from .._cuda import copies as _copies
-from .._state.process import thread
-from .as_on_cuda import cpu_ignores_a_scale
-from .registry import CHUNK, stand_in_for, twin_of
+from .._compat.cpython import native
+from .._compat.devices import CPU, is_discrete_gpu
+from .._compat.modes import is_transformed, outside_inference_mode
+from .._compat.tensors import HALVES, is_channels_last, is_subclass, standalone
+from .._cuda import copies
+from .registry import ADAPTERS, CHUNK, STAND_INS, TWINS
 
 _OP = "aten::upsample_bilinear2d"
-_upsample = torch._C._nn.upsample_bilinear2d
+_upsample = native(vars(torch._C._nn)["upsample_bilinear2d"])
 Scales = Tuple[Optional[float], Optional[float]]
 
 
@@ -36,28 +36,67 @@ def _target(
 
 def _is_ordinary(image: torch.Tensor, size: Tuple[int, ...]) -> bool:
     shaped = image.dim() == 4 and len(size) == 2 and min(*size, *image.shape) > 0
-    return shaped and image.is_floating_point() and not _compat.is_subclass(image)
+    return shaped and image.is_floating_point() and not is_subclass(image)
 
 
-@twin_of(_OP)
+def _cpu_ignores_a_scale(
+    before: Sequence[int], after: Sequence[int], scales: Sequence[Any]
+) -> bool:
+    """Along an axis whose size rounds to what it was, the CPU copies, and CUDA resamples."""
+    kept = [a == b for a, b in zip(before[-len(scales) :], after[-len(scales) :])]
+    return not all(kept) and any(same and s not in (None, 1) for same, s in zip(kept, scales))
+
+
+@ADAPTERS.of(
+    *(
+        f"aten::upsample_{mode}{suffix}"
+        for mode in ("nearest2d", "nearest3d", "bilinear2d", "bicubic2d", "trilinear3d")
+        for suffix in ("", "_backward")
+    )
+)
+def _keep_scales(
+    run: Callable[..., Any], input: torch.Tensor, *args: Any, **kwargs: Any
+) -> torch.Tensor:
+    result = run(input, *args, **kwargs)
+    given = [v for arg in args for v in (arg if isinstance(arg, (list, tuple)) else [arg])]
+    scales = [value for value in given if isinstance(value, float)]
+    aligned = any(value is True for value in given)
+    if scales and not aligned and _cpu_ignores_a_scale(input.shape, result.shape, scales):
+        raise ValueError("the CPU ignores a scale_factor that leaves a size unchanged: pass size=")
+    return result
+
+
+@TWINS.of(_OP)
 def on_cpu(
-    input: torch.Tensor, output_size: Any, align_corners: bool, *more: Any, **kw: Any
+    device: torch.device,
+    input: torch.Tensor,
+    output_size: Any,
+    align_corners: bool,
+    *more: Any,
+    **kw: Any,
 ) -> Any:
     """Fresh pages and a pageable upload cost more than the resize does."""
-    if "out" in kw or _compat.is_transformed():
+    if "out" in kw or is_transformed():
         return NotImplemented
     size, scales = _target(input, output_size, *more, **kw)
     if not _is_ordinary(input, size):
         return NotImplemented
-    if not align_corners and cpu_ignores_a_scale(input.shape, size, scales):
+    if not align_corners and _cpu_ignores_a_scale(input.shape, size, scales):
         return _resize(input, size, False, scales)
-    if input.requires_grad or input.dtype in HALVES or _compat.is_channels_last(input):
+    if input.requires_grad or input.dtype in HALVES or is_channels_last(input):
         return NotImplemented
     (count, channels), (height, width) = input.shape[:2], size
     strides = (channels * height * width, height * width, width, 1)
-    pin = _compat.is_discrete_gpu(thread.rerun)
-    out = _copies.buffer((count, channels, *size), strides, input, CPU, pin)
+    pin = is_discrete_gpu(device)
+    out = copies.buffer((count, channels, *size), strides, input, CPU, pin)
     return _upsample(input, size, align_corners, *(scales if any(scales) else ()), out=out)
+
+
+@functools.lru_cache(maxsize=None)
+def _one_pixel_is_the_first() -> bool:
+    """Old torch resizes a row to one pixel by taking its first, not its middle."""
+    row = torch.tensor([[[[0.0, 1.0]]]], device=CPU)
+    return _upsample(row, (1, 1), False).item() == 0
 
 
 @functools.lru_cache(maxsize=64)
@@ -70,11 +109,11 @@ def _taps(
     device: torch.device,
 ) -> Tuple[torch.Tensor, ...]:
     """Each output position's two sources and their weights, rounded as the kernel rounds them."""
-    if align_corners or (new == 1 and _compat.resize_to_one_takes_the_first()):
+    if align_corners or (new == 1 and _one_pixel_is_the_first()):
         step = (old - 1) / (new - 1) if new > 1 else 0.0
     else:
         step = 1 / scale if scale and scale > 0 else old / new
-    with _compat.outside_inference_mode():  # These outlive the call, and training may save them.
+    with outside_inference_mode():  # These outlive the call, and training may save them.
         step = torch.tensor(step, dtype=dtype, device=CPU).item()
         places = torch.arange(new, dtype=torch.float64, device=CPU)
         source = places * step if align_corners else ((places + 0.5) * step - 0.5).clamp(min=0)
@@ -98,7 +137,7 @@ def _resize(
     image: torch.Tensor, size: Tuple[int, ...], align: bool, scales: Scales
 ) -> torch.Tensor:
     count, channels, height, width = image.shape
-    last = _compat.is_channels_last(image)
+    last = is_channels_last(image)
     work = torch.float32 if image.dtype in HALVES else image.dtype
     rows = _taps(height, size[0], align, scales[0], work, image.device)
     columns = _taps(width, size[1], align, scales[1], work, image.device)
@@ -112,7 +151,7 @@ def _resize(
     if planes >= count * channels and not last:
         return piece(image).to(image.dtype).contiguous()
     if last:
-        out = _compat.standalone(image.new_empty((count, *size, channels)).permute(0, 3, 1, 2))
+        out = standalone(image.new_empty((count, *size, channels)).permute(0, 3, 1, 2))
     else:
         out = image.new_empty((count, channels, *size))
     images = max(1, planes // channels)
@@ -122,7 +161,7 @@ def _resize(
     return out
 
 
-@stand_in_for(_OP)
+@STAND_INS.of(_OP)
 def on_gpu(
     input: torch.Tensor, output_size: Any, align_corners: bool, *more: Any, **kw: Any
 ) -> Optional[Callable[[], torch.Tensor]]:
@@ -132,7 +171,7 @@ def on_gpu(
     return lambda: _resize(input, size, bool(align_corners), scales)
 
 
-@stand_in_for("aten::__interpolate")
+@STAND_INS.of("aten::__interpolate")
 def in_scripted_code(
     input: torch.Tensor, size: Any, scale_factor: Any, mode: str, align_corners: Any, *more: Any
 ) -> Optional[Callable[[], torch.Tensor]]:

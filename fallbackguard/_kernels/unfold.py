@@ -4,8 +4,8 @@ from typing import Any, Callable, Optional, Tuple
 
 import torch
 
-from .. import _compat
-from .registry import CHUNK, stand_in_for
+from .._compat.tensors import is_channels_last, is_subclass
+from .registry import CHUNK, STAND_INS
 
 Pair = Tuple[int, ...]
 Plan = Optional[Callable[[], torch.Tensor]]
@@ -29,10 +29,10 @@ def _is_ordinary(image: torch.Tensor, padding: Pair, *positive: Pair) -> bool:
     pairs = all(len(pair) == 2 for pair in (padding, *positive))
     in_range = pairs and min(padding) >= 0 and min(map(min, positive)) > 0
     shaped = image.dim() == 4 and image.numel() > 0
-    return in_range and shaped and image.is_floating_point() and not _compat.is_subclass(image)
+    return in_range and shaped and image.is_floating_point() and not is_subclass(image)
 
 
-@stand_in_for("aten::im2col")
+@STAND_INS.of("aten::im2col")
 def unfold(input: torch.Tensor, kernel_size: Any, dilation: Any, padding: Any, stride: Any) -> Plan:
     kernel, dilation, padding, stride = map(_pair, (kernel_size, dilation, padding, stride))
     if not _is_ordinary(input, padding, kernel, dilation, stride):
@@ -48,7 +48,7 @@ def unfold(input: torch.Tensor, kernel_size: Any, dilation: Any, padding: Any, s
     return run
 
 
-@stand_in_for("aten::conv2d")
+@STAND_INS.of("aten::conv2d")
 def dilated_convolution(
     input: torch.Tensor,
     weight: torch.Tensor,
@@ -63,7 +63,7 @@ def dilated_convolution(
         return None
     if weight.dim() != 4 or input.size(1) != weight.size(1) * groups or weight.size(0) % groups:
         return None
-    if _compat.is_channels_last(input) or _compat.is_channels_last(weight):
+    if is_channels_last(input) or is_channels_last(weight):
         return None
 
     def run() -> torch.Tensor:

@@ -1,21 +1,35 @@
 """Finding and replacing tensors inside arguments and results, in time linear in their size."""
 
 import collections
+import collections.abc
+import contextlib
 import copy
+import copyreg
+import gc
 import sys
 import types
-from typing import Any, Callable, Dict, List, Optional, Tuple
+from typing import Any, Dict, Iterator, List, Optional, Set, Tuple
 
 import torch
 
+from .._compat.tensors import keeps_grad
 from .errors import FallbackError
 
 MAX_DEPTH = 100
-Entries = List[Tuple[Any, Any]]
+Entries = List[Tuple[Any, Any]]  # Each item, under a key that tells where it sits.
 
-_ATOMS = frozenset([int, float, bool, str, bytes, type(None), slice, torch.Size, torch.dtype])
-_SEQUENCES = (list, collections.deque)
-_NOT_DATA = (torch.Tensor, torch.nn.Module, type, types.ModuleType, torch._C._FunctionBase)
+ATOMS = frozenset(
+    [int, float, complex, bool, str, bytes, type(None), slice, range, torch.Size, torch.dtype]
+)
+_UNKEYED = (list, collections.deque, set)
+_BASES = (*_UNKEYED, collections.OrderedDict, dict, tuple, frozenset)
+_CODE = (torch.nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType)
+# Their objects hold no tensors, lead to much of the heap, and change by themselves.
+_MACHINERY = frozenset(
+    "asyncio concurrent enum fallbackguard logging loguru multiprocessing pathlib queue threading "
+    "tqdm unittest _pytest".split()
+)
+_ATTRIBUTE, _GRAD, _MISSING = object(), object(), object()
 
 
 def _is_graph(value: Any) -> bool:
@@ -24,116 +38,195 @@ def _is_graph(value: Any) -> bool:
     return isinstance(value, getattr(module, "BaseData", ()))
 
 
-def _is_record(value: Any) -> bool:
-    """A dataclass, or any plain object that has a tensor as an attribute."""
-    if isinstance(value, (types.SimpleNamespace, collections.UserDict, collections.UserList)):
-        return True
-    if isinstance(value, _NOT_DATA):
-        return False
-    if hasattr(type(value), "__dataclass_fields__"):
-        return True
-    if isinstance(value, types.FunctionType) or hasattr(type(value), "__del__"):
-        return False
-    try:  # Not getattr: a __getattr__ of the object's own may do anything.
-        fields = object.__getattribute__(value, "__dict__")
-    except (AttributeError, TypeError):
-        return False
-    return any(isinstance(field, torch.Tensor) for field in fields.values())
+def _base_of(value: Any) -> Any:
+    return next((base for base in _BASES if issubclass(type(value), base)), None)
+
+
+def _attributes(value: Any, slots: bool = True) -> Entries:
+    """Not by getattr, since the object's own `__getattr__` may do anything."""
+    found: Entries = []
+    with contextlib.suppress(AttributeError):
+        found += object.__getattribute__(value, "__dict__").items()
+    if slots and hasattr(type(value), "__slots__"):
+        for name in copyreg._slotnames(type(value)):  # type: ignore[attr-defined]
+            with contextlib.suppress(AttributeError):
+                found.append((name, object.__getattribute__(value, name)))
+    return [((_ATTRIBUTE, name), item) for name, item in found]
 
 
 def entries(value: Any) -> Optional[Entries]:
-    """A container's (key, item) pairs, or None for anything else."""
-    if type(value) in _ATOMS:
-        return None
-    if isinstance(value, (tuple, *_SEQUENCES)):
+    """What a container or an object holds. A tensor holds its attributes and its `.grad`."""
+    kind = type(value)
+    if kind is tuple or kind is list:
         return list(enumerate(value))
-    if isinstance(value, dict):
+    if kind is dict:
         return list(value.items())
+    if isinstance(value, torch.Tensor):
+        grad = [(_GRAD, value.grad)] if keeps_grad(value) else []
+        return _attributes(value, slots=False) + grad
+    base = _base_of(value)
+    if base is not None:
+        items = base.items(value) if issubclass(base, dict) else enumerate(base.__iter__(value))
+        return [*items, *_attributes(value)]
     if _is_graph(value):
         stores = enumerate(value.stores)
         return [((index, key), item) for index, store in stores for key, item in store.items()]
-    if not _is_record(value):
+    if isinstance(value, (*_CODE, torch._C._FunctionBase)) or hasattr(kind, "__del__"):
         return None
-    if hasattr(value, "__dict__"):
-        return list(vars(value).items())
-    return [(name, getattr(value, name)) for name in value.__dataclass_fields__]
+    if str(kind.__module__).partition(".")[0] in _MACHINERY:
+        return None
+    has_attributes = getattr(kind, "__dictoffset__", 0) or hasattr(kind, "__slots__")
+    return _attributes(value) if has_attributes else None
 
 
-def refill(container: Any, items: Entries) -> None:
-    """Make a mutable container hold exactly these entries."""
-    if isinstance(container, _SEQUENCES):
-        container.clear()
-        container.extend(item for _, item in items)
-    elif _is_graph(container):
-        stores = container.stores
-        for store in stores:
-            for key in list(store.keys()):
-                del store[key]
-        for (index, key), item in items:
-            stores[index][key] = item
-    elif isinstance(container, dict) or hasattr(container, "__dict__"):
-        mapping = container if isinstance(container, dict) else vars(container)
-        for key in set(mapping).difference(key for key, _ in items):
-            del mapping[key]
-        for key, item in items:
-            mapping[key] = item
-    else:
-        for name, item in items:
-            object.__setattr__(container, name, item)
+def _is_attribute(key: Any) -> bool:
+    return type(key) is tuple and len(key) == 2 and key[0] is _ATTRIBUTE
 
 
-def tensors(root: Any) -> List[torch.Tensor]:
-    """Each tensor inside `root`, once, in order."""
-    found, seen, stack = [], {}, [root]
+def _put(container: Any, key: Any, item: Any) -> None:
+    """Set or remove one entry. A subclass's own methods may forbid that, so we go round them."""
+    target, base = container, _base_of(container)
+    if key is _GRAD:
+        container.grad = None if item is _MISSING else item
+        return
+    if _is_attribute(key):
+        key, slot = key[1], getattr(type(container), key[1], None)
+        if isinstance(slot, types.MemberDescriptorType):
+            slot.__delete__(container) if item is _MISSING else slot.__set__(container, item)
+            return
+        target, base = object.__getattribute__(container, "__dict__"), dict
+    elif base is None:
+        target, key = container.stores[key[0]], key[1]
+        base = type(target)
+    if item is not _MISSING:
+        base.__setitem__(target, key, item)
+    elif key in target:
+        base.__delitem__(target, key)
+
+
+def rewrite(container: Any, before: Entries, after: Entries) -> None:
+    """Make to a mutable container the changes that lead from `before` to `after`."""
+    base = _base_of(container)
+    if base in _UNKEYED:
+        base.clear(container)
+        fill = base.update if base is set else base.extend
+        fill(container, [item for key, item in after if not _is_attribute(key)])
+        before, after = ([e for e in part if _is_attribute(e[0])] for part in (before, after))
+    old, new = dict(before), dict(after)
+    for key in old.keys() - new.keys():
+        _put(container, key, _MISSING)
+    for key, item in after:
+        if old.get(key, _MISSING) is not item:
+            _put(container, key, item)
+
+
+def is_same(before: Entries, after: Entries) -> bool:
+    return len(before) == len(after) and all(
+        old[1] is new[1] and (old[0] is new[0] or old[0] == new[0])
+        for old, new in zip(before, after)
+    )
+
+
+def walk(root: Any, into_tensors: bool = False) -> Iterator[Tuple[Any, Optional[Entries]]]:
+    """Each object inside `root` but the atoms, once, in order, with its entries if it has any."""
+    seen, stack = {}, [root]
     while stack:
         value = stack.pop()
-        if type(value) in _ATOMS or id(value) in seen:
-            continue
-        seen[id(value)] = value
-        if isinstance(value, torch.Tensor):
-            found.append(value)
-        elif type(value) in (tuple, list):
-            stack.extend(reversed(value))
-        else:
-            stack.extend(item for _, item in reversed(entries(value) or []))
-    return found
+        if type(value) not in ATOMS and id(value) not in seen:
+            seen[id(value)] = value
+            held = entries(value) if into_tensors or not isinstance(value, torch.Tensor) else None
+            yield value, held
+            if held:
+                stack.extend([item for _, item in reversed(held)])
 
 
-class Rebuilder:
-    """Copies containers with their leaves replaced. Sharing and cycles are kept."""
+def tensors(root: Any, into_tensors: bool = False) -> List[torch.Tensor]:
+    if type(root) is tuple and not into_tensors:  # Most ops take nothing nested.
+        found = {id(value): value for value in root if type(value) not in ATOMS}
+        if all([type(value) is torch.Tensor for value in found.values()]):
+            return list(found.values())
+    return [value for value, _ in walk(root, into_tensors) if isinstance(value, torch.Tensor)]
 
-    def __init__(self, leaf: Callable[[Any], Any], known: Optional[Dict[int, Any]] = None) -> None:
-        self._leaf = leaf
-        self._done: Dict[int, Any] = dict(known or {})
-        self.copies: List[Tuple[Any, Any, Entries]] = []  # (original, copy, the copy's entries)
+
+def hidden_tensors(value: Any) -> List[torch.Tensor]:
+    """Those that a closure, an iterator or a module holds, where they cannot be replaced."""
+    if isinstance(value, torch.nn.Module):
+        return [*value.parameters(), *value.buffers()]
+    if isinstance(value, types.FunctionType):
+        return tensors([value.__defaults__, gc.get_referents(*value.__closure__ or ())])
+    if isinstance(value, types.GeneratorType):
+        held = list(value.gi_frame.f_locals.values()) if value.gi_frame else []
+    elif isinstance(value, (collections.abc.Iterator, types.MethodType)):
+        held = gc.get_referents(value)
+    else:
+        return []
+    inner = [item for item in held if isinstance(item, collections.abc.Iterator)]
+    return tensors([held, gc.get_referents(*inner)])
+
+
+class Replacer:
+    """Replaces objects by id, and copies the containers that lead to them, cycles and all."""
+
+    def __init__(self, root: Any, replacements: Dict[int, Any], copy_all: bool = False) -> None:
+        """With `copy_all`, lists and dicts are copied whatever they hold."""
+        self._done = dict(replacements)
+        self.originals: Dict[int, Any] = {}  # By the id of their copies.
+        holders: Dict[int, List[int]] = {}
+        self._entries: Dict[int, Entries] = {}
+        plain = []
+        for value, held in walk(root, into_tensors=False):
+            if held is not None:
+                self._entries[id(value)] = held
+                plain += [id(value)] if type(value) in (list, dict) else []
+                for _, item in held:
+                    holders.setdefault(id(item), []).append(id(value))
+        self._to_copy: Set[int] = set(plain if copy_all else ())
+        stack = [*replacements, *self._to_copy]
+        while stack:
+            fresh = set(holders.get(stack.pop(), ())) - self._to_copy
+            self._to_copy |= fresh
+            stack.extend(fresh)
+
+    def all_of(self, held: Entries, depth: int = 0) -> Entries:
+        keys = [self._done.get(id(k), k) if isinstance(k, torch.Tensor) else k for k, _ in held]
+        return list(zip(keys, [self(item, depth + 1) for _, item in held]))
 
     def __call__(self, value: Any, depth: int = 0) -> Any:
-        if type(value) in _ATOMS:
-            return value
-        if id(value) in self._done:
-            return self._done[id(value)]
-        items = None if isinstance(value, torch.Tensor) else entries(value)
-        if items is None:
-            return self._leaf(value)
+        if id(value) in self._done or id(value) not in self._to_copy:
+            return self._done.get(id(value), value)
         if depth > MAX_DEPTH:
             raise FallbackError(f"the containers are nested more than {MAX_DEPTH} deep")
-        if isinstance(value, tuple):
-            parts = [self(item, depth + 1) for _, item in items]
-            # A cycle through a list may have rebuilt this tuple meanwhile.
-            return self._done.setdefault(id(value), _tuple_like(value, parts))
-        twin = self._done[id(value)] = copy.copy(value)
-        items = [(key, self(item, depth + 1)) for key, item in items]
-        refill(twin, items)
-        self.copies.append((value, twin, items))
-        return twin
+        held = self._entries[id(value)]
+        if isinstance(value, (tuple, frozenset)):
+            made = _immutable_like(value, self.all_of(held, depth))
+            # A cycle through a list may have copied this tuple meanwhile.
+            made = self._done.setdefault(id(value), made)
+        else:
+            made = self._done[id(value)] = _empty_like(value)
+            rewrite(made, [], self.all_of(held, depth))
+        self.originals[id(made)] = value
+        return made
 
 
-def _tuple_like(model: Any, parts: List[Any]) -> Any:
+def _empty_like(model: Any) -> Any:
+    if type(model) in (list, dict):
+        return type(model)()
+    made = copy.copy(model)
+    if made is model:
+        raise FallbackError(f"a {type(model).__name__} holds tensors, and cannot be copied")
+    rewrite(made, entries(made) or [], [])
+    return made
+
+
+def _immutable_like(model: Any, held: Entries) -> Any:
+    items = [item for key, item in held if not _is_attribute(key)]
     if hasattr(model, "n_sequence_fields"):  # torch.return_types.
-        return type(model)(parts)
-    return tuple.__new__(type(model), parts)
+        return type(model)(items)
+    made = _base_of(model).__new__(type(model), items)
+    rewrite(made, [], held[len(items) :])
+    return made
 
 
-def replaced(root: Any, replacements: Dict[int, Any]) -> Any:
-    """A copy of `root`, in which the objects with these ids are replaced."""
-    return Rebuilder(lambda leaf: leaf, replacements)(root)
+def replaced(root: Any, replacements: Dict[int, Any], copy_all: bool = False) -> Any:
+    """`root`, with the objects that have these ids replaced. It is not changed itself."""
+    return Replacer(root, replacements, copy_all)(root)

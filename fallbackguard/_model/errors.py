@@ -24,6 +24,16 @@ def unclaimed(failure: Any, explanation: str) -> FallbackError:
     return error
 
 
+def changed_its_input(op: Any, failure: Any) -> FallbackError:
+    error = FallbackError(
+        f"{op.name} changes its input, and may have done so before it failed. A rerun could then "
+        f"give a wrong answer. Pass {op.force_option()}, so that it never starts on the GPU.\n"
+        f"  CUDA said: {failure.text}"
+    )
+    error._is_complete = True
+    return error
+
+
 def unclaimed_failure(error: BaseException) -> Any:
     return error._unclaimed if isinstance(error, FallbackError) else None
 

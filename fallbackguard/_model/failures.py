@@ -21,6 +21,9 @@ class Failure(NamedTuple):
     text: str  # The line of the message that names the cause.
 
 
+FORCED = Failure("forced", "")
+
+
 def _any_of(*phrases: str) -> Pattern[str]:
     return re.compile("|".join(phrases).replace(" ", "[ _]"), re.IGNORECASE)
 

@@ -49,6 +49,8 @@ _ENDS_IN = {
 
 def op_name(attribute: str) -> str:
     """The name under which a torch function, method or operator is reported."""
+    if attribute == "rsub":  # `1 - x` ends in it.
+        return "sub"
     if attribute not in OPERATOR_METHODS:
         return attribute[len("thnn_") :] if attribute.startswith("thnn_") else attribute
     name, suffix = attribute.strip("_"), ""

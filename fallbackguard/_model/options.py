@@ -22,6 +22,8 @@ class Options(NamedTuple):
 
     def under(self, inner: "Options") -> "Options":
         """These options with `inner` on top: lists add up, and `inner` wins any conflict."""
+        if inner == NO_OPTIONS:
+            return self
 
         def names(ours: Mapping[str, str], more: Any, overruled: Any) -> Dict[str, str]:
             return {**{op: ours[op] for op in ours if op not in overruled}, **more}
@@ -36,7 +38,10 @@ class Options(NamedTuple):
         )
 
 
-def _unknown(what: str, given: Any, known: Iterable[str]) -> str:
+NO_OPTIONS = Options()
+
+
+def unknown(what: str, given: Any, known: Iterable[str]) -> str:
     known = list(known)
     nearest = difflib.get_close_matches(str(given), known, n=1, cutoff=0.5)
     guess = f" Did you mean {nearest[0]!r}?" if nearest else ""
@@ -67,14 +72,11 @@ def _kinds(value: Any) -> Tuple[Any, ...]:
     kinds = tuple(_listed("also", value))
     for kind in kinds:
         if kind not in OPTIONAL_KINDS and not isinstance(getattr(kind, "pattern", None), str):
-            raise ValueError(_unknown("kind of failure", kind, OPTIONAL_KINDS))
+            raise ValueError(unknown("kind of failure", kind, OPTIONAL_KINDS))
     return kinds
 
 
 def parse(given: Mapping[str, Any]) -> Options:
-    for option in given:
-        if option not in Options._fields:
-            raise TypeError(_unknown("option", option, Options._fields))
     force, exclude = (op_names(option, given.get(option)) for option in ("force", "exclude"))
     both = sorted(set(force.values()) & set(exclude.values()))
     if both:
@@ -83,7 +85,7 @@ def parse(given: Mapping[str, Any]) -> Options:
     if strict not in (None, True, False):
         raise TypeError(f"strict= takes True or False, not {strict!r}")
     if prefer not in (None, "cpu", "gpu"):
-        raise ValueError(_unknown("route for prefer=", prefer, ("cpu", "gpu")))
+        raise ValueError(unknown("route for prefer=", prefer, ("cpu", "gpu")))
     if path is not None:
         if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
             raise TypeError(f"decisions= takes a file's path, not {path!r}")

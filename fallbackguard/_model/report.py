@@ -61,6 +61,9 @@ def wrapped(text: str, indent: str = "") -> List[str]:
     )
 
 
+Record.__module__ = "fallbackguard"
+
+
 def _scaled(value: float, units: Tuple[str, ...]) -> str:
     while value >= 1000 and len(units) > 1:
         value, units = value / 1000, units[1:]
@@ -69,6 +72,8 @@ def _scaled(value: float, units: Tuple[str, ...]) -> str:
 
 class Report:
     """Records, costliest first, and the `force` or `exclude` names that matched no op."""
+
+    __module__ = "fallbackguard"
 
     def __init__(self, records: Iterable[Record], unmatched: Iterable[str], seconds: float) -> None:
         shared = (r._replace(share=r.seconds / seconds if seconds else 0.0) for r in records)

@@ -1,13 +1,13 @@
 """The casts that CUDA autocast would have made. It passes CPU tensors by, so we make them."""
 
-import functools
-from typing import FrozenSet, Tuple
+from typing import Tuple
 
 import torch
 
-from .. import _compat
-from .._model import containers as _containers
-from .._model.ops import TORCH, Args, Kwargs, Op
+from .._compat.dispatch import has_autocast_rule
+from .._compat.modes import autocast_dtype
+from .._model import containers
+from .._model.ops import Args, Kwargs, Op
 
 _NARROW = frozenset(
     "_convolution convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d "
@@ -34,29 +34,20 @@ def is_special(name: str) -> bool:
     return name in _INHERITED or name in _UNPREDICTABLE
 
 
-@functools.lru_cache(maxsize=None)
-def names() -> FrozenSet[str]:
-    """Every op of torch's that autocast may cast for."""
-    known = (name for name in (*dir(_compat.functions), *dir(torch._C._nn)) if name[:2] != "__")
-    return frozenset(name for name in known if _compat.has_autocast_rule(f"aten::{name}")).union(
-        _INHERITED, _NARROW
-    )
-
-
 def cast(op: Op, args: Args, kwargs: Kwargs) -> Tuple[Args, Kwargs]:
-    narrow = _compat.autocast_dtype()
-    if narrow is None or op.kind != TORCH or op.below_autograd or kwargs.get("out") is not None:
+    narrow = autocast_dtype()
+    if narrow is None or not op.is_torchs or op.below_autograd or kwargs.get("out") is not None:
         return args, kwargs
     if op.name in _UNPREDICTABLE:
         raise ValueError("its dtype under autocast cannot be known: call it with autocast off")
     name = _INHERITED.get(op.name, op.name)
-    if not _compat.has_autocast_rule(f"aten::{name}"):
+    if not has_autocast_rule(f"aten::{name}"):
         return args, kwargs
     eligible = [
         tensor
-        for tensor in _containers.tensors((args, kwargs))
+        for tensor in containers.tensors((args, kwargs))
         if tensor.is_floating_point() and tensor.dtype != torch.float64
     ]
     all_narrow = all(tensor.dtype == narrow for tensor in eligible)
     dtype = narrow if name in _NARROW or (name in _WIDEST and all_narrow) else torch.float32
-    return _containers.replaced((args, kwargs), {id(t): t.to(dtype) for t in eligible})
+    return containers.replaced((args, kwargs), {id(t): t.to(dtype) for t in eligible})

@@ -11,12 +11,10 @@ from typing import Any, Callable, Dict, List
 
 import torch
 
-from .. import _compat
-from .._compat import HALVES
-from .._cuda import copies as _copies
-from .._model import containers as _containers
-from .._model.ops import CALLABLE, Args, Kwargs, Op
-from .._state.process import thread
+from .._compat.tensors import HALVES, version
+from .._cuda import copies
+from .._model import containers
+from .._model.ops import Args, Kwargs, Op
 
 _ROUNDS_EVERY_STEP = re.compile(
     r"conv|upsample|grid_sampler|pool|roi_align|col2im|embedding|(?<!rms_)norm(?!al)|softmax|glu"
@@ -31,15 +29,17 @@ if hasattr(torch, "chalf"):
     _WIDER[torch.chalf] = torch.complex64
 
 
-def run(op: Op, args: Args, kwargs: Kwargs, untouched: Callable[[], bool]) -> Any:
+def run(
+    op: Op, args: Args, kwargs: Kwargs, device: torch.device, untouched: Callable[[], bool]
+) -> Any:
     """`untouched()` says whether a failed first try left the arguments as they were."""
-    if op.kind == CALLABLE or op.cpu or not _prefers_float32(op.name):
+    if op.is_users or op.twin or not _prefers_float32(op.name):
         try:
-            return (op.cpu or op.fn)(*args, **kwargs)
+            return op.on_cpu(*args, **kwargs)
         except (RuntimeError, TypeError):
             if not (_halves(args, kwargs) or kwargs.get("dtype") in HALVES) or not untouched():
                 raise
-    return _in_float32(op, args, kwargs)
+    return _in_float32(op, args, kwargs, device)
 
 
 @functools.lru_cache(maxsize=None)
@@ -48,11 +48,11 @@ def _prefers_float32(name: str) -> bool:
 
 
 def _halves(args: Args, kwargs: Kwargs) -> List[torch.Tensor]:
-    return [tensor for tensor in _containers.tensors((args, kwargs)) if tensor.dtype in _WIDER]
+    return [tensor for tensor in containers.tensors((args, kwargs)) if tensor.dtype in _WIDER]
 
 
-def _in_float32(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    name, fn = op.name, op.cpu or op.fn
+def _in_float32(op: Op, args: Args, kwargs: Kwargs, device: torch.device) -> Any:
+    name, fn = op.name, op.on_cpu
     halves = _halves(args, kwargs)
     asked = next((v for v in (*args, *kwargs.values()) if isinstance(v, torch.dtype)), None)
     if not halves and asked not in HALVES:
@@ -61,36 +61,34 @@ def _in_float32(op: Op, args: Args, kwargs: Kwargs) -> Any:
     narrower = {wide: half for half, wide in _WIDER.items() if half not in HALVES}
     narrower[torch.float32] = real or torch.float16
     # A float32 input beside half ones is a parameter or a statistic: its gradient stays float32.
-    inputs = _containers.tensors((args, kwargs))
+    inputs = containers.tensors((args, kwargs))
     stay_wide = {t.shape for t in inputs if t.dtype == torch.float32} - {t.shape for t in halves}
 
     wides = [tensor.to(_WIDER[tensor.dtype]) for tensor in halves]
-    before = [_compat.version(wide) for wide in wides]
-    args, kwargs = _containers.replaced((args, kwargs), dict(zip(map(id, halves), wides)))
+    before = [version(wide) for wide in wides]
+    args, kwargs = containers.replaced((args, kwargs), dict(zip(map(id, halves), wides)))
     if asked in HALVES:
         args = tuple(torch.float32 if value is asked else value for value in args)
         kwargs = {key: torch.float32 if value is asked else value for key, value in kwargs.items()}
     result = fn(*args, **kwargs)
 
     back: Dict[int, Any] = {id(tensor): tensor for tensor in inputs}
-    for half, wide, version in zip(halves, wides, before):
+    for half, wide, count in zip(halves, wides, before):
         back[id(wide)] = half
         if half.shape != wide.shape:
-            half.resize_(wide.numel()).as_strided_(wide.shape, wide.stride())
-        if _compat.version(wide) != version:
+            copies.take_layout(half, wide)
+        if version(wide) != count:
             half.copy_(wide)
-        elif op.may_write(kwargs) and _copies.contents(wide) != _copies.contents(
-            half.to(wide.dtype)
-        ):
+        elif op.may_write(kwargs) and copies.contents(wide) != copies.contents(half.to(wide.dtype)):
             half.data.copy_(wide.data)  # Not every write is counted: running statistics are not.
     # Given both dtypes, a normalisation answers in its input's, and other ops in the wider.
     mixed = any(tensor.dtype == torch.float32 and tensor.dim() for tensor in inputs)
     promoted = mixed and not ("norm" in name and inputs[0].dtype in HALVES)
-    for place, tensor in enumerate(_containers.tensors(result)):
-        is_statistic = place and _WITH_STATISTICS.search(name) and thread.rerun.type == "cuda"
+    for place, tensor in enumerate(containers.tensors(result)):
+        is_statistic = place and _WITH_STATISTICS.search(name) and device.type == "cuda"
         is_parameters = place and tensor.shape in stay_wide
         keeps = is_statistic or is_parameters or promoted or asked not in (None, *HALVES)
         back.setdefault(
             id(tensor), tensor if keeps else tensor.to(narrower.get(tensor.dtype, tensor.dtype))
         )
-    return _containers.replaced(result, back)
+    return containers.replaced(result, back)

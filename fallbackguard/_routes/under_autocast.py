@@ -8,42 +8,53 @@ from typing import Any, List, Optional
 
 import torch
 
-from .. import _compat
-from .._kernels.registry import ADAPTERS
+from .._compat import dispatch
+from .._compat.modes import autocast_dtype
+from .._kernels import ADAPTERS
+from .._model.calls import Call, describe
 from .._model.errors import FallbackError
 from .._model.failures import Failure
-from .._model.ops import TORCH, Args, Kwargs, Op, describe
-from .._state.process import during
+from .._model.ops import Args, op_for
+from .._state.process import thread
 from . import autocast, cpu
 
 
-def applies(op: Op, kwargs: Kwargs) -> bool:
-    if not _compat.has_modes or op.kind != TORCH or op.below_autograd:
+def applies(call: Call) -> bool:
+    op = call.op
+    if not dispatch.has_modes or not op.is_torchs or op.below_autograd:
         return False
-    if _compat.autocast_dtype() is None or op.may_write(kwargs):
+    if autocast_dtype() is None or op.may_write(call.kwargs):
         return False
     return op.qualified not in ADAPTERS and not autocast.is_special(op.name)
 
 
-def rerun(op: Op, args: Args, kwargs: Kwargs, failure: Failure) -> Optional[cpu.Outcome]:
+def _on_cpu(mode: Any, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+    op = op_for(func._schema.name, func._op, below_autograd=True)
+    call = describe(op, args, kwargs or {}) if op and not func.is_view else None
+    if call is None or call.device is None:
+        return func._op(*args, **kwargs or {})
+    with torch.no_grad():
+        outcome = cpu.rerun(call, mode.failure, cpu.Attempt())
+    mode.parts.append(outcome._replace(result=None))
+    return outcome.result
+
+
+def rerun(call: Call, failure: Failure) -> Optional[cpu.Outcome]:
     """None if a part, such as a fused attention kernel, has no CPU version."""
     parts: List[cpu.Outcome] = []
+    mode = dispatch.mode_class(_on_cpu)()
+    mode.failure, mode.parts = failure, parts
 
-    def on_cpu(func: Any, args: Args, kwargs: Kwargs) -> Any:
-        part = Op(func._schema.name, func._op, TORCH)
-        part.below_autograd = True
-        call = describe(part, args, kwargs)
-        if func.is_view or call.device is None:
-            return func._op(*args, **kwargs)
-        with torch.no_grad():
-            outcome = cpu.rerun(part, args, kwargs, call, failure, None)
-        parts.append(outcome._replace(result=None))
-        return outcome.result
+    def run() -> Any:
+        return dispatch.call_with_mode(mode, True, lambda: call.op.fn(*call.args, **call.kwargs))
 
     try:
-        with during(probing=True), _compat.dispatch_mode(on_cpu):
-            result = op.fn(*args, **kwargs)
+        result = thread.call(run, suspended=True)
     except FallbackError:
         return None
-    _, transfer, compute, moved = zip((None, 0.0, 0.0, 0), *parts)
-    return cpu.Outcome(result, sum(transfer), sum(compute), sum(moved))
+    return cpu.Outcome(
+        result,
+        transfer_seconds=sum(part.transfer_seconds for part in parts),
+        compute_seconds=sum(part.compute_seconds for part in parts),
+        bytes_moved=sum(part.bytes_moved for part in parts),
+    )

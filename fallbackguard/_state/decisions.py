@@ -1,20 +1,12 @@
 """What is known to fail: in this process's memory, and in decisions files."""
 
 import os
-from typing import Any, Dict, FrozenSet, List, Mapping, NamedTuple, Optional, Set, Tuple
+from typing import Any, Dict, List, Mapping, Optional, Set, Tuple
 
+from .._model.calls import Key
 from .._model.failures import Failure
-from . import decision_file as _decision_file
-from .ledger import warn
-
-
-class Key(NamedTuple):
-    """What picks a kernel. Sizes are left out, so that inputs of every size share a decision."""
-
-    op: str  # With its namespace: "torch_cluster::radius".
-    device: str
-    dtype: str
-    options: FrozenSet[str]
+from . import decision_file
+from .log import warn
 
 
 def entry(key: Key, failure: Failure, environment: Mapping[str, str]) -> Dict[str, Any]:
@@ -46,11 +38,14 @@ class Store:
             return
         by_op: Dict[str, List[Dict[str, Any]]] = {}
         try:
-            for stored in _decision_file.read(self.path)["decisions"]:
+            for stored in decision_file.read(self.path)["decisions"]:
                 by_op.setdefault(stored["op"], []).append(stored)
-        except _decision_file.UnusableFile as error:
+        except decision_file.UnusableFile as error:
             self._complain(error)
         self.by_op, self._stamp = by_op, stamp
+
+    def names(self) -> Set[str]:
+        return {op.partition("::")[2].rsplit("@", 1)[0] for op in self.by_op}
 
     def find(self, key: Key, environment: Mapping[str, str]) -> Optional[Failure]:
         for stored in self.by_op.get(key.op, ()):
@@ -64,8 +59,8 @@ class Store:
 
     def save(self, key: Key, failure: Failure, environment: Mapping[str, str]) -> None:
         try:
-            _decision_file.add(self.path, [entry(key, failure, environment)])
-        except _decision_file.UnusableFile as error:
+            decision_file.add(self.path, [entry(key, failure, environment)])
+        except decision_file.UnusableFile as error:
             self._complain(error)
 
     def _complain(self, error: Exception) -> None:
@@ -75,7 +70,7 @@ class Store:
             warn("decisions_file", message, path=self.path, error=str(error))
 
 
-class Memory:
+class Decisions:
     def __init__(self) -> None:
         self.failures: Dict[Key, Failure] = {}
         self.names: Set[str] = set()  # Of the ops in `failures`.
@@ -89,10 +84,3 @@ class Memory:
             store.refresh()
             self.stores.setdefault(path, store)
         return self.stores[path]
-
-    def clear(self) -> None:
-        for known in (self.failures, self.names, self.failed_stand_ins, self.stores, self.saved):
-            known.clear()
-
-
-memory = Memory()

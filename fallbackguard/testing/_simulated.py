@@ -11,10 +11,10 @@ from typing import Any, Dict, Set
 import torch
 from torch.utils._pytree import tree_map
 
-from .. import _compat
+from .._compat.devices import CPU
 from .._kernels import TWINS
-from .._model import containers as _containers
-from .._state.process import during, thread
+from .._model import containers
+from .._state.process import Rerun, thread
 from . import _refusal
 
 DEVICE = torch.device("lazy", 0)
@@ -24,6 +24,7 @@ _TAKE_HOST_TENSORS = {"index", "index_put_", "index_put", "_index_put_impl_", "_
 
 class SimulatedTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
+    __slots__ = ("host",)  # Not among its attributes, which a rescue would copy.
     host: torch.Tensor
 
     @staticmethod
@@ -92,7 +93,7 @@ def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
             host = getattr(value, "host", value)
             given[id(host)] = value
             return host
-        return _compat.CPU if isinstance(value, torch.device) else value
+        return CPU if isinstance(value, torch.device) else value
 
     def to_device(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -120,19 +121,23 @@ def _run_extension(op: Any, *args: Any, **kwargs: Any) -> Any:
     """An extension that picks its kernel by `is_cuda` knows no other device, so we step in."""
     qualified = op._schema.name
     refused = _refusal.refuses([qualified.partition("::")[2]])
-    tensors = _containers.tensors((args, kwargs))
-    with during(rerun=DEVICE, kept=None):
-        hosts = {id(tensor): tensor.to(_compat.CPU) for tensor in tensors}
-        args, kwargs = _containers.replaced((args, kwargs), hosts)
-        result = TWINS[qualified](*args, **kwargs) if qualified in TWINS else NotImplemented
-        if result is NotImplemented:
-            result = op._op(*args, **kwargs)
-        back = {id(tensor): tensor.to(DEVICE) for tensor in _containers.tensors(result)}
-        for tensor in tensors:
-            if id(hosts[id(tensor)]) in back:  # It was the op's `out`.
-                back[id(hosts[id(tensor)])] = tensor.copy_(hosts[id(tensor)])
-        result = _containers.replaced(result, back)
+    on_host = functools.partial(_extension_on_host, op, args, kwargs)
+    result = thread.call(on_host, rerun=Rerun(DEVICE), suspended=True)
     return _refusal.spoil(result) if refused else result
+
+
+def _extension_on_host(op: Any, args: Any, kwargs: Any) -> Any:
+    tensors, twin = containers.tensors((args, kwargs)), TWINS.get(op._schema.name)
+    hosts = {id(tensor): tensor.to(CPU) for tensor in tensors}
+    args, kwargs = containers.replaced((args, kwargs), hosts)
+    result = twin(DEVICE, *args, **kwargs) if twin else NotImplemented
+    if result is NotImplemented:
+        result = op._op(*args, **kwargs)
+    back = {id(tensor): tensor.to(DEVICE) for tensor in containers.tensors(result)}
+    for tensor in tensors:
+        if id(hosts[id(tensor)]) in back:  # It was the op's `out`.
+            back[id(hosts[id(tensor)])] = tensor.copy_(hosts[id(tensor)])
+    return containers.replaced(result, back)
 
 
 def _copy_from(source: Any, target: Any, non_blocking: bool = False) -> torch.Tensor:

@@ -1,0 +1,124 @@
+"""What `guard` returns: objects that pass for the function or the module inside them."""
+
+import copy
+import functools
+import inspect
+import operator
+import sys
+from typing import Any, Callable, Dict
+
+import torch
+import wrapt
+
+# These return the module itself, and `guard(model).eval()` must stay guarded.
+_CHAINING = frozenset(
+    "apply bfloat16 cpu cuda double eval float half requires_grad_ share_memory to to_empty train "
+    "type".split()
+)
+
+
+def is_resumable(fn: Any) -> bool:
+    checks = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+    return any(check(fn) for check in checks)
+
+
+class _Copyable:
+    __slots__ = ()  # A __dict__ of its own would hide the one that wrapt forwards.
+    __wrapped__: Any
+    _self_recipe: Any
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+    def __copy__(self) -> Any:
+        return self._self_recipe(copy.copy(self.__wrapped__))
+
+    def __deepcopy__(self, memo: Dict[int, Any]) -> Any:
+        inner = copy.deepcopy(self.__wrapped__, memo)
+        return self if inner is self.__wrapped__ else self._self_recipe(inner)
+
+
+class _BoundGuarded(wrapt.BoundFunctionWrapper):
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        owner = self._self_instance
+        if owner is None:
+            class_name = self.__qualname__.rpartition(".")[0]
+            home = sys.modules[self.__wrapped__.__module__]
+            owner = getattr(self.__wrapped__, "__self__", None) or operator.attrgetter(class_name)(
+                home
+            )
+        return getattr, (owner, self.__name__)
+
+    def __copy__(self) -> Any:
+        return self
+
+    def __deepcopy__(self, memo: Dict[int, Any]) -> Any:
+        owner = self._self_instance
+        return self if owner is None else getattr(copy.deepcopy(owner, memo), self.__name__)
+
+
+class Guarded(_Copyable, wrapt.FunctionWrapper):
+    __bound_function_wrapper__ = _BoundGuarded
+
+    def __init__(self, fn: Any, recipe: Any, call: Callable[..., Any]) -> None:
+        super().__init__(fn, call)
+        self._self_recipe = recipe
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        binds = hasattr(type(self.__wrapped__), "__get__") and not inspect.ismethod(
+            self.__wrapped__
+        )
+        return super().__get__(instance, owner) if binds else self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        try:  # Used as a decorator, the guard has taken the function's name.
+            module = sys.modules[self.__wrapped__.__module__]
+            if operator.attrgetter(self.__qualname__)(module) is self:
+                return self.__qualname__
+        except (AttributeError, KeyError):
+            pass
+        return self._self_recipe.reduce(self.__wrapped__)
+
+
+class GuardedModule(_Copyable, wrapt.ObjectProxy):
+    """The module itself is unchanged, and so are its parameters and its state dict."""
+
+    def __init__(self, module: torch.nn.Module, recipe: Any, call: Callable[..., Any]) -> None:
+        super().__init__(module)
+        self._self_recipe, self._self_call = recipe, call
+
+    def __call__(*args: Any, **kwargs: Any) -> Any:
+        return args[0]._self_call(args[0].__wrapped__, args[1:], kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        module = self.__wrapped__
+        found = getattr(module, name)
+        # DataParallel copies what `modules()` gives, so the guard must be among them.
+        if name == "_replicate_for_data_parallel":
+            return lambda: self._self_recipe(found())
+        if name == "modules":
+            return lambda: (self if each is module else each for each in found())
+        if name == "named_modules":
+            return lambda *args, **kwargs: (
+                (path, self if each is module else each) for path, each in found(*args, **kwargs)
+            )
+        if name in _CHAINING:
+
+            @functools.wraps(found)
+            def chained(*args: Any, **kwargs: Any) -> Any:
+                result = found(*args, **kwargs)
+                return self if result is module else result
+
+            return chained
+        is_own_method = inspect.ismethod(found) and not hasattr(torch.nn.Module, name)
+        if name != "forward" and not is_own_method:
+            return found
+        if is_resumable(found):
+            return self._self_recipe(found)
+        return functools.wraps(found)(lambda *args, **kwargs: self._self_call(found, args, kwargs))
+
+    def __prepare_scriptable__(self) -> torch.nn.Module:
+        return self.__wrapped__
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._self_recipe.reduce(self.__wrapped__)

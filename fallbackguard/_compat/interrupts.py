@@ -1,0 +1,40 @@
+"""Clean-ups that survive Ctrl-C, and locks that survive a fork."""
+
+import os
+import threading
+from typing import Any, Callable, Dict, TypeVar
+
+T = TypeVar("T")
+
+
+def bracket(enter: Callable[[], Any], body: Callable[[], T], leave: Callable[[], Any]) -> T:
+    """Like a `with` block, but `leave` runs to its end wherever a signal's exception lands.
+
+    `leave` must be safe to run twice, and after an `enter` that did not finish.
+    """
+    try:
+        enter()
+        result = body()
+        leave()
+        return result
+    except BaseException:
+        try:
+            leave()
+        except BaseException:
+            leave()
+            raise
+        raise
+
+
+class ProcessLock:
+    """`with lock():`. A forked child gets a new lock, since the old one's owner may be gone.
+
+    Python 3.6 has no `os.register_at_fork`.
+    """
+
+    def __init__(self) -> None:
+        self._locks: Dict[int, Any] = {}
+
+    def __call__(self) -> Any:
+        pid = os.getpid()
+        return self._locks.get(pid) or self._locks.setdefault(pid, threading.RLock())

@@ -1,0 +1,117 @@
+"""What a tensor is made of."""
+
+import contextlib
+import operator
+from typing import Any, ContextManager, Optional, Tuple
+
+import torch
+from torch import Tensor
+
+HALVES = tuple(getattr(torch, name) for name in ("float16", "bfloat16") if hasattr(torch, name))
+
+_C: Any = torch._C
+_functorch = getattr(_C, "_functorch", None)
+_NO_HANDLER = getattr(_C, "_disabled_torch_function_impl", None)
+_OTHER_KINDS = [name for name in ("is_quantized", "is_nested") if hasattr(Tensor, name)]
+_kind_of = operator.attrgetter("layout", "is_sparse", *_OTHER_KINDS)
+_PLAIN_KIND = (torch.strided, False) + (False,) * len(_OTHER_KINDS)
+_HAS_LAZY_SIGNS = hasattr(Tensor, "is_neg")
+
+
+def _never(tensor: Tensor) -> bool:
+    return False
+
+
+def storage_key(tensor: Tensor) -> int:
+    """Equal for tensors that share memory."""
+    storage: Any = (getattr(tensor, "untyped_storage", None) or tensor.storage)()
+    return storage._cdata
+
+
+def _has_no_storage(tensor: Tensor) -> bool:
+    try:
+        tensor.data_ptr()
+    except RuntimeError:
+        return True
+    return False
+
+
+_is_inference = getattr(Tensor, "is_inference", _never)
+_is_transformed = getattr(_functorch, "is_functorch_wrapped_tensor", _never)
+# A vectorised `jacobian` batches its gradients with an older vmap than torch.func's.
+_is_batched = getattr(_functorch, "is_legacy_batchedtensor", _has_no_storage)
+
+
+def version(tensor: Tensor) -> Optional[int]:
+    """The count of in-place changes. An inference tensor keeps none."""
+    return None if _is_inference(tensor) else tensor._version
+
+
+def is_plain_memory(tensor: Tensor) -> bool:
+    """Whether the tensor is a strided window on a storage that we can copy."""
+    if _kind_of(tensor) != _PLAIN_KIND or _is_transformed(tensor) or _is_batched(tensor):
+        return False
+    return type(tensor) is Tensor or not hasattr(tensor, "__tensor_flatten__")
+
+
+def memory_of(tensor: Tensor) -> Optional[int]:
+    """The storage's key, or None if the tensor can share no memory that we can see."""
+    return storage_key(tensor) if is_plain_memory(tensor) and tensor.numel() else None
+
+
+def is_subclass(tensor: Tensor) -> bool:
+    """Whether the tensor's class takes part in ops, and so must survive a copy."""
+    kind = type(tensor)
+    return kind is not Tensor and getattr(kind, "__torch_function__", None) is not _NO_HANDLER
+
+
+def is_ordinary_tensor(value: Any) -> bool:
+    """Reading the attributes of any other tensor would call its `__torch_function__`."""
+    return isinstance(value, Tensor) and not is_subclass(value)
+
+
+def without_subclasses() -> ContextManager[Any]:
+    return _DISABLE_SUBCLASSES()
+
+
+_DISABLE_SUBCLASSES = getattr(_C, "DisableTorchFunctionSubclass", None) or getattr(
+    _C, "DisableTorchFunction", contextlib.ExitStack
+)
+
+
+def lazy_signs(tensor: Tensor) -> Tuple[bool, bool]:
+    """Whether a conjugation and a negation are still to be applied to the tensor's memory."""
+    return (tensor.is_conj(), tensor.is_neg()) if _HAS_LAZY_SIGNS else (False, False)
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    """Whether torch's kernels would answer this 4-D tensor in channels-last."""
+    if not hasattr(Tensor, "as_subclass") or not tensor.stride(1):  # They began to in 1.6.
+        return False
+    least = 0
+    for dim in (1, 3, 2, 0):
+        if not tensor.size(dim) or tensor.stride(dim) < least:
+            return False
+        if dim == 0 and least == tensor.stride(1):
+            return False
+        least = tensor.stride(dim) * tensor.size(dim)
+    return True
+
+
+def shape(tensor: Tensor) -> Tuple[int, ...]:
+    return (tensor.size(0),) if getattr(tensor, "is_nested", False) else tensor.shape
+
+
+def keeps_grad(tensor: Tensor) -> bool:
+    """Reading `.grad` of any other tensor gives a warning."""
+    return tensor.is_leaf or getattr(tensor, "retains_grad", False)
+
+
+def standalone(tensor: Tensor) -> Tensor:
+    """The same memory and version counter, as a tensor that is no view and has no history.
+
+    Old torch forbids `resize_` or `squeeze_` on the result of `detach`.
+    """
+    if type(tensor) is Tensor and not hasattr(torch, "compile"):
+        return Tensor._make_subclass(Tensor, tensor)
+    return tensor.detach()

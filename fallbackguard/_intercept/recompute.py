@@ -1,0 +1,109 @@
+"""Rescuing a backward step by running its forward op again on the CPU, and the nodes for that."""
+
+import weakref
+from typing import Any, Callable, Dict, List, Sequence, Tuple
+
+import torch
+
+from .._compat.autograd import leave_missing_gradients
+from .._compat.devices import CPU
+from .._compat.tensors import standalone, version
+from .._model import containers
+from .._model.errors import FallbackError
+from .._model.ops import Args, BackwardOp, Kwargs, Op
+from .._rescue import pipeline
+from .._routes import cpu
+from .._state.process import state, thread
+
+Gradients = Sequence[Any]
+_ANCHOR = torch.empty(0, device=CPU)
+
+
+class FallbackGuard(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, outputs: List[Any], backward: Any, *inputs: torch.Tensor) -> Any:
+        leave_missing_gradients(ctx)
+        ctx.save_for_backward(_ANCHOR)
+        ctx.step = backward
+        return tuple(map(standalone, outputs))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        return (None, None, *ctx.step(gradients))
+
+
+def new_node(
+    inputs: Sequence[torch.Tensor],
+    outputs: Sequence[torch.Tensor],
+    backward: Callable[[Gradients], Gradients] = tuple,
+) -> Tuple[torch.Tensor, ...]:
+    """Aliases of the outputs, whose history is one node that leads to the inputs."""
+    return FallbackGuard.apply(list(outputs), backward, *inputs)
+
+
+def freed_test(output: torch.Tensor) -> Callable[[], bool]:
+    """Tells, once the output's `new_node` has run, whether this pass frees the graph as it goes."""
+    node: Any = weakref.ref(output.grad_fn)
+
+    def is_freed() -> bool:
+        try:
+            return node() is not None and not node().saved_tensors
+        except RuntimeError:
+            return True
+
+    return is_freed
+
+
+def differentiate(outputs: Any, inputs: Any, gradients: Gradients, keep: bool) -> Gradients:
+    pairs = [(out, grad) for out, grad in zip(outputs, gradients) if grad is not None]
+    if not pairs:
+        return (None,) * len(inputs)
+    return torch.autograd.grad(
+        [out for out, _ in pairs],
+        inputs,
+        [grad for _, grad in pairs],
+        retain_graph=keep,
+        create_graph=torch.is_grad_enabled(),
+        allow_unused=True,
+    )
+
+
+class Recomputation:
+    """One forward call: `inputs` are among its arguments, and `places` among its result's tensors."""
+
+    def __init__(self, op: Op, args: Args, kwargs: Kwargs, inputs: Any, places: List[int]) -> None:
+        self._op, self._args, self._kwargs = op, args, kwargs
+        self._inputs, self._places = tuple(inputs), places
+        self._versions = self._read_versions()
+        self._guard = state.guard_for_backward(thread.guard)
+        self.used_the_cpu = False
+
+    def _read_versions(self) -> List[Any]:
+        values = (*self._args, *self._kwargs.values())
+        return [version(value) for value in values if isinstance(value, torch.Tensor)]
+
+    def backward(self, on_device: Callable[[], Any], gradients: Gradients) -> Any:
+        """What `on_device()` gives or, if that is refused, the inputs' gradients from the CPU."""
+        self.used_the_cpu = False
+        op = BackwardOp(self._op, lambda *args, **kwargs: on_device(), twin=self._on_cpu)
+        kwargs = dict(self._kwargs, _inputs=self._inputs, _gradients=tuple(gradients))
+        return thread.call(lambda: pipeline.run(op, self._args, kwargs), guard=self._guard)
+
+    def _on_cpu(self, *args: Any, _inputs: Any, _gradients: Gradients, **kwargs: Any) -> Gradients:
+        if self._read_versions() != self._versions:
+            raise FallbackError("its input was changed after the forward pass")
+        self.used_the_cpu = True
+        # Copies, so that running statistics are not updated a second time.
+        fresh: Dict[int, Any] = {id(t): t.clone() for t in containers.tensors((args, kwargs))}
+        inputs = [fresh[id(tensor)].requires_grad_() for tensor in _inputs]
+        args, kwargs = containers.replaced((args, kwargs), fresh)
+        draws, device = torch.get_rng_state(), self._inputs[0].device
+        with torch.enable_grad():
+            every = containers.tensors(cpu.compute(self._op, args, kwargs, device))
+        if not torch.equal(draws, torch.get_rng_state()):
+            raise FallbackError("it draws random numbers, so it cannot be recomputed")
+        outputs = [every[index] for index in self._places]
+        if not all(output.requires_grad for output in outputs):
+            raise FallbackError("its CPU version is not differentiable")
+        gradients = [g if g is None else g.to(out.dtype) for g, out in zip(_gradients, outputs)]
+        return differentiate(outputs, inputs, gradients, keep=True)

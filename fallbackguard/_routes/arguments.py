@@ -1,0 +1,173 @@
+"""A call's arguments on the CPU, and what the rerun did to them."""
+
+import contextlib
+from typing import Any, Dict, List, NamedTuple
+
+import torch
+
+from .._compat.autograd import nodes_under
+from .._compat.devices import CPU, is_accelerator
+from .._compat.tensors import is_plain_memory, keeps_grad, memory_of, shape, version
+from .._cuda import copies
+from .._model import containers
+from .._model.calls import Call
+from .._model.containers import Entries
+from .._model.errors import FallbackError
+from .._state.process import Rerun
+
+
+def geometry(tensor: torch.Tensor) -> Any:
+    return (tensor.shape, tensor.stride()) if is_plain_memory(tensor) else shape(tensor)
+
+
+def size_in_bytes(tensor: torch.Tensor) -> int:
+    count = copies.extent(tensor) if is_plain_memory(tensor) else tensor.numel()
+    return count * tensor.element_size()
+
+
+def take_class(copy: torch.Tensor, source: torch.Tensor) -> None:
+    if issubclass(type(source), torch.nn.Parameter) and type(copy) is torch.Tensor:
+        copy.__class__ = type(source)
+
+
+class HostCopy:
+    """A tensor, its copy on the CPU, and how the copy looked before the rerun."""
+
+    def __init__(self, original: torch.Tensor, host: torch.Tensor, by_value: bool) -> None:
+        self.original, self.host = original, host
+        self.memory = memory_of(host)
+        self._version, self._history = version(host), host.grad_fn
+        self._geometry = geometry(host)
+        self._contents = copies.contents(host) if by_value else None
+        # Sparse tensors have no bytes to compare, and inference tensors no version.
+        self._cannot_tell = by_value and self._contents is None and self._version is None
+
+    @property
+    def counted_writes(self) -> int:
+        """The changes that the version counter shows."""
+        return (version(self.host) or 0) - (self._version or 0)
+
+    @property
+    def has_new_history(self) -> bool:
+        return self.host.grad_fn is not self._history
+
+    @property
+    def changed(self) -> bool:
+        if self.counted_writes or geometry(self.host) != self._geometry or self._cannot_tell:
+            return True
+        return self._contents is not None and copies.contents(self.host) != self._contents
+
+    def write_back(self) -> None:
+        original, host = self.original, self.host
+        if geometry(host) != self._geometry and is_plain_memory(host):
+            with torch.set_grad_enabled(self.has_new_history):
+                if memory_of(host) != self.memory and not self.counted_writes:  # `.data = ...`
+                    original.data = copies.copy_to([host.detach()], original.device)[0]
+                    return
+                copies.take_layout(original, host)
+        if self.has_new_history:
+            copies.overwrite(original, host)
+        elif self.counted_writes or self._version is None:
+            with torch.no_grad():
+                copies.overwrite(original, host)
+        else:  # Batch norm leaves the version alone, and its backward counts on that.
+            copies.overwrite(original.data, host.detach())
+
+
+class Edit(NamedTuple):
+    """A change that the rerun made to a container, or to a tensor's attributes or `.grad`."""
+
+    original: Any
+    before: Entries
+    after: Entries
+
+
+class HostArguments:
+    def __init__(self, call: Call, substitutes: Dict[int, Any], rerun: Rerun) -> None:
+        self.call, self._rerun = call, rerun
+        # The user's code can reach and change more than an op of torch's can.
+        self._is_users = is_users = call.op.is_users
+        reached = [value for value, _ in containers.walk((call.args, call.kwargs), is_users)]
+        tensors = [value for value in reached if isinstance(value, torch.Tensor)]
+        originals = [tensor for tensor in tensors if is_accelerator(tensor.device)]
+        staying = [tensor for tensor in tensors if not is_accelerator(tensor.device)]
+        if len({tensor.device for tensor in originals}) > 1:
+            raise FallbackError("its tensors are on several devices")
+        with torch.enable_grad() if is_users else contextlib.ExitStack():
+            hosts = copies.copy_to(originals, CPU)
+        self.bytes_moved = sum(map(size_in_bytes, hosts))
+        rerun.on_host.update({memory_of(tensor) or id(tensor): tensor for tensor in staying})
+
+        replacements = {
+            id(v): CPU for v in reached if isinstance(v, torch.device) and is_accelerator(v)
+        }
+        replacements = {**replacements, **substitutes, **dict(zip(map(id, originals), hosts))}
+        extras = [containers.entries(tensor) or [] for tensor in originals] if is_users else []
+        outward = containers.Replacer((call.args, call.kwargs, extras), replacements)
+        self.args, self.kwargs = outward(call.args), dict(outward(call.kwargs))
+        if self.kwargs.get("device") is not None and call.device is not None:
+            self.kwargs["device"] = CPU
+        if call.op.qualified == "aten::to":  # Given "cuda", it could convert with a kernel.
+            self.args = tuple(CPU if isinstance(arg, str) else arg for arg in self.args)
+        for original, host, held in zip(originals, hosts, extras):
+            take_class(host, original)
+            if host.requires_grad and keeps_grad(original):
+                host.retain_grad()
+            containers.rewrite(host, [], outward.all_of(held))
+
+        by_value = call.op.may_write(call.kwargs)
+        self.copies = [HostCopy(*pair, by_value=by_value) for pair in zip(originals, hosts)]
+        self._shared = [HostCopy(tensor, tensor, by_value) for tensor in staying if is_users]
+        # By id, the caller's object for each one that the rerun is given.
+        self.originals = {id(replacements[id(v)]): v for v in reached if id(v) in replacements}
+        self.originals.pop(id(CPU), None)
+        self.originals.update(outward.originals)
+        seen = containers.walk((*self.args, *self.kwargs.values()), True) if is_users else ()
+        self._containers = [(value, held) for value, held in seen if held is not None]
+        for value, _ in self._containers:
+            self.originals.setdefault(id(value), value)
+        self._hooks = self._count_hooks()
+        rerun.before_backward = self._require_independent
+
+    def _count_hooks(self) -> int:
+        return sum(len(copy.host._backward_hooks or ()) for copy in self.copies if self._is_users)
+
+    def uncounted_writes(self, copy: HostCopy) -> bool:
+        """Whether the rerun wrote to it in a way that its version counter does not show."""
+        return self._rerun.writes.get(copy.memory, 0) > copy.counted_writes
+
+    def changed_tensors(self) -> List[HostCopy]:
+        if self._count_hooks() != self._hooks:
+            raise FallbackError("it registers a hook on an argument: do that before the call")
+        every = self.copies + self._shared
+        return [copy for copy in every if copy.changed or self.uncounted_writes(copy)]
+
+    def edits(self) -> List[Edit]:
+        now = ((value, held, containers.entries(value) or []) for value, held in self._containers)
+        return [
+            Edit(self.originals[id(value)], before, after)
+            for value, before, after in now
+            if not containers.is_same(before, after)
+        ]
+
+    def untouched(self) -> bool:
+        return not self.changed_tensors() and not self.edits()
+
+    def pass_on_requires_grad(self) -> bool:
+        """Whether the rerun made an argument need a gradient. The original then needs one too."""
+        copied = self.copies if self._is_users else []
+        turned = [c for c in copied if c.host.requires_grad and c.host.is_leaf]
+        turned = [copy for copy in turned if not copy.original.requires_grad]
+        if turned and not self.untouched():
+            raise FallbackError("it sets an argument's requires_grad: do that before the call")
+        for copy in turned:
+            copy.original.requires_grad_()
+        return bool(turned)
+
+    def _require_independent(self) -> None:
+        """Autograd does not know that one copy was computed from another, as the originals were."""
+        tied = [c.host.grad_fn for c in self.copies if self._is_users and c.host.grad_fn]
+        sources = {node.next_functions[0][0] for node in tied if node.next_functions} - {None}
+        earlier = [node for source in sources for node, _ in source.next_functions]
+        if len(sources) > 1 and not sources.isdisjoint(nodes_under(earlier)):
+            raise FallbackError("it takes a gradient, and one argument is computed from another")

@@ -1,0 +1,120 @@
+"""The way back from the CPU: changes are written to the arguments, and results go to the device."""
+
+from typing import Any, Dict, List, Set, Tuple
+
+import torch
+
+from .._compat.autograd import nodes_under
+from .._compat.devices import CPU, is_accelerator
+from .._compat.tensors import memory_of
+from .._cuda import copies
+from .._model import containers
+from .._model.errors import FallbackError
+from .._state.process import Rerun
+from .arguments import HostArguments, HostCopy, size_in_bytes, take_class
+
+
+def bring_back(
+    result: Any, arguments: HostArguments, changed: List[HostCopy], rerun: Rerun
+) -> Tuple[Any, int]:
+    """The result as the device would have given it, and how many bytes that moved."""
+    is_users, edits = arguments.call.op.is_users, arguments.edits()
+    changed = [copy for copy in changed if copy.host is not copy.original]
+    _check_overlaps(arguments, changed)
+    everything = (result, [edit.after for edit in edits])
+    new = []
+    for value, held in containers.walk(everything, into_tensors=is_users):
+        if id(value) in arguments.originals:
+            continue
+        if not isinstance(value, torch.Tensor):
+            if is_users and held is None:
+                _require_no_hidden_tensors(value, rerun)
+        elif value.device == CPU and (memory_of(value) or id(value)) not in rerun.on_host:
+            new.append(value)
+
+    for copy in changed:
+        copy.write_back()
+    brought, moved = _to_device(new, arguments)
+    sent = [tensor for tensor in new if is_users and id(tensor) in brought]
+    extras = [containers.entries(tensor) or [] for tensor in sent]
+    inward = containers.Replacer((everything, extras), {**arguments.originals, **brought})
+    for tensor, held in zip(sent, extras):
+        take_class(brought[id(tensor)], tensor)
+        filled = [(key, item) for key, item in inward.all_of(held) if item is not None]
+        containers.rewrite(brought[id(tensor)], [], filled)
+    for edit in edits:
+        containers.rewrite(edit.original, inward.all_of(edit.before), inward.all_of(edit.after))
+    return inward(result), moved + sum(size_in_bytes(copy.host) for copy in changed)
+
+
+def _require_no_hidden_tensors(value: Any, rerun: Rerun) -> None:
+    for tensor in containers.hidden_tensors(value):
+        if tensor.device == CPU and (memory_of(tensor) or id(tensor)) not in rerun.on_host:
+            kind = type(value).__name__
+            raise FallbackError(f"it returns tensors inside a {kind}, where they cannot be moved")
+
+
+def _check_overlaps(arguments: HostArguments, changed: List[HostCopy]) -> None:
+    if not changed:
+        return
+    dtypes: Dict[Any, Set[Any]] = {}
+    for copy in arguments.copies:
+        dtypes.setdefault(memory_of(copy.original), set()).add(copy.original.dtype)
+    dtypes.pop(None, None)
+    if any(len(dtypes.get(memory_of(copy.original), ())) > 1 for copy in changed):
+        raise FallbackError("it writes to memory that its arguments view as different dtypes")
+    # Overlapping copies share values, but autograd does not know that they do.
+    memories = [copy.memory for copy in arguments.copies if arguments.call.op.is_users]
+    if any(c.has_new_history and c.memory and memories.count(c.memory) > 1 for c in changed):
+        raise FallbackError("it writes to one of two overlapping tensors that need gradients")
+
+
+def _to_device(new: List[torch.Tensor], arguments: HostArguments) -> Tuple[Dict[int, Any], int]:
+    """By id, the device's version of each new tensor, aliased as it is on the CPU."""
+    target = arguments.call.target
+    if target is None:
+        return {}, 0
+    inputs: Dict[Any, List[HostCopy]] = {}
+    for copy in arguments.copies:
+        inputs.setdefault(memory_of(copy.host), []).append(copy)
+    brought: Dict[int, Any] = {}
+    siblings: Dict[int, List[torch.Tensor]] = {}
+    for tensor in new:
+        memory = memory_of(tensor)
+        owners = inputs.get(memory, []) if memory else []
+        owners = [copy for copy in owners if copy.host is tensor._base] or owners
+        if owners and owners[0].host.dtype == tensor.dtype:
+            brought[id(tensor)] = copies.view_like(tensor, owners[0].host, owners[0].original)
+        else:
+            base = tensor._base if memory else None
+            siblings.setdefault(id(tensor if base is None else base), []).append(tensor)
+    if not is_accelerator(target):
+        return brought, 0
+
+    # Views of one new tensor travel as that tensor, so that they stay views of each other.
+    loads: List[Tuple[torch.Tensor, List[torch.Tensor]]] = []
+    for group in siblings.values():
+        root = group[0] if group[0]._base is None else group[0]._base
+        if len(group) > 1 and all(tensor.dtype == root.dtype for tensor in group):
+            loads.append((root, group))
+        else:
+            loads.extend((tensor, [tensor]) for tensor in group)
+    roots = [root for root, _ in loads]
+    for (root, group), there in zip(loads, _copy_roots(roots, target)):
+        for tensor in group:
+            brought[id(tensor)] = there if tensor is root else copies.view_like(tensor, root, there)
+    return brought, sum(map(size_in_bytes, roots))
+
+
+def _copy_roots(roots: List[torch.Tensor], target: torch.device) -> List[torch.Tensor]:
+    """A new leaf must come back as a leaf, and a result with a history must keep it."""
+    leaves = {id(root) for root in roots if root.requires_grad and root.is_leaf}
+    if not any(root.requires_grad for root in roots):
+        return copies.copy_to(roots, target)
+    if leaves:
+        nodes = nodes_under(root.grad_fn for root in roots)
+        if any(id(getattr(node, "variable", None)) in leaves for node in nodes):
+            raise FallbackError("it returns a new leaf together with a result that depends on it")
+    with torch.enable_grad():
+        made = copies.copy_to([r.detach() if id(r) in leaves else r for r in roots], target)
+    return [copy.requires_grad_() if id(r) in leaves else copy for r, copy in zip(roots, made)]

@@ -1,0 +1,32 @@
+"""The log."""
+
+import sys
+from typing import Any
+
+from loguru import logger
+
+from .._model.report import printable
+
+_NOT_THE_USER = frozenset(
+    "fallbackguard wrapt torch torchvision torch_cluster torch_scatter torch_sparse "
+    "torch_geometric pyg_lib contextlib threading concurrent asyncio runpy".split()
+)
+
+
+def users_line() -> str:
+    """The nearest frame outside the libraries; failing that, the nearest outside this one."""
+    frame: Any = sys._getframe()
+    nearest = None
+    while frame is not None:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in _NOT_THE_USER:
+            break
+        if nearest is None and package != "fallbackguard":
+            nearest = frame
+        frame = frame.f_back
+    frame = frame or nearest
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "the backward pass"
+
+
+def warn(event: str, message: str, **data: Any) -> None:
+    logger.bind(fallbackguard=dict(data, event=event)).warning("{}", printable(message))
