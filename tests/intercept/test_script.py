@@ -9,7 +9,7 @@ from torch import nn
 from fallbackguard import FallbackError, enabled, guard
 from fallbackguard.testing import refuse
 
-from .support import (
+from ..support import (
     REFUSED,
     RESIZE,
     assert_same,
@@ -149,7 +149,7 @@ def test_the_cure_works(tmp_path):
         """
         import torch, fallbackguard
         from tests.support import RESIZE, assert_same, image
-        from tests.test_script import mutates_first
+        from tests.intercept.test_script import mutates_first
 
         x = image(fallbackguard.testing.device())
         healthy = mutates_first(x.clone())

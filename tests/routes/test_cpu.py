@@ -13,7 +13,7 @@ from fallbackguard import FallbackError, enabled, guard
 from fallbackguard._model.containers import MAX_DEPTH, entries
 from fallbackguard.testing import refuse
 
-from .support import (
+from ..support import (
     RESIZE,
     assert_same,
     fallen,

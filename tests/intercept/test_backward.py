@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from fallbackguard import FallbackError, enabled, guard
 from fallbackguard.testing import refuse
 
-from .support import RESIZE, assert_same, fallen, has_modes, image, needs_torch, resize
+from ..support import RESIZE, assert_same, fallen, has_modes, image, needs_torch, resize
 
 BACKWARD = RESIZE + "_backward"
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from .support import REFUSED, RESIZE, fallen, needs
+from ..support import REFUSED, RESIZE, fallen, needs
 
 
 @pytest.fixture(autouse=True)

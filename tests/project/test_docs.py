@@ -11,7 +11,7 @@ import torch
 
 import fallbackguard
 
-from .support import REFUSED, ROOT, assert_same, image, needs, output_of, write
+from ..support import REFUSED, ROOT, assert_same, image, needs, output_of, write
 
 PAGES = [os.path.join(ROOT, "README.md")] + sorted(glob.glob(os.path.join(ROOT, "docs", "*.md")))
 BLOCK = re.compile(r"(?:<!-- recipe: (\w+) -->\n)?```python\n(.*?)```", re.DOTALL)

@@ -13,7 +13,7 @@ from fallbackguard import FallbackError, enabled, guard
 from fallbackguard._kernels import clouds, fps, knn, radius, radius_on_gpu
 from fallbackguard.testing import refuse
 
-from .support import REFUSED, assert_same, fallen, needs, needs_second_device
+from ..support import REFUSED, assert_same, fallen, needs, needs_second_device
 
 CPU = torch.device("cpu")
 DTYPES = {torch.float16: np.float16, torch.float32: np.float32, torch.float64: np.float64}

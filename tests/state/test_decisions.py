@@ -13,7 +13,7 @@ from fallbackguard import FallbackError, enabled, guard
 from fallbackguard._state import decision_file as _decision_file
 from fallbackguard.testing import refuse
 
-from .support import RESIZE, assert_same, environment, image, resize
+from ..support import RESIZE, assert_same, environment, image, resize
 
 
 @pytest.fixture

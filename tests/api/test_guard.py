@@ -12,7 +12,7 @@ import fallbackguard
 from fallbackguard import FallbackError, guard
 from fallbackguard.testing import refuse
 
-from .support import REFUSED, RESIZE, assert_same, fallen, image, resize
+from ..support import REFUSED, RESIZE, assert_same, fallen, image, resize
 
 
 @guard

@@ -2,7 +2,7 @@
 
 import json
 
-from .support import ROOT, needs, needs_second_device, output_of
+from ..support import ROOT, needs, needs_second_device, output_of
 
 pytestmark = [needs_second_device, needs("expecttest")]
 

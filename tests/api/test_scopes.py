@@ -16,7 +16,7 @@ import fallbackguard
 from fallbackguard import FallbackError, enabled
 from fallbackguard.testing import refuse
 
-from .support import REFUSED, RESIZE, assert_same, fallen, image, needs_torch, output_of, resize
+from ..support import REFUSED, RESIZE, assert_same, fallen, image, needs_torch, output_of, resize
 
 
 def assign(x):

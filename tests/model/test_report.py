@@ -8,7 +8,7 @@ import fallbackguard
 from fallbackguard import enabled, guard
 from fallbackguard.testing import refuse
 
-from .support import REFUSED, RESIZE, image, output_of, python, resize
+from ..support import REFUSED, RESIZE, image, output_of, python, resize
 
 
 def test_the_warning_and_the_record_say_what_where_and_why(device, log):

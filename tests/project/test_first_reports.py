@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import fallbackguard
 from fallbackguard.testing import refuse
 
-from .support import REFUSED, RESIZE, assert_same, fallen, image, resize
+from ..support import REFUSED, RESIZE, assert_same, fallen, image, resize
 
 
 def unfold(x):

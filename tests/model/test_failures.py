@@ -9,11 +9,9 @@ from hypothesis import strategies as st
 import fallbackguard
 from fallbackguard._model.failures import classify, rescuable
 
-from .support import REFUSED, fallen, image
+from ..support import REFUSED, ROOT, fallen, image
 
-with open(
-    os.path.join(os.path.dirname(__file__), "data", "errors.jsonl"), encoding="utf-8"
-) as file:
+with open(os.path.join(ROOT, "tests", "data", "errors.jsonl"), encoding="utf-8") as file:
     LINES = [json.loads(line) for line in file]
 EVERYTHING = ["oom", "no_kernel", "launch_config"]
 each_line = pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from .support import REFUSED, RESIZE, environment, output_of, python, write
+from ..support import REFUSED, RESIZE, environment, output_of, python, write
 
 RUN = ("-m", "fallbackguard", "run")
 PRELUDE = """

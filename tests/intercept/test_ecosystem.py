@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from fallbackguard import FallbackError, enabled, guard
 from fallbackguard.testing import refuse
 
-from .support import RESIZE, assert_same, fallen, image, needs, needs_torch, resize
+from ..support import RESIZE, assert_same, fallen, image, needs, needs_torch, resize
 
 
 class Net(nn.Module):

@@ -10,7 +10,7 @@ from fallbackguard._kernels import resize as resize_route
 from fallbackguard._kernels import unfold as unfold_route
 from fallbackguard.testing import refuse
 
-from .support import RESIZE, assert_same, image, needs_torch, resize
+from ..support import RESIZE, assert_same, image, needs_torch, resize
 
 sides, steps = st.integers(1, 9), st.tuples(st.integers(1, 3), st.integers(1, 3))
 chunks = st.sampled_from([2**22, 150, 1])

@@ -7,7 +7,7 @@ import torch
 
 from fallbackguard._cli import board
 
-from .support import RESIZE, output_of, python, write
+from ..support import RESIZE, output_of, python, write
 
 CHECK_UP = """
 import json, os, sys, torch
