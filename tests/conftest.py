@@ -34,6 +34,11 @@ def pytest_configure(config):
         use_old_torch_path()
 
 
+def pytest_collection_modifyitems(items):
+    """On torch 1.4, any error inside `autograd.grad` switches checkpointing off for good."""
+    items.sort(key=lambda item: "checkpoint" not in item.name)
+
+
 @pytest.fixture(scope="session")
 def device():
     import demo

@@ -24,6 +24,21 @@ needs_second_device = pytest.mark.skipif(
 )
 
 
+needs_fake_cuda = pytest.mark.skipif(
+    not (HAS_SECOND_DEVICE and torch.version.cuda and hasattr(torch, "get_autocast_dtype")),
+    reason="needs a recent CUDA build of torch, though no GPU",
+)
+
+
+def on_fake_cuda(fn, *tensors, **kwargs):
+    """What torch says that the call would give on a GPU, without its values."""
+    from torch._subclasses import FakeTensorMode
+
+    with FakeTensorMode():
+        fakes = [torch.empty(t.shape, dtype=t.dtype, device="cuda") for t in tensors]
+        return fn(*fakes, **kwargs)
+
+
 def needs(*packages):
     missing = [name for name in packages if importlib.util.find_spec(name) is None]
     return pytest.mark.skipif(bool(missing), reason="needs " + ", ".join(missing))
@@ -51,6 +66,15 @@ def resize(x, mode="bilinear"):
     return F.interpolate(
         x, size=(7, 9), mode=mode, align_corners=False if mode == "bilinear" else None
     )
+
+
+class Lambda(torch.nn.Module):
+    def __init__(self, fn):
+        super().__init__()
+        self.fn = fn
+
+    def forward(self, *args):
+        return self.fn(*args)
 
 
 def image(device, *shape, **options):

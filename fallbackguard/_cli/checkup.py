@@ -61,7 +61,7 @@ def _run(probe: Probe, device: Any, dtype: torch.dtype, rounding: Any, backward:
     results = probe.run(make)
     if backward:
         weights = make(*results[0].shape).detach()
-        results = torch.autograd.grad(results[0], inputs[0], weights)
+        results = list(torch.autograd.grad(results[0], inputs[0], weights))
     on_cpu = [result.detach().cpu() for result in results]
     return _on_cpu(lambda: [result.double() for result in on_cpu])
 

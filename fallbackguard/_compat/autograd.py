@@ -12,9 +12,16 @@ T = TypeVar("T")
 _C: Any = torch._C
 
 _counter = getattr(getattr(_C, "_autograd", None), "_get_sequence_nr", None)
+_calls = itertools.count()
+
+
+def _changes_with_grad_mode() -> int:
+    return next(_calls) if torch.is_grad_enabled() else -1
+
+
 # From torch 2.1 each node shows a number, which tells the call that made it.
 numbers_nodes = _counter is not None
-next_node_number: Callable[[], int] = _counter or itertools.count().__next__
+next_node_number: Callable[[], int] = _counter or _changes_with_grad_mode
 
 
 def is_numbered_in(node: Any, numbers: range) -> bool:

@@ -13,16 +13,13 @@ def bracket(enter: Callable[[], Any], body: Callable[[], T], leave: Callable[[],
     `leave` must be safe to run twice, and after an `enter` that did not finish.
     """
     try:
-        enter()
-        result = body()
-        leave()
-        return result
-    except BaseException:
         try:
+            enter()
+            return body()
+        finally:
             leave()
-        except BaseException:
-            leave()
-            raise
+    except BaseException:
+        leave()
         raise
 
 

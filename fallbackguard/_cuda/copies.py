@@ -49,7 +49,7 @@ def _stretches(tensors: Sequence[torch.Tensor], indices: List[int]) -> Iterator[
     storages: Dict[Any, List[Tuple[int, int, int]]] = {}
     for index in indices:
         tensor = tensors[index]
-        start, size = tensor.storage_offset(), extent(tensor)
+        start, size = int(tensor.storage_offset()), extent(tensor)
         shared = size and len(indices) > 1
         key = (storage_key(tensor), tensor.dtype) if shared else index
         storages.setdefault(key, []).append((start, start + size, index))
@@ -71,7 +71,7 @@ def signed(tensor: torch.Tensor, signs: Tuple[bool, bool]) -> torch.Tensor:
     return torch._neg_view(tensor) if signs[1] else tensor
 
 
-def _flat(tensor: torch.Tensor, start: int, size: int) -> torch.Tensor:
+def _flat(tensor: torch.Tensor, start: Any, size: int) -> torch.Tensor:
     return signed(tensor.detach(), lazy_signs(tensor)).as_strided((size,), (1,), start)
 
 

@@ -6,7 +6,7 @@ Python functions such as `F.interpolate` end in these, and are left alone.
 import functools
 import re
 import sys
-from typing import Any, Dict, Iterator, List, Optional, Tuple
+from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
 
 import torch
 
@@ -53,10 +53,13 @@ class InPlace:
 
     def __init__(self) -> None:
         self._retyping = cpython.Retyping()
+        self._item_methods: List[str] = []
         self._in_place: Optional[bool] = False  # None while that is changing.
 
     def add(self, builtin: Any, name: str, home: Any) -> None:
         self._retyping.add(builtin)
+        if _ITEM_METHODS.get(name) is builtin:
+            self._item_methods.append(name)
         if self._in_place is not False:
             cpython.write_all(self._retyping.retype[-1:])
 
@@ -64,9 +67,9 @@ class InPlace:
         if in_place != self._in_place:
             self._in_place = None
             # `x[i]` goes straight to C, unless its class's slot is told to look the method up.
-            kinds = list(_subclasses(torch.Tensor))
+            kinds = list(_subclasses(torch.Tensor)) if self._item_methods else []
             writes = list(self._retyping.retype if in_place else self._retyping.restore)
-            for method in _ITEM_METHODS:
+            for method in self._item_methods:
                 native = cpython.item_slot(_TENSOR_BASE, method).value
                 value = cpython.looking_up(method) if in_place else native
                 slots = [cpython.item_slot(k, method) for k in kinds if _inherits(k, method)]
@@ -89,10 +92,12 @@ class ByName:
     def __init__(self) -> None:
         self._sites: List[Tuple[Any, str, Any, Function]] = []
         self._handler: Optional[Function] = None
-        message = "On this Python, indexing and torch functions that were stored are not guarded."
-        warn("limited", message)
 
     def add(self, builtin: Any, name: str, home: Any) -> None:
+        if name == "__getitem__":
+            message = "On this Python, indexing and stored torch functions are not guarded."
+            warn("limited", message)
+
         @functools.wraps(builtin)
         def patch(*args: Any, **kwargs: Any) -> Any:
             handler = self._handler
@@ -120,19 +125,22 @@ class ByName:
         pass
 
 
-def _homes() -> List[Any]:
+def _torch_homes() -> List[Any]:
     names = ["_VariableFunctions", "_nn", "_linalg", "_special", "_sparse"]
     # In torch 1.7, a later `import torch.fft` would reject the new type of its functions.
     if not callable(getattr(torch, "fft", None)):
         names.append("_fft")
-    homes = [_TENSOR_BASE] + [getattr(_C, name) for name in names if hasattr(_C, name)]
-    if ops_are_builtins():
-        homes += [v for v in vars(torch.ops).values() if isinstance(v, torch._ops._OpNamespace)]
-    return homes
+    return [_TENSOR_BASE] + [getattr(_C, name) for name in names if hasattr(_C, name)]
+
+
+def _op_namespaces() -> List[Any]:
+    found = list(vars(torch.ops).values()) if ops_are_builtins() else []
+    return [value for value in found if isinstance(value, torch._ops._OpNamespace)]
 
 
 class Builtins:
-    def __init__(self) -> None:
+    def __init__(self, homes: Callable[[], List[Any]]) -> None:
+        self._homes = homes
         self._searched: Dict[int, Dict[str, Any]] = {}  # By a home's id, what it held then.
         self._added: Dict[int, Any] = {}
         self._redirect: Any = None
@@ -158,7 +166,7 @@ class Builtins:
 
     def search(self) -> None:
         """Look again in each home that has changed, or whose search was cut short."""
-        for home in _homes():
+        for home in self._homes():
             held = getattr(home, "__dict__", {})
             if self._searched.get(id(home)) != held:
                 held = dict(held)
@@ -167,4 +175,5 @@ class Builtins:
                 self._searched[id(home)] = held
 
 
-builtins = Builtins()
+torch_builtins = Builtins(_torch_homes)
+extension_builtins = Builtins(_op_namespaces)

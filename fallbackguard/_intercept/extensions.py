@@ -13,7 +13,7 @@ from .._compat import dispatch
 from .._compat.modes import is_compiling
 from .._model.ops import op_for
 from .._state.process import state
-from .builtins import builtins
+from .builtins import extension_builtins
 from .patches import Attribute, patches
 from .table import quick, table
 
@@ -39,7 +39,7 @@ def _patch_lookup(native: Any) -> Any:
     def look_up(namespace: Any, name: str) -> Any:
         found = native(namespace, name)
         with state.lock():
-            builtins.add(found, name, namespace)
+            extension_builtins.add(found, name, namespace)
         return vars(namespace).get(name, found)
 
     return look_up

@@ -100,7 +100,7 @@ def _name(node: Any) -> str:
 
 
 def _as_function(node: Any) -> Callable[..., Any]:
-    graph = torch._C.Graph()
+    graph: Any = torch._C.Graph()
     inputs = [graph.addInput().setType(value.type()) for value in node.inputs()]
     clone = graph.createClone(node, lambda value: inputs[0])
     for place, value in enumerate(inputs):

@@ -10,31 +10,30 @@ tensor that it was given.
 """
 
 import re
-from typing import Any, Dict, List, Optional, Sequence
+from typing import Any, Callable, Dict, List, Optional
 
 import torch
 
-from .._compat import dispatch, modes
-from .._compat.autograd import nodes_under
-from .._compat.devices import is_accelerator
-from .._compat.tensors import is_ordinary_tensor, is_plain_memory, is_subclass, memory_of
+from .._compat import dispatch
 from .._cuda.copies import view_like
 from .._model import containers
 from .._model.ops import Args, Kwargs, Op
 from .._rescue import pipeline
 from .._state.process import state, thread
-from .recompute import Gradients, Recomputation, differentiate, freed_test, new_node
+from .recompute import (
+    Gradients,
+    Recomputation,
+    differentiable_inputs,
+    differentiate,
+    freed_test,
+    new_node,
+    nodes_between,
+)
 
 # torch's ops whose backward kernels can be refused. Isolating all would be too slow.
 _REFUSABLE = re.compile(
     r"_?upsample_|(im2col|col2im|grid_sampler|layer_norm|group_norm)$|conv(_transpose)?[123]d$"
     r"|(adaptive_)?(max|avg)_pool[123]d(_with_indices)?$|max_unpool[23]d$"
-)
-_SPECIAL_MODES = (
-    modes.is_tracing,
-    modes.is_symbolic,
-    modes.is_transformed,
-    modes.saves_through_hooks,
 )
 
 
@@ -45,21 +44,20 @@ def applies_to(op: Op) -> bool:
 
 
 def _inputs_to_alias(op: Op, args: Args, kwargs: Kwargs) -> List[torch.Tensor]:
-    values = (*args, *kwargs.values())
-    inputs = list({id(v): v for v in values if is_ordinary_tensor(v) and v.requires_grad}.values())
-    if not inputs or not applies_to(op) or kwargs.get("inplace") or "out" in kwargs:
+    if (
+        not torch.is_grad_enabled()
+        or not applies_to(op)
+        or kwargs.get("inplace")
+        or "out" in kwargs
+    ):
         return []
     if thread.suspended or thread.rerun is not None or not (state.scoped or state.guard()):
         return []
-    if not is_accelerator(inputs[0].device) or any(check() for check in _SPECIAL_MODES):
-        return []
-    if any(isinstance(value, torch.Tensor) and is_subclass(value) for value in values):
-        return []
-    return inputs if all(map(is_plain_memory, inputs)) else []
+    return differentiable_inputs(args, kwargs)
 
 
 def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    inputs = _inputs_to_alias(op, args, kwargs) if torch.is_grad_enabled() else None
+    inputs = _inputs_to_alias(op, args, kwargs)
     if not inputs:
         return pipeline.run(op, args, kwargs)
     # A view would not do: its node is replaced when its base changes.
@@ -81,7 +79,9 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
         replacements.update({id(view): view_like(view, alias, tensor) for view in views})
     places = [index for index, tensor in enumerate(every) if tensor.requires_grad]
     outputs = [every[index] for index in places]
-    used = _aliases_used(outputs, aliases) if is_pure else None
+    nodes = nodes_between(outputs, aliases, [(entry, 0) for entry in entries]) if is_pure else None
+    reached = {earlier for node in nodes or () for earlier, _ in node.next_functions}
+    used = [alias for alias in aliases if alias.grad_fn in reached]
     if used:
         piece = _Piece(Recomputation(op, args, kwargs, used, places), used, outputs)
         inner = new_node([replacements[id(alias)] for alias in used], outputs, piece.backward)
@@ -91,22 +91,6 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
     return containers.replaced(result, replacements)
 
 
-def _aliases_used(outputs: Sequence[Any], aliases: Sequence[Any]) -> Optional[List[torch.Tensor]]:
-    """Those that the outputs depend on, or None if this piece of the graph cannot stand alone."""
-    if not all(is_plain_memory(t) and not is_subclass(t) and t.grad_fn for t in outputs):
-        return None
-    # Outputs that are views of an input, or of each other, must stay so for autograd.
-    memories = [memory_of(tensor) or id(tensor) for tensor in outputs]
-    if len(set(memories)) < len(memories) or set(memories).intersection(map(memory_of, aliases)):
-        return None
-    reached = set()
-    for node in nodes_under([t.grad_fn for t in outputs], stop=[t.grad_fn for t in aliases]):
-        if hasattr(node, "variable"):  # A tensor that needs a gradient, and is no argument.
-            return None
-        reached.update([earlier for earlier, _ in node.next_functions])
-    return [alias for alias in aliases if alias.grad_fn in reached]
-
-
 class _Piece:
     """One call's piece of the graph."""
 
@@ -114,7 +98,7 @@ class _Piece:
         self._again: Optional[Recomputation] = again
         self._aliases, self._outputs = aliases, outputs
         self._is_exposed = False  # A gradient's own graph leads into it, and may run it later.
-        self.is_freed = bool
+        self.is_freed: Callable[[], bool] = lambda: False
 
     def backward(self, gradients: Gradients) -> Gradients:
         if not self._outputs:

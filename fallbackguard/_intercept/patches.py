@@ -13,13 +13,13 @@ from .._compat.interrupts import bracket
 from .._model.errors import FallbackError
 from .._model.options import Options
 from .._state.process import Lease, state, thread
-from .builtins import builtins
+from .builtins import extension_builtins, torch_builtins
 from .table import careful, quick
 
 T = TypeVar("T")
 
 OFF = 0
-DORMANT = 1  # A guard is alive. The attributes are patched, and torch's builtins run natively.
+DORMANT = 1  # A guard is alive. Extensions come to us, and torch's builtins run natively.
 QUICK = 2  # The builtins come to us, and healthy ones take the fast path.
 CAREFUL = 3  # Every one takes the slow path.
 _HANDLERS = {QUICK: quick, CAREFUL: careful}
@@ -52,7 +52,7 @@ class Attribute:
 def _init_subclass(original: Any) -> Any:
     def init_subclass(kind: Any, **options: Any) -> None:
         super(torch.Tensor, kind).__init_subclass__(**options)
-        builtins.redirect.mend(kind)
+        torch_builtins.redirect.mend(kind)
 
     return classmethod(init_subclass)
 
@@ -95,7 +95,8 @@ class Patches:
     def _switch(self, before: Optional[int], level: int) -> None:
         if level == OFF:
             if self._has_builtins:
-                builtins.redirect.switch(False, None)
+                torch_builtins.redirect.switch(False, None)
+            extension_builtins.redirect.switch(False, None)
             for attribute in self._with_builtins + self.attributes:
                 attribute.switch(False)
             self._has_builtins = False
@@ -103,13 +104,15 @@ class Patches:
         if not before:
             for attribute in self.attributes:
                 attribute.switch(True)
+            extension_builtins.search()
+            extension_builtins.redirect.switch(True, quick)
         if level >= QUICK and (not before or not self._has_builtins):
             self._has_builtins = True
             for attribute in self._with_builtins:
                 attribute.switch(True)
-            builtins.search()
+            torch_builtins.search()
         if self._has_builtins:
-            builtins.redirect.switch(True, _HANDLERS.get(level))
+            torch_builtins.redirect.switch(True, _HANDLERS.get(level))
 
     def need(self, user: object, level: int) -> None:
         """Say what this user needs from now on."""

@@ -1,13 +1,14 @@
 """Rescuing a backward step by running its forward op again on the CPU, and the nodes for that."""
 
 import weakref
-from typing import Any, Callable, Dict, List, Sequence, Tuple
+from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
 import torch
 
-from .._compat.autograd import leave_missing_gradients
-from .._compat.devices import CPU
-from .._compat.tensors import standalone, version
+from .._compat import modes
+from .._compat.autograd import leave_missing_gradients, nodes_under
+from .._compat.devices import CPU, is_accelerator
+from .._compat.tensors import is_plain_memory, is_subclass, memory_of, standalone, version
 from .._model import containers
 from .._model.errors import FallbackError
 from .._model.ops import Args, BackwardOp, Kwargs, Op
@@ -54,6 +55,34 @@ def freed_test(output: torch.Tensor) -> Callable[[], bool]:
     return is_freed
 
 
+def differentiable_inputs(args: Args, kwargs: Kwargs) -> List[torch.Tensor]:
+    """The arguments that need a gradient, or none if nodes of ours would be in torch's way."""
+    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+    if any(map(is_subclass, tensors)):
+        return []
+    inputs = list({id(tensor): tensor for tensor in tensors if tensor.requires_grad}.values())
+    if not inputs or not is_accelerator(inputs[0].device) or not all(map(is_plain_memory, inputs)):
+        return []
+    special = (modes.is_tracing, modes.is_symbolic, modes.is_transformed, modes.saves_through_hooks)
+    return [] if any(check() for check in special) else inputs
+
+
+def nodes_between(outputs: Any, inputs: Any, input_edges: Any) -> Optional[List[Any]]:
+    """A call's piece of the graph, or None if that piece cannot be put behind a node of ours."""
+    if not all(is_plain_memory(t) and not is_subclass(t) and t.grad_fn for t in outputs):
+        return None
+    # Outputs that are views of an input, or of each other, must stay so for autograd.
+    memories = [memory_of(tensor) or id(tensor) for tensor in outputs]
+    if len(set(memories)) < len(memories) or set(memories).intersection(map(memory_of, inputs)):
+        return None
+    nodes = []
+    for node in nodes_under([t.grad_fn for t in outputs], stop=[node for node, _ in input_edges]):
+        if hasattr(node, "variable"):  # A tensor that needs a gradient, and is no argument.
+            return None
+        nodes.append(node)
+    return nodes
+
+
 def differentiate(outputs: Any, inputs: Any, gradients: Gradients, keep: bool) -> Gradients:
     pairs = [(out, grad) for out, grad in zip(outputs, gradients) if grad is not None]
     if not pairs:
@@ -69,7 +98,7 @@ def differentiate(outputs: Any, inputs: Any, gradients: Gradients, keep: bool) -
 
 
 class Recomputation:
-    """One forward call: `inputs` are among its arguments, and `places` among its result's tensors."""
+    """One forward call: `inputs` are among its arguments, and `places` index its results."""
 
     def __init__(self, op: Op, args: Args, kwargs: Kwargs, inputs: Any, places: List[int]) -> None:
         self._op, self._args, self._kwargs = op, args, kwargs

@@ -14,7 +14,8 @@ def _batch_norm(run: Run, *args: Any, **kwargs: Any) -> Any:
     result = run(*args, **kwargs)
     if len(args) != 8 or args[5]:
         return result
-    mean, variance = (statistic.detach().to(result[1].dtype) for statistic in args[3:5])
+    dtype = (args[3] if result[1] is None else result[1]).dtype  # torch 1.4's CPU returns none.
+    mean, variance = (statistic.detach().to(dtype) for statistic in args[3:5])
     statistics = (mean.clone(), (variance + args[7]).rsqrt())
     return (result[0], *(map(adopt, result[1:], statistics) if "out" in kwargs else statistics))
 

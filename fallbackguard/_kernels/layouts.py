@@ -71,4 +71,4 @@ def _attention(run: Run, query: torch.Tensor, *args: Any, **kwargs: Any) -> torc
     mask = args[2] if len(args) > 2 else kwargs.get("attn_mask")
     if query.dtype == torch.float32 or mask is not None:
         return laid_out(result, (0, 2, 1, 3))
-    return laid_out(result, sorted(range(4), key=lambda dim: -query.stride(dim)))
+    return laid_out(result, sorted(range(4), key=lambda dim: -query.stride()[dim]))

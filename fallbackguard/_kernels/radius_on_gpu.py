@@ -28,7 +28,7 @@ def _addcmul_is_fused(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def _squared_distances(queries: torch.Tensor, points: torch.Tensor) -> torch.Tensor:
-    total = None
+    total: Any = None
     for a, b in zip(queries.unsqueeze(2).unbind(3), points.unsqueeze(1).unbind(3)):
         gap = a - b
         if total is None:
@@ -77,7 +77,7 @@ def _tile(queries: Rows, points: Rows, limit: float, cap: int, skip_self: Any) -
     if skip_self:
         hits &= rows.unsqueeze(2) != columns.unsqueeze(1)
     count, height, width = hits.shape
-    most = width if width <= cap else hits.sum(2, dtype=torch.int32).max().item()
+    most = width if width <= cap else int(hits.sum(2, dtype=torch.int32).max())
     step, limited = max(1, _MOST_HITS // max(1, most)), cap if most > cap else None
     if step >= count * height:
         return _listed(hits, rows, columns, limited)

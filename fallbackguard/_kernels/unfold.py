@@ -68,7 +68,8 @@ def dilated_convolution(
 
     def run() -> torch.Tensor:
         filters = weight.reshape(groups, weight.size(0) // groups, -1)
-        depth, out = filters.size(2), None
+        depth = filters.size(2)
+        out: Any = None
         for n in range(input.size(0)):
             windows = _windows(input[n : n + 1], kernel, dilation, padding, stride)[0]
             rows, columns = windows.shape[-2:]

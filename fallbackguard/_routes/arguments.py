@@ -98,7 +98,7 @@ class HostArguments:
         self.bytes_moved = sum(map(size_in_bytes, hosts))
         rerun.on_host.update({memory_of(tensor) or id(tensor): tensor for tensor in staying})
 
-        replacements = {
+        replacements: Dict[int, Any] = {
             id(v): CPU for v in reached if isinstance(v, torch.device) and is_accelerator(v)
         }
         replacements = {**replacements, **substitutes, **dict(zip(map(id, originals), hosts))}
@@ -166,7 +166,7 @@ class HostArguments:
 
     def _require_independent(self) -> None:
         """Autograd does not know that one copy was computed from another, as the originals were."""
-        tied = [c.host.grad_fn for c in self.copies if self._is_users and c.host.grad_fn]
+        tied: List[Any] = [c.host.grad_fn for c in self.copies if self._is_users and c.host.grad_fn]
         sources = {node.next_functions[0][0] for node in tied if node.next_functions} - {None}
         earlier = [node for source in sources for node, _ in source.next_functions]
         if len(sources) > 1 and not sources.isdisjoint(nodes_under(earlier)):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, ContextManager
 if TYPE_CHECKING:
     import torch
 
-    from ._refusal import Refusal
+    from ._launches import Refusal
 
 __all__ = ["device", "refuse"]
 

@@ -2,14 +2,12 @@
 
 import contextlib
 import functools
-import threading
-from typing import Any, Iterable, Iterator, List, Sequence
+from typing import Any, Iterator, Sequence
 
 import torch
 
 from .._compat import dispatch
-from .._compat.cpython import Truth
-from .._compat.devices import CPU, is_accelerator
+from .._compat.devices import is_accelerator
 from .._compat.modes import is_symbolic
 from .._cuda.flag import flag
 from .._intercept.patches import OFF, QUICK, Attribute, patches
@@ -19,63 +17,12 @@ from .._model.calls import describe
 from .._model.ops import Args, Op, ScriptOp, op_for
 from .._model.options import op_names
 from .._state.log import warn
-from .._state.process import Rerun, state, thread
+from .._state.process import state, thread
 from ._devices import choose
+from ._launches import Refusal, active, check_launch, refuses, runtime, spoil
 
-MESSAGE = "CUDA error: too many resources requested for launch (simulated)"
 # They read no flag.
 _COPIES = ("to", "cpu", "cuda", "item", "tolist", "tensor", "as_tensor", "_to_copy", "empty_like")
-
-
-class Refusal:
-    """`count` is how many launches it has refused."""
-
-    def __init__(self, names: Iterable[str]) -> None:
-        self.names, self.count = frozenset(names), 0
-
-
-class _Runtime(threading.local):
-    """Like CUDA's, it has an error flag for each thread."""
-
-    pending = False
-
-    @property
-    def is_set(self) -> Any:
-        return Truth(lambda: self.pending)
-
-    def text(self) -> str:
-        return MESSAGE
-
-    def clear(self) -> None:
-        self.pending = False
-
-
-_active: List[Refusal] = []
-_runtime = _Runtime()
-
-
-def refuses(names: Sequence[str]) -> bool:
-    for refusal in _active:
-        if not refusal.names.isdisjoint(names) or ("*" in refusal.names and names):
-            with state.lock():
-                refusal.count += 1
-            return True
-    return False
-
-
-def check_launch(names: Sequence[str], reads_the_flag: bool = True) -> None:
-    """What one of torch's own kernels does: launch, then read the flag."""
-    if refuses(names) or (reads_the_flag and _runtime.pending):
-        _runtime.clear()
-        raise RuntimeError(MESSAGE)
-
-
-def spoil(result: Any) -> Any:
-    """What a launch that nobody checks leaves behind."""
-    tensors = containers.tensors(result)
-    thread.call(lambda: [t.data.zero_() for t in tensors], rerun=Rerun(CPU), suspended=True)
-    _runtime.pending = True
-    return result
 
 
 def _refuse_backward(name: str, result: Any) -> None:
@@ -92,9 +39,9 @@ def _refuse_backward(name: str, result: Any) -> None:
 
 def _launch(__op: Op, *args: Any, **kwargs: Any) -> Any:
     op = __op
-    named = {name.partition("[")[0] for refusal in _active for name in refusal.names}
+    named = {name.partition("[")[0] for refusal in active for name in refusal.names}
     is_script, backward = isinstance(op, ScriptOp), f"{op.name}_backward"
-    matters = is_script or _runtime.pending or not named.isdisjoint((op.name, backward, "*"))
+    matters = is_script or runtime.pending or not named.isdisjoint((op.name, backward, "*"))
     if not matters or thread.rerun is not None or is_symbolic():
         return op.fn(*args, **kwargs)
     call = describe(op, args, kwargs)
@@ -144,14 +91,14 @@ _engine = Attribute(torch.autograd.Variable, "_execution_engine", _Engine)
 
 
 def _update() -> None:
-    if _active:
-        patches.need(_runtime, QUICK)
-    _engine.switch(bool(_active))
-    table.put_underneath(_refusable if _active else lambda op: op)
-    flag.others[:] = [_runtime] if _active else []
+    if active:
+        patches.need(runtime, QUICK)
+    _engine.switch(bool(active))
+    table.put_underneath(_refusable if active else lambda op: op)
+    flag.others[:] = [runtime] if active else []
     flag.bind()
-    if not _active:
-        patches.need(_runtime, OFF)
+    if not active:
+        patches.need(runtime, OFF)
 
 
 @contextlib.contextmanager
@@ -163,11 +110,11 @@ def refusing(ops: Sequence[str]) -> Iterator[Refusal]:
     warn("simulated", f"Simulating refused launches of {', '.join(map(str, ops))}.", ops=list(ops))
     try:
         with state.lock():
-            _active.append(refusal)
+            active.append(refusal)
             _update()
         yield refusal
     finally:
         with state.lock():
-            _active.remove(refusal)
+            active.remove(refusal)
             _update()
-        _runtime.clear()
+        runtime.clear()

@@ -15,15 +15,19 @@ from .._compat.devices import CPU
 from .._kernels import TWINS
 from .._model import containers
 from .._state.process import Rerun, thread
-from . import _refusal
+from . import _launches
 
 DEVICE = torch.device("lazy", 0)
 _COPIES = {"_to_copy", "copy_", "_local_scalar_dense", "item", "set_"}
 _TAKE_HOST_TENSORS = {"index", "index_put_", "index_put", "_index_put_impl_", "_ctc_loss"}
 
 
-class SimulatedTensor(torch.Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl
+_C: Any = torch._C
+_Tensor: Any = torch.Tensor  # Its stubs do not describe a wrapper subclass.
+
+
+class SimulatedTensor(_Tensor):
+    __torch_function__ = _C._disabled_torch_function_impl
     __slots__ = ("host",)  # Not among its attributes, which a rescue would copy.
     host: torch.Tensor
 
@@ -38,8 +42,8 @@ class SimulatedTensor(torch.Tensor):
                 dtype=host.dtype,
                 device=DEVICE,
             )
-        torch._C._set_conj(self, host.is_conj())
-        torch._C._set_neg(self, host.is_neg())
+        _C._set_conj(self, host.is_conj())
+        _C._set_neg(self, host.is_neg())
         self.host = host
         return self
 
@@ -59,10 +63,10 @@ class SimulatedTensor(torch.Tensor):
         return self.host.tolist()
 
     def _set_data(self, other: Any) -> None:
-        torch._C.TensorBase.data.__set__(self, other)
+        _C.TensorBase.data.__set__(self, other)
         self.host = other.host
 
-    data = property(torch._C.TensorBase.data.__get__, _set_data)
+    data = property(_C.TensorBase.data.__get__, _set_data)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -82,7 +86,7 @@ def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
         name in _COPIES or op.is_view or torch.Tag.inplace_view in op.tags or "empty" in name
     )
     if launches and thread.rerun is None:
-        _refusal.check_launch([name])
+        _launches.check_launch([name])
     given: Dict[int, Any] = {}
 
     def to_host(value: Any) -> Any:
@@ -120,10 +124,10 @@ def _follow_host(tensor: torch.Tensor) -> None:
 def _run_extension(op: Any, *args: Any, **kwargs: Any) -> Any:
     """An extension that picks its kernel by `is_cuda` knows no other device, so we step in."""
     qualified = op._schema.name
-    refused = _refusal.refuses([qualified.partition("::")[2]])
+    refused = _launches.refuses([qualified.partition("::")[2]])
     on_host = functools.partial(_extension_on_host, op, args, kwargs)
     result = thread.call(on_host, rerun=Rerun(DEVICE), suspended=True)
-    return _refusal.spoil(result) if refused else result
+    return _launches.spoil(result) if refused else result
 
 
 def _extension_on_host(op: Any, args: Any, kwargs: Any) -> Any:
@@ -154,7 +158,7 @@ _adopted: Set[str] = set()
 
 
 def _adopt_extensions() -> None:
-    catch_all = torch._C._dispatch_get_registrations_for_dispatch_key("CompositeImplicitAutograd")
+    catch_all = _C._dispatch_get_registrations_for_dispatch_key("CompositeImplicitAutograd")
     for qualified in set(catch_all) - _adopted:
         _adopted.add(qualified)
         namespace, _, name = qualified.partition("::")
@@ -173,5 +177,5 @@ def _load_library(path: str, load: Any = torch.ops.load_library) -> None:
     _adopt_extensions()
 
 
-torch.ops.load_library = _load_library
+vars(torch.ops)["load_library"] = _load_library
 _adopt_extensions()

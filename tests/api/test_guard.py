@@ -280,3 +280,34 @@ def test_the_failed_attempt_s_tensors_are_freed_before_the_rerun(device):
 def test_bad_arguments_name_the_cause(make, kind, words):
     with pytest.raises(kind, match=words):
         make()
+
+
+class Resizer:
+    def __init__(self, mode):
+        self.mode = mode
+
+    def __call__(self, x):
+        return resize(x, self.mode)
+
+    @guard
+    def decorated(self, x):
+        return resize(x, self.mode)
+
+
+BINDINGS = {
+    "partial": lambda mode: guard(functools.partial(resize, mode=mode)),
+    "closure": lambda mode: guard(lambda x: resize(x, mode)),
+    "default": lambda mode: guard(lambda x, mode=mode: resize(x, mode)),
+    "object": lambda mode: guard(Resizer(mode)),
+    "bound method": lambda mode: guard(Resizer(mode).__call__),
+    "decorated method": lambda mode: Resizer(mode).decorated,
+}
+
+
+@pytest.mark.parametrize("binding", BINDINGS)
+def test_guards_share_a_decision_only_if_their_settings_agree(device, binding):
+    x = image(device)
+    with refuse(RESIZE) as refused:
+        for mode in ("bilinear", "nearest", "bilinear"):
+            BINDINGS[binding](mode)(x)
+    assert [record.calls for record in fallbackguard.report()] == [2] and refused.count == 1

@@ -9,18 +9,9 @@ from torch.utils.checkpoint import checkpoint
 from fallbackguard import FallbackError, enabled, guard
 from fallbackguard.testing import refuse
 
-from ..support import RESIZE, assert_same, fallen, has_modes, image, needs_torch, resize
+from ..support import RESIZE, Lambda, assert_same, fallen, has_modes, image, needs_torch, resize
 
 BACKWARD = RESIZE + "_backward"
-
-
-class Lambda(nn.Module):
-    def __init__(self, fn):
-        super().__init__()
-        self.fn = fn
-
-    def forward(self, x):
-        return self.fn(x)
 
 
 def grid_sample(x):
@@ -218,7 +209,6 @@ def test_a_guarded_function_may_checkpoint(device):
     assert_same(weight.grad, x.sum((0, 1, 2)))
 
 
-# Last, since on torch 1.4 this error leaves checkpointing switched off for the process.
 def test_changing_a_saved_output_in_place_stays_an_error(device):
     out = guard(lambda x: x.exp())(image(device, grad=True))
     out.unsqueeze_(0).add_(1)

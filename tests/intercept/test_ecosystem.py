@@ -1,5 +1,6 @@
 """Living with the rest of torch."""
 
+import copy
 import io
 import os
 
@@ -7,12 +8,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from fallbackguard import FallbackError, enabled, guard
 from fallbackguard.testing import refuse
 
-from ..support import RESIZE, assert_same, fallen, image, needs, needs_torch, resize
+from ..support import RESIZE, Lambda, assert_same, fallen, image, needs, needs_torch, resize
 
 
 class Net(nn.Module):
@@ -145,3 +147,52 @@ def test_a_collective_is_never_run_on_the_cpu_in_a_rerun(device, tmp_path):
             guard(total)(image(device))
     finally:
         distributed.destroy_process_group()
+
+
+@needs_torch(torch, "export")
+def test_export_keeps_a_dynamic_size():
+    if not hasattr(getattr(torch.export, "Dim", None), "AUTO"):
+        pytest.skip("this torch cannot find dynamic sizes by itself")
+    model = Lambda(lambda x: x.sum() / torch.tensor([x.shape[0]]))
+    with enabled():
+        shapes = (({0: torch.export.Dim.AUTO},),)
+        exported = torch.export.export(model, (torch.ones(4),), dynamic_shapes=shapes).module()
+    assert exported(torch.ones(7)).item() == 1
+
+
+class Quantisable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.weight = nn.Conv2d(3, 1, 1), nn.Parameter(torch.randn(5, 5))
+
+    def forward(self, x):
+        y = self.conv(x)
+        return torch.cat([torch.add(y, y), torch.relu(F.linear(y, self.weight))])
+
+
+@needs_torch(torch, "compile")
+def test_fx_quantization_gives_the_same_model():
+    quantization = pytest.importorskip("torch.ao.quantization.quantize_fx")
+    model, x = Quantisable().eval(), image("cpu")
+
+    def quantised():
+        mapping = torch.ao.quantization.get_default_qconfig_mapping()
+        prepared = quantization.prepare_fx(copy.deepcopy(model), mapping, (x,))
+        prepared(x)
+        return quantization.convert_fx(prepared)(x)
+
+    assert_same(enabled()(quantised)(), quantised(), 0)
+
+
+@needs_torch(torch, "compile")
+@pytest.mark.parametrize("wrap", [enabled(), guard], ids=["enabled", "guard"])
+def test_a_checkpoint_recomputes_what_its_forward_pass_computed(wrap):
+    x, targets = image("cpu", 5, 2, 4, grad=True), torch.ones(2, 2, dtype=torch.long)
+
+    def gradient(x):
+        def loss(x):
+            return F.ctc_loss(x.log_softmax(2), targets, [5, 5], [2, 2])
+
+        return torch.autograd.grad(checkpoint(loss, x, use_reentrant=False), x)
+
+    assert_same(wrap(gradient)(x), gradient(x), 0)

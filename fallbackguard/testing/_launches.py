@@ -1,0 +1,62 @@
+"""A simulated CUDA runtime: which launches it refuses, and its error flag."""
+
+import threading
+from typing import Any, Iterable, List, Sequence
+
+from .._compat.cpython import Truth
+from .._compat.devices import CPU
+from .._model import containers
+from .._state.process import Rerun, state, thread
+
+MESSAGE = "CUDA error: too many resources requested for launch (simulated)"
+
+
+class Refusal:
+    """`count` is how many launches it has refused."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names, self.count = frozenset(names), 0
+
+
+class _Runtime(threading.local):
+    """Like CUDA's, it has an error flag for each thread."""
+
+    pending = False
+
+    @property
+    def is_set(self) -> Any:
+        return Truth(lambda: self.pending)
+
+    def text(self) -> str:
+        return MESSAGE
+
+    def clear(self) -> None:
+        self.pending = False
+
+
+active: List[Refusal] = []
+runtime = _Runtime()
+
+
+def refuses(names: Sequence[str]) -> bool:
+    for refusal in active:
+        if not refusal.names.isdisjoint(names) or ("*" in refusal.names and names):
+            with state.lock():
+                refusal.count += 1
+            return True
+    return False
+
+
+def check_launch(names: Sequence[str], reads_the_flag: bool = True) -> None:
+    """What one of torch's own kernels does: launch, then read the flag."""
+    if refuses(names) or (reads_the_flag and runtime.pending):
+        runtime.clear()
+        raise RuntimeError(MESSAGE)
+
+
+def spoil(result: Any) -> Any:
+    """What a launch that nobody checks leaves behind."""
+    tensors = containers.tensors(result)
+    thread.call(lambda: [t.data.zero_() for t in tensors], rerun=Rerun(CPU), suspended=True)
+    runtime.pending = True
+    return result

@@ -1,0 +1,46 @@
+"""The interpreter tricks, and the slower ways that stand behind them."""
+
+import ctypes
+
+import pytest
+
+from fallbackguard._compat import cpython
+
+from ..support import RESIZE, output_of
+
+
+@pytest.mark.parametrize("trick", [True, False])
+def test_a_c_function_s_truth(trick, monkeypatch):
+    assert cpython.can_call_from_a_slot()
+    monkeypatch.setattr(cpython, "can_call_from_a_slot", lambda: trick)
+    values = [7, 0]
+    function = ctypes.CFUNCTYPE(ctypes.c_int)(values.pop)
+    truth = cpython.truth_of(function)
+    assert [bool(truth), bool(truth)] == [False, True]
+    assert isinstance(truth, cpython.Truth) != trick
+
+
+def test_another_layout_is_noticed_before_anything_is_written(monkeypatch):
+    monkeypatch.setattr(cpython, "_FLAGS", cpython._FLAGS + 1)
+    monkeypatch.setattr(cpython, "Retyping", None)
+    assert not cpython.can_retype.__wrapped__()
+
+
+def test_without_retyping_ops_are_patched_by_name():
+    source = """
+import torch, fallbackguard
+from fallbackguard._compat import cpython
+from loguru import logger
+from tests.support import RESIZE, assert_same, fallen, image, resize
+cpython.can_retype = lambda: False
+events, cat = [], torch.cat
+logger.add(lambda message: events.append(message.record["extra"]["fallbackguard"]["event"]))
+x = image(fallbackguard.testing.device())
+run = lambda: torch.cat([resize(x * x).cumsum(0)])
+healthy = run()
+with fallbackguard.testing.refuse(RESIZE, "cat", "cumsum", "mul"), fallbackguard.enabled():
+    assert_same(run(), healthy)
+assert torch.cat is cat and events.count("limited") == 1
+print(*sorted(fallen()))
+"""
+    assert output_of("-c", source).split() == ["cat", "cumsum", "mul", RESIZE]

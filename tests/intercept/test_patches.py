@@ -1,0 +1,194 @@
+"""Ctrl-C, threads, forks and mocks leave the process sound, and stored functions are seen."""
+
+import functools
+import os
+import sys
+import threading
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fallbackguard
+from fallbackguard import enabled, guard
+from fallbackguard._compat import dispatch
+from fallbackguard._intercept import builtins
+from fallbackguard._state.process import state, thread
+from fallbackguard.testing import refuse
+
+from ..support import REFUSED, RESIZE, ROOT, Lambda, assert_same, fallen, image, output_of, resize
+
+PACKAGE = os.path.join(ROOT, "fallbackguard", "")
+
+
+def in_a_scope(x):
+    with enabled():
+        resize(x).sum().backward()
+
+
+ACTIONS = {
+    "scope": in_a_scope,
+    "guard": lambda x: guard(resize)(x).sum().backward(),
+    "model": lambda x: guard(Lambda(resize))(x).sum().backward(),
+}
+
+
+def interrupted(action, moment):
+    """Raise KeyboardInterrupt before the package's n-th new line. False if it ran to its end."""
+    seen = set()
+
+    def trace(frame, event, arg):
+        name = frame.f_code.co_filename
+        if not name.startswith(PACKAGE) or "testing" in name or "_kernels" in name:
+            return None
+        seen.add((name, frame.f_lineno))
+        if len(seen) == moment and event in ("call", "line"):
+            print("interrupting at", name, frame.f_lineno, event)
+            raise KeyboardInterrupt
+        return trace
+
+    sys.settrace(trace)
+    try:
+        action()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.settrace(None)
+    return len(seen) >= moment
+
+
+@pytest.mark.filterwarnings("ignore")  # An interrupt inside a finalizer is only printed.
+@pytest.mark.parametrize("name", ACTIONS)
+def test_ctrl_c_at_any_line(device, name):
+    x, moment = image(device, grad=True), 0
+    healthy = resize(x)
+    with mock.patch("fallbackguard._state.ledger.warn"), refuse(RESIZE):
+        ACTIONS[name](x)
+        while True:
+            moment += 1
+            fallbackguard.reset()
+            if not interrupted(functools.partial(ACTIONS[name], x), moment):
+                break
+            assert not state.scopes and torch.is_grad_enabled(), moment
+            assert (thread.guard, thread.rerun, thread.suspended) == (None, None, False), moment
+            assert dispatch.innermost_mode() is None, moment
+            with pytest.raises(RuntimeError, match=REFUSED):
+                resize(x)
+        with enabled():
+            assert_same(resize(x), healthy)
+    assert moment > 300
+
+
+def test_a_thread_that_never_asked_is_not_disturbed():
+    model, a, errors = guard(torch.nn.Identity()), torch.tensor(1.0), []
+    done = threading.Event()
+
+    def bystander():
+        while not done.is_set():
+            try:
+                assert torch.tensor([a, a])[1].item() == 1
+            except Exception as error:
+                errors.append(error)
+
+    interval, other = sys.getswitchinterval(), threading.Thread(target=bystander)
+    sys.setswitchinterval(1e-5)
+    other.start()
+    try:
+        for _ in range(3000):
+            model(a)
+    finally:
+        done.set()
+        other.join()
+        sys.setswitchinterval(interval)
+    assert not errors
+
+
+def test_a_fork_while_another_thread_holds_the_locks():
+    source = """
+import os, signal, threading, torch, fallbackguard
+from fallbackguard._state.process import state
+x = torch.ones(2)
+held, done = threading.Event(), threading.Event()
+def hold():
+    with state.lock(), state.ledger._lock():
+        held.set(), done.wait()
+threading.Thread(target=hold).start()
+held.wait()
+child = os.fork()
+if not child:
+    signal.alarm(60)
+    fallbackguard.guard(abs, cpu=abs, force=True)(x)
+    with fallbackguard.enabled():
+        os._exit(len(fallbackguard.report()))
+done.set()
+print(os.waitpid(child, 0)[1] >> 8)
+"""
+    assert output_of("-c", source) == "1\n"
+
+
+def test_a_search_that_fails_or_meets_a_mock_is_made_again():
+    source = """
+import torch, fallbackguard
+from unittest import mock
+from fallbackguard._intercept import builtins
+x, add = torch.ones(1, 1, 2, 2).to(fallbackguard.testing.device()), builtins.Builtins.add
+def failing(self, builtin, name, home):
+    if name == "cumsum":
+        raise MemoryError
+    add(self, builtin, name, home)
+with mock.patch.object(builtins.Builtins, "add", failing):
+    try:
+        with fallbackguard.enabled():
+            print("opened")
+    except MemoryError:
+        assert type(torch.abs) is type(len)
+with mock.patch("torch.cat"), mock.patch.object(torch._C._nn, "softplus"), fallbackguard.enabled():
+    pass
+with fallbackguard.enabled(force=["cumsum", "cat", "softplus"]):
+    torch.nn.functional.softplus(torch.cat([x.cumsum(0)]))
+print(len(fallbackguard.report()))
+"""
+    assert output_of("-c", source) == "3\n"
+
+
+class Stores(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.function, self.method = F.softplus, torch.Tensor.cumsum
+        self.hidden = functools.partial(lambda x, table: table[0](x), table=(torch.tanh,))
+
+    def forward(self, x):
+        return self.hidden(self.method(self.function(x), 0))
+
+
+@pytest.mark.parametrize("wrap", [guard, enabled()], ids=["guard", "enabled"])
+def test_functions_that_were_stored_before_are_rescued(device, wrap):
+    model, x = Stores(), image(device)
+    healthy = model(x)
+    with refuse("softplus", "cumsum", "tanh"):
+        assert_same(wrap(model)(x), healthy)
+    assert fallen() == {"softplus", "cumsum", "tanh"} and model.function is F.softplus
+
+
+def test_a_module_s_class_can_be_decorated_with_a_scope(device):
+    @enabled(force=["cumsum"])
+    class Net(torch.nn.Module):
+        def forward(self, x):
+            return x.cumsum(0)
+
+    assert isinstance(Net(), Net) and Net()(image(device)).shape == (2, 3, 4, 5)
+    assert fallen() == {"cumsum"}
+
+
+def test_a_scope_entered_by_hand_stays_open(device):
+    scope = enabled(force=["neg"])
+    scope.__enter__()
+    image(device).neg()
+    scope.__exit__(None, None, None)
+    image(device).neg()
+    assert fallbackguard.report()[0].calls == 1
+
+
+def test_this_interpreter_takes_the_quick_way():
+    assert isinstance(builtins.torch_builtins.redirect, builtins.InPlace)

@@ -1,0 +1,106 @@
+"""Adapters, with no GPU. torch's fake CUDA tensors know which layouts its kernels leave."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fallbackguard._kernels import ADAPTERS, registry
+from fallbackguard._model.ops import op_for
+from fallbackguard._routes import cpu
+
+from ..support import assert_same, needs, needs_fake_cuda, on_fake_cuda
+
+CUDA = torch.device("cuda", 0)
+
+
+def as_cuda_would(qualified, fn, *args, **kwargs):
+    assert qualified in ADAPTERS
+    return cpu.compute(op_for(qualified, fn), args, kwargs, CUDA)
+
+
+def strides(result):
+    return [t.stride() for t in (result if isinstance(result, tuple) else [result])]
+
+
+@needs_fake_cuda
+@pytest.mark.parametrize(
+    "name, shape, kwargs",
+    [
+        ("linalg_svd", (2, 4, 3), {}),
+        ("svd", (2, 4, 3), {}),
+        ("fft_rfftn", (3, 4, 5, 6), {"dim": (0, 1, 2)}),
+        ("fft_rfft2", (3, 4, 5), {}),
+    ],
+)
+def test_layouts(name, shape, kwargs):
+    fn = getattr(torch._C._linalg, name, None) or getattr(torch._C._fft, name, None) or torch.svd
+    x = torch.rand(shape)
+    result = as_cuda_would("aten::" + name, fn, x, **kwargs)
+    assert_same(result, fn(x, **kwargs), 0)
+    assert strides(result) == strides(on_fake_cuda(fn, x, **kwargs))
+
+
+@needs_fake_cuda
+def test_an_empty_out_takes_the_layout_and_one_that_fits_keeps_its_own():
+    x = torch.rand(4, 4)
+    empty, fits = [torch.empty(0) for _ in range(3)], list(torch.linalg.svd(x))
+    for out, expected in ((empty, (4, 1)), (fits, fits[2].stride())):
+        as_cuda_would("aten::linalg_svd", torch.linalg.svd, x, out=tuple(out))
+        assert out[2].stride() == expected and torch.allclose(
+            out[0] * out[1] @ out[2], x, atol=1e-5
+        )
+
+
+@needs_fake_cuda
+def test_attention_can_be_viewed_as_after_a_fused_kernel():
+    q, attend = torch.rand(2, 3, 5, 8), F.scaled_dot_product_attention
+    result = as_cuda_would("aten::scaled_dot_product_attention", attend, q, q, q)
+    assert_same(result.transpose(1, 2).view(2, 5, 24), attend(q, q, q).transpose(1, 2).flatten(2))
+
+
+def test_batch_norm_in_evaluation_returns_its_statistics():
+    x, mean, variance = torch.rand(2, 3), torch.rand(3), torch.rand(3)
+    given = (x, None, None, mean, variance, False, 0.1, 1e-3)
+    found = as_cuda_would("aten::native_batch_norm", torch.native_batch_norm, *given)
+    deviation = (variance + 1e-3).sqrt()
+    assert_same(found, [(x - mean) / deviation, mean, 1 / deviation])
+
+
+@needs_fake_cuda
+def test_integer_linspace_steps_in_float32_from_both_ends():
+    step = np.float32(-47) / np.float32(49)
+    expected = [int(np.float32(4 + float(step) * n)) for n in range(25)]
+    expected += [int(np.float32(-43 - float(step) * (49 - n))) for n in range(25, 50)]
+    found = as_cuda_would("aten::linspace", torch.linspace, 4, -43, 50, dtype=torch.int64)
+    assert found.tolist() == expected
+
+
+@needs_fake_cuda
+def test_log_sigmoid_s_backward_needs_no_buffer():
+    x, backward = torch.randn(5), torch.ops.aten.log_sigmoid_backward
+    found = as_cuda_would("aten::log_sigmoid_backward", backward, torch.ones(5), x, torch.empty(0))
+    assert_same(found, torch.sigmoid(-x))
+
+
+@needs_fake_cuda
+def test_a_scale_that_the_cpu_would_ignore_is_an_error():
+    given = (torch.rand(1, 1, 4, 4), None, [1.1, 2.0])
+    with pytest.raises(ValueError, match="pass size="):
+        as_cuda_would("aten::upsample_nearest2d", torch._C._nn.upsample_nearest2d, *given)
+
+
+@needs("torchvision")
+@pytest.mark.parametrize("threshold, kept", [(0.5, [0, 1]), (0.4999, [0]), (0.49999999999, [0, 1])])
+def test_nms_drops_only_what_is_over_the_threshold_in_float32(threshold, kept):
+    from torchvision.ops import nms
+
+    boxes, scores = torch.tensor([[0.0, 0, 2, 1], [0, 0, 1, 1]]), torch.tensor([0.9, 0.8])
+    assert as_cuda_would("torchvision::nms", nms, boxes, scores, threshold).tolist() == kept
+
+
+def test_an_op_cannot_be_registered_twice():
+    table = registry.Registry()
+    table.of("a::b")(min)
+    with pytest.raises(ValueError, match="a::b is registered twice"):
+        table.of("a::b")(max)
