@@ -1,12 +1,13 @@
 """Autograd's graph and engine."""
 
 import itertools
-from typing import Any, Callable, Iterable, Iterator, TypeVar
+from typing import Any, Callable, Iterable, Iterator, List, TypeVar
 
 import torch
 
 from .devices import cuda_started
 from .interrupts import bracket
+from .tensors import without_subclasses
 
 T = TypeVar("T")
 _C: Any = torch._C
@@ -31,6 +32,12 @@ def is_numbered_in(node: Any, numbers: range) -> bool:
 
 def running_node() -> Any:
     return getattr(_C, "_current_autograd_node", lambda: None)()
+
+
+def root_nodes(roots: Any) -> List[Any]:
+    """A backward pass starts from tensors or, from torch 2.2, from edges."""
+    with without_subclasses():
+        return [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
 
 
 def nodes_under(roots: Iterable[Any], stop: Any = ()) -> Iterator[Any]:

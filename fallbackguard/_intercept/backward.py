@@ -4,23 +4,26 @@ From torch 2.0 a dispatch mode watches it. Before that, see `isolation`.
 """
 
 import functools
+import itertools
 import weakref
 from typing import Any, Callable, Optional
 
 import torch
 
 from .._compat import autograd, dispatch
+from .._compat.interrupts import bracket
 from .._compat.modes import is_symbolic
 from .._compat.tensors import is_ordinary_tensor, without_subclasses
 from .._cuda.flag import require_clear
 from .._model import containers, failures
 from .._model.errors import FallbackError, unclaimed
-from .._state.process import Claim, Guard, state, thread
+from .._state.process import BackwardPass, Claim, Guard, state, thread
 from .patches import CAREFUL, Attribute, patches
 from .table import backward_mode
 
 # A guard keeps the claims of its latest calls alive itself, for outputs that leave through a hook.
 RECENT_CALLS = 16
+_MOST_RESULTS = 200
 _CURE = (
     "A kernel launch was refused in the backward pass, where it could not be rescued. Run the "
     "forward op on the CPU, and its backward follows: force=['op'], or fallbackguard.guard(fn) on "
@@ -33,8 +36,9 @@ def claim(first_node: int, guard: Guard, result: Any) -> Optional[Claim]:
     if type(result) is torch.Tensor or is_ordinary_tensor(result):
         nodes = [result.grad_fn]
     else:
+        nearest = itertools.islice(containers.walk(result), _MOST_RESULTS)
         with without_subclasses():
-            nodes = [tensor.grad_fn for tensor in containers.tensors(result)]
+            nodes = [value.grad_fn for value, _ in nearest if issubclass(type(value), torch.Tensor)]
     if not autograd.numbers_nodes and not any(nodes):
         return None
     made = Claim(range(first_node, autograd.next_node_number()), state.guard_for_backward(guard))
@@ -48,10 +52,9 @@ def _has_claimed_nodes(roots: Any) -> bool:
     claims = state.live_claims()
     if not claims or not autograd.numbers_nodes:
         return bool(claims)
-    with without_subclasses():
-        first = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
     numbers = {number for claim in claims for number in claim.numbers}
-    return any(node._sequence_nr() in numbers for node in autograd.nodes_under(first))
+    nodes = autograd.nodes_under(autograd.root_nodes(roots))
+    return any(node._sequence_nr() in numbers for node in nodes)
 
 
 def _watched(run: Callable[[], Any]) -> Any:
@@ -74,7 +77,18 @@ class _Engine:
         return getattr(self._engine, name)
 
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-        run = functools.partial(self._engine.run_backward, *args, **kwargs)
+        started = BackwardPass(
+            roots=args[0] if args else kwargs["tensors"],
+            keeps_graph=args[2] if len(args) > 2 else kwargs["keep_graph"],
+        )
+
+        def run() -> Any:
+            return bracket(
+                lambda: state.passes.update({id(started): started}),
+                lambda: self._engine.run_backward(*args, **kwargs),
+                lambda: state.passes.pop(id(started), None),
+            )
+
         thread.accumulations += kwargs.get("accumulate_grad", len(args) < 5)
         if thread.rerun is not None:
             thread.rerun.before_backward()
@@ -82,7 +96,7 @@ class _Engine:
         if thread.suspended or is_symbolic():
             return run()
         guard = state.guard()
-        if not (state.scoped or guard or _has_claimed_nodes(args[0] if args else ())):
+        if not (state.scoped or guard or _has_claimed_nodes(started.roots)):
             return run()
         also = state.options().also
         inner = state.guard_for_backward(guard) if guard else None

@@ -4,13 +4,16 @@ Its node is a Python object, so its failure can be caught where it is. With no t
 is rerun on the CPU. A twin stands for the whole callable, so there the callable is differentiated.
 """
 
+import types
 import weakref
 from functools import partial
 from typing import Any, Dict, List, Optional
 
 import torch
 
+from .._compat.autograd import nodes_under, root_nodes
 from .._compat.devices import CPU, is_accelerator
+from .._compat.tensors import standalone
 from .._cuda import copies
 from .._model import containers
 from .._model.errors import FallbackError
@@ -23,32 +26,30 @@ from .recompute import (
     Gradients,
     Recomputation,
     differentiable_inputs,
-    freed_test,
     new_node,
     nodes_between,
 )
 
 
-class _HostContext:
-    """A Function's `ctx`, with its tensors on the CPU."""
-
-    def __init__(self, ctx: Any) -> None:
-        held = dict(vars(ctx), saved_tensors=ctx.saved_tensors)
-        tensors = [tensor for tensor in containers.tensors(held) if is_accelerator(tensor.device)]
-        hosts = dict(zip(map(id, tensors), copies.copy_to(tensors, CPU)))
-        vars(self).update(containers.replaced(held, hosts), needs_input_grad=ctx.needs_input_grad)
+def _without_code(op: Op) -> Op:
+    """The callable may own its result, and Python cannot collect a cycle through the graph."""
+    return op.but(fn=None, on_cpu=op.twin, bound=())
 
 
 def _rerun_alone(ctx: Any, forward: Op, native: Function, gradients: Args) -> Any:
-    accumulations = thread.accumulations
+    """What the Function keeps on `ctx` is an argument like any other, which it may change."""
 
-    def on_cpu(*gradients: Any) -> Any:
-        if thread.accumulations != accumulations:
-            raise FallbackError("it had begun a backward pass of its own")
-        return ctx._forward_cls.backward(_HostContext(ctx), *gradients)
+    def on_cpu(attributes: Dict[str, Any], *gradients: Any) -> Any:
+        saved = ctx.saved_tensors
+        away = [tensor for tensor in containers.tensors(saved) if is_accelerator(tensor.device)]
+        saved = containers.replaced(saved, dict(zip(map(id, away), copies.copy_to(away, CPU))))
+        on_host = types.SimpleNamespace(**attributes)
+        on_host.saved_tensors, on_host.needs_input_grad = saved, ctx.needs_input_grad
+        return ctx._forward_cls.backward(on_host, *gradients)
 
-    each_function = forward.but(variant=(forward.variant, type(ctx).__name__))
-    return pipeline.run(BackwardOp(each_function, native, twin=on_cpu), gradients, {})
+    whole = BackwardOp(forward, lambda _, *gradients: native(*gradients), twin=on_cpu)
+    op = whole.but(is_users=True, variant=(forward.variant, type(ctx).__name__))
+    return pipeline.run(op, (vars(ctx), *gradients), {})
 
 
 class TwinnedCall:
@@ -79,6 +80,9 @@ class TwinnedCall:
         outputs = [every[index] for index in places]
         if not bypasses or len({tensor.grad_fn for tensor in outputs}) != 1:
             return result  # One node of ours would tie separate results together.
+        needy = [tensor for tensor in containers.tensors(call[1:]) if tensor.requires_grad]
+        if len(needy) > len(bypasses):  # One is inside a container, and has no bypass.
+            return result
         edges = {bypass.grad_fn.next_functions[0]: id(tensor) for tensor, bypass in bypasses}
         nodes = nodes_between(outputs, [tensor for tensor, _ in bypasses], edges)
         reached = set()
@@ -92,11 +96,26 @@ class TwinnedCall:
         if not reached:
             return result
         inputs, links = zip(*[pair for pair in bypasses if id(pair[0]) in reached])
-        self._again = Recomputation(call[0], call[1], call[2], inputs=inputs, places=places)
+        args, kwargs = containers.replaced(call[1:], {}, copy_all=True)  # They may change later.
+        self._again = Recomputation(
+            _without_code(call[0]), args, kwargs, inputs=inputs, places=places
+        )
         self._keys, self._empties = list(map(id, inputs)), [link.detach() for link in links]
-        seen = new_node([*links, *outputs], outputs, self._begin)
-        self._is_freed = freed_test(seen[0])
-        return containers.replaced(result, dict(zip(map(id, outputs), seen)))
+        before = new_node(outputs, outputs)
+        # A result stays the object that it is, unless it is a view, whose history cannot be set.
+        bare = [t.detach_() if t._base is None else standalone(t) for t in outputs]
+        seen = FallbackGuard.apply(bare, self._begin, *links, *before)
+        self._last = weakref.ref(seen[0].grad_fn)
+        views = {id(old): new for old, new in zip(outputs, seen) if old is not new}
+        return containers.replaced(result, views)
+
+    def _has_other_ways_in(self) -> bool:
+        """Whether a gradient reaches the call's nodes other than through its results."""
+        last = self._last()
+        *links, (first, _) = last.next_functions[: len(self._keys) + 1]
+        own = set(nodes_under([first], stop=[link.next_functions[0][0] for link, _ in links]))
+        roots = [node for each in list(state.passes.values()) for node in root_nodes(each.roots)]
+        return not own.isdisjoint(nodes_under(roots, stop=[last]))
 
     def _begin(self, gradients: Gradients) -> Gradients:
         self._gradients, self._owed, self._delivered = gradients, None, {}
@@ -109,6 +128,11 @@ class TwinnedCall:
             found = self._again.backward(lambda: native(*gradients), self._gradients)
             if not self._again.used_the_cpu:
                 return found
+            if self._has_other_ways_in():
+                raise FallbackError(
+                    "A guarded callable's backward pass was refused, and its twin cannot stand for "
+                    "it: the loss uses a tensor that it made but did not return. Pass force=True."
+                )
             self._owed = dict(zip(self._keys, found))
         return (None,) * len(ctx.needs_input_grad)
 
@@ -122,7 +146,7 @@ class TwinnedCall:
 
     def _make_up(self, key: int, _: Gradients) -> Gradients:
         self._gradients, delivered = None, self._delivered.pop(key, [])
-        if self._is_freed():
+        if state.frees_graph():
             self._again = None
         owed = self._owed.pop(key) if self._owed else None
         return [owed if owed is None or not delivered else owed - sum(delivered)]
@@ -151,7 +175,12 @@ def _patch_init(native: Any) -> Any:
             if guard.twinned_call is not None:
                 guard.twinned_call.has_function = True
             later = state.guard_for_backward(guard)
-            given = (weakref.ref(ctx), later, guard.op, guard.twinned_call)
+            given = (
+                weakref.ref(ctx),
+                later,
+                guard.op and _without_code(guard.op),
+                guard.twinned_call,
+            )
             ctx.apply = partial(_backward, *given)
 
     return init

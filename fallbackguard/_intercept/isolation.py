@@ -9,8 +9,9 @@ dispatch modes. It is never done to the user's Python code, which could tell an 
 tensor that it was given.
 """
 
+import functools
 import re
-from typing import Any, Callable, Dict, List, Optional
+from typing import Any, Dict, List, Optional
 
 import torch
 
@@ -25,7 +26,6 @@ from .recompute import (
     Recomputation,
     differentiable_inputs,
     differentiate,
-    freed_test,
     new_node,
     nodes_between,
 )
@@ -83,12 +83,20 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
     reached = {earlier for node in nodes or () for earlier, _ in node.next_functions}
     used = [alias for alias in aliases if alias.grad_fn in reached]
     if used:
-        piece = _Piece(Recomputation(op, args, kwargs, used, places), used, outputs)
-        inner = new_node([replacements[id(alias)] for alias in used], outputs, piece.backward)
-        outer = new_node(inner, outputs)
-        piece.is_freed = freed_test(outer[0])
-        replacements.update(zip(map(id, outputs), outer))
+        # Like the op's own node, ours has an edge for each tensor: a module's hooks count on that.
+        given = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+        ids = list(map(id, given))
+        edges = {ids.index(id(alias)): replacements[id(alias)] for alias in used}
+        again = Recomputation(op, args, kwargs, inputs=used, places=places)
+        step = functools.partial(_spread, _Piece(again, used, outputs), list(edges), len(given))
+        ends = [edges[at] if at in edges else tensor.detach() for at, tensor in enumerate(given)]
+        replacements.update(zip(map(id, outputs), new_node(ends, outputs, step)))
     return containers.replaced(result, replacements)
+
+
+def _spread(piece: "_Piece", places: List[int], count: int, gradients: Gradients) -> Gradients:
+    found = dict(zip(places, piece.backward(gradients)))
+    return [found.get(place) for place in range(count)]
 
 
 class _Piece:
@@ -98,7 +106,6 @@ class _Piece:
         self._again: Optional[Recomputation] = again
         self._aliases, self._outputs = aliases, outputs
         self._is_exposed = False  # A gradient's own graph leads into it, and may run it later.
-        self.is_freed: Callable[[], bool] = lambda: False
 
     def backward(self, gradients: Gradients) -> Gradients:
         if not self._outputs:
@@ -107,7 +114,7 @@ class _Piece:
                 "been freed. Specify retain_graph=True when calling backward the first time."
             )
         self._is_exposed = self._is_exposed or torch.is_grad_enabled()
-        is_last = self.is_freed()
+        is_last = state.frees_graph()
         keep = self._is_exposed or not is_last
 
         def on_device() -> Gradients:

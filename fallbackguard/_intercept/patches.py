@@ -4,7 +4,6 @@ Nobody says what to patch. Each scope, guard and rerun notes in the state what i
 `settle` makes torch match. So a step that Ctrl-C or an error cut short is mended by the next one.
 """
 
-import weakref
 from typing import Any, Callable, List, Optional, TypeVar
 
 import torch
@@ -129,15 +128,10 @@ class Patches:
 
     def lease(self, options: Options) -> Lease:
         """Keep the patches in place for as long as the result is alive."""
-        lease, key = Lease(), object()
-        weakref.finalize(lease, self._end_lease, key).atexit = False
-        state.leases[key] = options
+        lease = state.new_lease(options)
         self.settle()
         return lease
 
-    def _end_lease(self, key: object) -> None:
-        state.leases.pop(key, None)
-        self.settle()
-
 
 patches = Patches()
+state.after_lease = patches.settle

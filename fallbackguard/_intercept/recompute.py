@@ -1,13 +1,12 @@
 """Rescuing a backward step by running its forward op again on the CPU, and the nodes for that."""
 
-import weakref
 from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
 import torch
 
 from .._compat import modes
 from .._compat.autograd import leave_missing_gradients, nodes_under
-from .._compat.devices import CPU, is_accelerator
+from .._compat.devices import is_accelerator
 from .._compat.tensors import is_plain_memory, is_subclass, memory_of, standalone, version
 from .._model import containers
 from .._model.errors import FallbackError
@@ -17,16 +16,14 @@ from .._routes import cpu
 from .._state.process import state, thread
 
 Gradients = Sequence[Any]
-_ANCHOR = torch.empty(0, device=CPU)
 
 
 class FallbackGuard(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, outputs: List[Any], backward: Any, *inputs: torch.Tensor) -> Any:
         leave_missing_gradients(ctx)
-        ctx.save_for_backward(_ANCHOR)
         ctx.step = backward
-        return tuple(map(standalone, outputs))
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
@@ -39,20 +36,7 @@ def new_node(
     backward: Callable[[Gradients], Gradients] = tuple,
 ) -> Tuple[torch.Tensor, ...]:
     """Aliases of the outputs, whose history is one node that leads to the inputs."""
-    return FallbackGuard.apply(list(outputs), backward, *inputs)
-
-
-def freed_test(output: torch.Tensor) -> Callable[[], bool]:
-    """Tells, once the output's `new_node` has run, whether this pass frees the graph as it goes."""
-    node: Any = weakref.ref(output.grad_fn)
-
-    def is_freed() -> bool:
-        try:
-            return node() is not None and not node().saved_tensors
-        except RuntimeError:
-            return True
-
-    return is_freed
+    return FallbackGuard.apply(list(map(standalone, outputs)), backward, *inputs)
 
 
 def differentiable_inputs(args: Args, kwargs: Kwargs) -> List[torch.Tensor]:
@@ -104,7 +88,8 @@ class Recomputation:
         self._op, self._args, self._kwargs = op, args, kwargs
         self._inputs, self._places = tuple(inputs), places
         self._versions = self._read_versions()
-        self._guard = state.guard_for_backward(thread.guard)
+        guard = state.guard_for_backward(thread.guard)
+        self._guard = guard._replace(lease=guard.lease or state.new_lease(guard.options))
         self.used_the_cpu = False
 
     def _read_versions(self) -> List[Any]:

@@ -8,6 +8,7 @@ import copyreg
 import gc
 import sys
 import types
+import weakref
 from typing import Any, Dict, Iterator, List, Optional, Set, Tuple
 
 import torch
@@ -20,6 +21,7 @@ Entries = List[Tuple[Any, Any]]  # Each item, under a key that tells where it si
 
 ATOMS = frozenset(
     [int, float, complex, bool, str, bytes, type(None), slice, range, torch.Size, torch.dtype]
+    + list(weakref.ProxyTypes)
 )
 _UNKEYED = (list, collections.deque, set)
 _BASES = (*_UNKEYED, collections.OrderedDict, dict, tuple, frozenset)
@@ -29,6 +31,7 @@ _MACHINERY = frozenset(
     "asyncio concurrent enum fallbackguard logging loguru multiprocessing pathlib queue threading "
     "tqdm unittest _pytest".split()
 )
+_LAZY = (collections.abc.Iterator, collections.abc.MappingView)
 _ATTRIBUTE, _GRAD, _MISSING = object(), object(), object()
 
 
@@ -148,20 +151,19 @@ def tensors(root: Any, into_tensors: bool = False) -> List[torch.Tensor]:
     return [value for value, _ in walk(root, into_tensors) if isinstance(value, torch.Tensor)]
 
 
-def hidden_tensors(value: Any) -> List[torch.Tensor]:
+def hidden_tensors(value: Any, depth: int = 4) -> List[torch.Tensor]:
     """Those that a closure, an iterator or a module holds, where they cannot be replaced."""
     if isinstance(value, torch.nn.Module):
         return [*value.parameters(), *value.buffers()]
     if isinstance(value, types.FunctionType):
         return tensors([value.__defaults__, gc.get_referents(*value.__closure__ or ())])
-    if isinstance(value, types.GeneratorType):
-        held = list(value.gi_frame.f_locals.values()) if value.gi_frame else []
-    elif isinstance(value, (collections.abc.Iterator, types.MethodType)):
+    held: List[Any] = []
+    if isinstance(value, types.GeneratorType) and value.gi_frame:
+        held = list(value.gi_frame.f_locals.values())
+    elif isinstance(value, (*_LAZY, types.MethodType)):
         held = gc.get_referents(value)
-    else:
-        return []
-    inner = [item for item in held if isinstance(item, collections.abc.Iterator)]
-    return tensors([held, gc.get_referents(*inner)])
+    inner = [item for item, _ in walk(held) if isinstance(item, _LAZY) and item is not value]
+    return tensors(held) + [t for item in inner if depth for t in hidden_tensors(item, depth - 1)]
 
 
 class Replacer:

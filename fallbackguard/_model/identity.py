@@ -3,20 +3,28 @@
 import functools
 import gc
 import inspect
+import itertools
+import types
+import weakref
 from typing import Any, Iterator, Optional, Tuple
 
 import torch
 
 from .calls import option_words
-from .ops import CallableOp, Function, Op
+from .ops import Args, CallableOp, Function, Op
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
+_OPAQUE = (torch.Tensor, torch.nn.Module, *weakref.ProxyTypes)
+_MOST_SETTINGS = 30  # Of each object.
 
 
 def _settings(fn: Any, depth: int = 0) -> Iterator[Tuple[Any, Any]]:
     """What a partial, a closure or an object passes on to its kernels beside its arguments."""
     found: Any = []
-    if isinstance(fn, functools.partial):
+    if type(fn) in (list, tuple, dict):
+        items = fn.items() if type(fn) is dict else enumerate(fn)
+        found = itertools.islice(items, _MOST_SETTINGS)
+    elif isinstance(fn, functools.partial):
         found = [("func", fn.func), *fn.keywords.items()]
         found += [(f"bound{place}", value) for place, value in enumerate(fn.args)]
     elif inspect.ismethod(fn):
@@ -27,24 +35,28 @@ def _settings(fn: Any, depth: int = 0) -> Iterator[Tuple[Any, Any]]:
         found += [("defaults", fn.__defaults__), *(fn.__kwdefaults__ or {}).items()]
     elif not inspect.isclass(fn) and not inspect.ismodule(fn):
         found = getattr(fn, "__dict__", {}).items()
-    for name, value in list(found):
+    for name, value in list(found)[:_MOST_SETTINGS]:
         yield name, value
-        if isinstance(value, dict) and len(value) < 20:
-            yield from value.items()
-        elif depth < 2 and not isinstance(value, (*_PLAIN, torch.Tensor)):
+        if depth < 3 and type(value) not in _PLAIN and not issubclass(type(value), _OPAQUE):
             yield from _settings(value, depth + 1)
 
 
 def _fingerprint(value: Any) -> Any:
-    if isinstance(value, (tuple, list)):
-        return tuple(item for item in value[:8] if type(item) in _PLAIN)
+    """It must not keep the user's objects alive."""
     if type(value) in _PLAIN:
         return value
-    return (
-        str(value.__qualname__)
-        if inspect.isroutine(value) and hasattr(value, "__qualname__")
-        else None
-    )
+    if type(value) is types.FunctionType:
+        return hash(value.__code__)
+    if issubclass(type(value), torch.nn.Module):
+        return hash(tuple(module.extra_repr() for module in value.modules()))
+    return value.__name__ if issubclass(type(value), types.BuiltinFunctionType) else None
+
+
+def _bound_objects(fn: Any) -> Args:
+    if isinstance(fn, functools.partial):
+        return (*fn.args, *fn.keywords.values(), *_bound_objects(fn.func))
+    owner = fn.__self__ if inspect.ismethod(fn) else fn
+    return () if inspect.isroutine(owner) or inspect.isclass(owner) else (owner,)
 
 
 def identify(fn: Any, name: Optional[str], twin: Optional[Function]) -> Op:
@@ -58,13 +70,14 @@ def identify(fn: Any, name: Optional[str], twin: Optional[Function]) -> Op:
         where += f":{inner.__code__.co_firstlineno}"
     module = str(getattr(inner, "__module__", None) or "builtins")
     name = name or str(own)
-    settings = [(str(key), value) for key, value in _settings(fn)]
+    settings = list(itertools.islice(_settings(fn), 10 * _MOST_SETTINGS))
     keywords = fn.keywords.items() if isinstance(fn, functools.partial) else ()
     return CallableOp(
         f"{module.partition('.')[0]}::{name}@{module}.{where}",
         fn,
         name=name,
         twin=twin,
+        bound=_bound_objects(fn),
         words=frozenset(option_words(keywords)),
-        variant=tuple((key, _fingerprint(value)) for key, value in settings),
+        variant=hash(tuple(_fingerprint(value) for _, value in settings)),
     )

@@ -124,6 +124,9 @@ class HostArguments:
         self.originals.update(outward.originals)
         seen = containers.walk((*self.args, *self.kwargs.values()), True) if is_users else ()
         self._containers = [(value, held) for value, held in seen if held is not None]
+        # A module stays where it is, but what the rerun stores on it must come back.
+        modules = [vars(value) for value in reached if isinstance(value, torch.nn.Module)]
+        self._containers += [(fields, list(fields.items())) for fields in modules]
         for value, _ in self._containers:
             self.originals.setdefault(id(value), value)
         self._hooks = self._count_hooks()

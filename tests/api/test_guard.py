@@ -294,10 +294,18 @@ class Resizer:
         return resize(x, self.mode)
 
 
+def calling(*steps):
+    return guard(lambda x: [step(x) for step in steps])
+
+
 BINDINGS = {
     "partial": lambda mode: guard(functools.partial(resize, mode=mode)),
     "closure": lambda mode: guard(lambda x: resize(x, mode)),
     "default": lambda mode: guard(lambda x, mode=mode: resize(x, mode)),
+    "module in a closure": lambda mode: calling(nn.Sequential(nn.Upsample(4, mode=mode))),
+    "function in a list": lambda mode: calling(
+        (lambda x: resize(x)) if mode == "bilinear" else (lambda x: resize(x, "nearest"))
+    ),
     "object": lambda mode: guard(Resizer(mode)),
     "bound method": lambda mode: guard(Resizer(mode).__call__),
     "decorated method": lambda mode: Resizer(mode).decorated,

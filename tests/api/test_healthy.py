@@ -1,5 +1,6 @@
 """A healthy call is the plain call."""
 
+import asyncio
 import gc
 import weakref
 
@@ -244,3 +245,39 @@ def test_finalizers_run_at_exit(tmp_path, how):
     )
     start = ("-m", "fallbackguard", "run") if how == "run" else ()
     assert output_of(*start, script, how) == "closed 2.0\n"
+
+
+@each_way
+@pytest.mark.filterwarnings("ignore")
+def test_a_module_s_backward_hook_sees_its_input_s_gradient(device, way):
+    pool, x, seen = nn.MaxPool2d(2), image(device, grad=True), []
+    pool.register_backward_hook(lambda module, inputs, outputs: seen.append(inputs[0]))
+    WAYS[way](lambda x: pool(x))(x).sum().backward()
+    assert_same(seen, [x.grad])
+
+
+def test_an_argument_that_cannot_be_read_is_no_obstacle(tmp_path):
+    import numpy
+
+    gone = nn.Identity()
+    arguments = [numpy.zeros(2, [("day", "datetime64[D]")]), [weakref.proxy(gone)]]
+    del gone
+    with open(write(tmp_path / "lines", "a\nb\n")) as file:
+        next(file)
+        assert guard(lambda *given: len(given))(file, *arguments) == 3
+
+
+def test_a_guarded_async_generator_is_sent_its_values():
+    @guard
+    async def echo():
+        yield (yield "ready")
+
+    async def talk():
+        replies = echo()
+        found = [await replies.asend(None), await replies.asend("hello")]
+        await replies.aclose()
+        return found
+
+    loop = asyncio.new_event_loop()
+    assert loop.run_until_complete(talk()) == ["ready", "hello"]
+    loop.close()

@@ -85,3 +85,42 @@ def test_a_scope_never_reruns_one_unasked(device):
     with pytest.raises(FallbackError, match="backward pass"), enabled():
         Product.apply(a, a).sum().backward()
     assert not fallbackguard.report()
+
+
+def test_what_the_failed_backward_changed_on_ctx_is_not_changed_twice(device):
+    class Doubling(Product):
+        @staticmethod
+        def backward(ctx, gradient):
+            ctx.other.mul_(2)
+            return Product.backward(ctx, gradient)
+
+    a = image(device, 3, grad=True)
+    with pytest.raises(FallbackError, match="changes its input"):
+        guard(Doubling.apply)(a, a * 1).sum().backward()
+
+
+@pytest.mark.parametrize("way", ["closure", "argument"])
+def test_a_twin_cannot_stand_for_a_gradient_that_comes_another_way(device, way):
+    a, extra = image(device, 3, grad=True), []
+
+    def fn(a, given):
+        y = Product.apply(a, a)
+        (extra if way == "closure" else given).append(y.sum())
+        return y * 2
+
+    out = guard(fn, cpu=lambda a, given: a * a * 2)(a, extra if way == "argument" else None)
+    with pytest.raises(FallbackError):
+        (out.sum() + extra[0]).backward()
+
+
+def test_a_twin_sees_the_settings_of_its_own_call_and_the_result_is_the_callable_s(device):
+    a, settings, made = image(device, 3, grad=True), {"gain": 2}, []
+
+    def fn(a, settings):
+        made.append(Product.apply(a, a) * settings["gain"])
+        return made[0]
+
+    out = guard(fn, cpu=lambda a, settings: a * a * settings["gain"])(a, settings)
+    settings["gain"] = 5
+    assert out is made[0]
+    assert_same(torch.autograd.grad(out.sum(), a), [a * 4])

@@ -1,6 +1,7 @@
 """A rerun sees what the first attempt saw, or there is a FallbackError."""
 
 import collections
+import functools
 import io
 import itertools
 import queue
@@ -25,6 +26,11 @@ class Slotted:
 
     def __init__(self):
         self.count = 1
+
+
+def counting(box):
+    box.count = 1
+    return box
 
 
 def bump(box):
@@ -52,6 +58,11 @@ UNDONE = {
     "deque": (collections.deque, lambda d: d.append(1) or len(d)),
     "set": (lambda: {2, 3}, lambda s: s.add(len(s) + 5) or len(s)),
     "nested": (lambda: {"a": [[2, 3]]}, lambda d: d["a"][0].pop()),
+    "order": (
+        lambda: collections.OrderedDict(a=2, b=3),
+        lambda d: d.move_to_end(next(iter(d))) or next(iter(d.values())),
+    ),
+    "module's attribute": (lambda: counting(nn.Identity()), bump),
     "attribute": (lambda: types.SimpleNamespace(count=1), bump),
     "slot": (Slotted, bump),
     "torch generator": (
@@ -80,6 +91,7 @@ REFUSED = {
         lambda: [[1] for _ in range(2 * MAX_ENTRIES)],
         lambda v: v[-1].append(1) or 2,
     ),
+    "module's buffer": (lambda: nn.BatchNorm1d(1), lambda m: m.running_var.mul_(2).item()),
     "tensor in a dict": (lambda: {"t": torch.ones(1)}, lambda d: d["t"].mul_(2).item()),
     "tensor's data": (lambda: torch.ones(1), lambda t: t.item() + t.data.zero_().item()),
 }
@@ -117,6 +129,13 @@ def test_an_argument_that_the_callable_leaves_alone_is_no_obstacle(device, name)
     healthy = resize(x)
     with refuse(RESIZE):
         assert_same(outcome({**UNDONE, **REFUSED}[name][0], lambda _: 1, x, guard)[0], healthy)
+
+
+@pytest.mark.parametrize("bind", [functools.partial, types.MethodType])
+def test_what_is_bound_to_the_callable_is_an_argument_too(device, bind):
+    fn = guard(bind(lambda numbers, x: next(numbers) * resize(x), iter([2, 3])))
+    with refuse(RESIZE), pytest.raises(FallbackError, match="changes its input"):
+        fn(image(device))
 
 
 def test_a_change_that_may_be_another_thread_s_is_never_undone(device, monkeypatch):

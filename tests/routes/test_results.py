@@ -73,7 +73,15 @@ def test_tensors_travel_inside_any_holder(device, name):
 
 
 @pytest.mark.parametrize(
-    "wrap", [lambda y: lambda: y, lambda y: iter([y]), lambda y: (y for _ in "a")]
+    "wrap",
+    [
+        lambda y: map(abs, [y]),
+        lambda y: zip([y]),
+        lambda y: {1: y}.values(),
+        lambda y: lambda: y,
+        lambda y: iter([y]),
+        lambda y: (y for _ in "a"),
+    ],
 )
 def test_tensors_out_of_reach_are_an_error(device, wrap):
     with pytest.raises(FallbackError, match="cannot be moved"):
