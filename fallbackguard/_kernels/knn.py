@@ -3,7 +3,7 @@
 The CPU's `knn` orders ties by its k-d tree and has no cosine form. `nearest` has no CPU op.
 """
 
-from typing import Iterator, List, Optional, Tuple
+from typing import Any, Iterator, List, Optional, Tuple
 
 import numpy as np
 import torch
@@ -68,7 +68,7 @@ def _search(
     return clouds.joined(pieces)
 
 
-@TWINS.of("torch_cluster::knn", "pyg::knn")
+@TWINS.of("torch_cluster::knn")
 def knn(
     device: torch.device,
     x: torch.Tensor,
@@ -84,7 +84,27 @@ def knn(
     return _search(x, y, ptr_x, ptr_y, k, cosine, too_far) if k else clouds.joined([])
 
 
-@TWINS.of("torch_cluster::nearest", "pyg::nearest")
+@TWINS.of("pyg::knn")
+def pyg_knn(
+    device: torch.device,
+    x: torch.Tensor,
+    y: torch.Tensor,
+    ptr_x: Optional[torch.Tensor] = None,
+    ptr_y: Optional[torch.Tensor] = None,
+    k: int = 1,
+    cosine: bool = False,
+    num_workers: int = 1,
+) -> torch.Tensor:
+    return _search(x, y, ptr_x, ptr_y, k, cosine, 1e10) if k else clouds.joined([])
+
+
+def _nearest(x: torch.Tensor, y: torch.Tensor, ptr_x: Any, ptr_y: Any, out: Any) -> torch.Tensor:
+    """`out` holds what a point gets if nothing matches it."""
+    rows, columns = _search(y, x, ptr_y, ptr_x, 1, False, 1e38, _NEAREST_THREADS)
+    return out.scatter_(0, rows, columns)
+
+
+@TWINS.of("torch_cluster::nearest")
 def nearest(
     device: torch.device,
     x: torch.Tensor,
@@ -92,5 +112,20 @@ def nearest(
     ptr_x: Optional[torch.Tensor],
     ptr_y: Optional[torch.Tensor],
 ) -> torch.Tensor:
-    rows, columns = _search(y, x, ptr_y, ptr_x, 1, False, 1e38, _NEAREST_THREADS)
-    return columns.new_zeros(len(x)).scatter_(0, rows, columns)
+    return _nearest(x, y, ptr_x, ptr_y, x.new_zeros(len(x), dtype=torch.long))
+
+
+@TWINS.of("pyg::nearest")
+def pyg_nearest(
+    device: torch.device,
+    x: torch.Tensor,
+    y: torch.Tensor,
+    ptr_x: Optional[torch.Tensor] = None,
+    ptr_y: Optional[torch.Tensor] = None,
+) -> torch.Tensor:
+    """With no match, pyg-lib gives the first index of the point's cloud, and not 0."""
+    firsts = x.new_zeros(len(x), dtype=torch.long)
+    if ptr_x is not None and ptr_y is not None:
+        for start, end, first in zip(ptr_x.tolist(), ptr_x[1:].tolist(), ptr_y.tolist()):
+            firsts[start:end] = first
+    return _nearest(x, y, ptr_x, ptr_y, firsts)

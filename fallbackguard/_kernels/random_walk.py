@@ -20,7 +20,7 @@ def random_walk(
     q: float,
 ) -> Any:
     # For biased walks CUDA seeds itself from the clock, so there is nothing to match.
-    if (p, q) != (1, 1) or clouds.cluster_version() < (1, 5, 9):
+    if (p, q) != (1, 1) or clouds.cluster_version() < (1, 5, 8):
         return NotImplemented
     shape = (len(start), walk_length)
     draws = torch.rand(shape, dtype=torch.float32, device=device).to(CPU)
