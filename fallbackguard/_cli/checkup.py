@@ -11,6 +11,7 @@ from .._api import enabled
 from .._cuda.flag import flag
 from .._model import failures
 from .._model.failures import LAUNCH, Failure
+from .._rescue.blame import vague_failure
 from .._state import decisions as stored
 from .._state.environment import environment
 from .._state.process import Rerun, state, thread
@@ -77,7 +78,7 @@ def _try(run: Callable[[], List[Any]], expected: List[Any], dtype: torch.dtype) 
     try:
         found = run()
     except Exception as error:
-        failure = failures.classify(str(error))
+        failure = vague_failure(error) or failures.classify(str(error))
         if "not implemented for" in str(error):  # TorchScript puts it on a later line.
             return "ok", ""  # This build has no such kernel to refuse.
         return "refused" if failure.kind == LAUNCH else "error", failure.text

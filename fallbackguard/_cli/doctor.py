@@ -12,6 +12,7 @@ from .._model.report import wrapped
 from .._state import decision_file
 from . import board, checkup
 from .checkup import Finding
+from .cures import cure, lacked_memory
 from .probes import PROBES
 
 FAILED = ("refused", "silent", "error", "crashed")
@@ -23,19 +24,6 @@ _MEANINGS = {
 }
 
 
-def _cure(finding: Finding, facts: Dict[str, Any]) -> str:
-    gpu, package = facts["gpu"] or {}, finding["package"]
-    capability = gpu.get("capability", 53)
-    target = f'TORCH_CUDA_ARCH_LIST="{capability // 10}.{capability % 10}"'
-    if "no kernel image" in finding["detail"] or "invalid device function" in finding["detail"]:
-        return f"rebuild {package} with {target}"
-    registers = (gpu.get("registers_per_block") or 32768) // (gpu.get("threads_per_block") or 1024)
-    return (
-        f"give {finding['kernel']} __launch_bounds__ or fewer threads a block, or compile it with "
-        f"-maxrregcount={registers}; then rebuild {package} with {target}"
-    )
-
-
 def try_kernels(device: torch.device, facts: Dict[str, Any]) -> List[Finding]:
     probes = [probe for probe in PROBES if facts["packages"].get(probe.package, {}).get("version")]
     findings = []
@@ -44,7 +32,7 @@ def try_kernels(device: torch.device, facts: Dict[str, Any]) -> List[Finding]:
         found = checkup.examine(probe, device)
         print(", backward ".join(finding["status"] for finding in found), file=sys.stderr)
         for finding in found:
-            finding["cure"] = _cure(finding, facts) if finding["status"] in FAILED else None
+            finding["cure"] = cure(finding, facts) if finding["status"] in FAILED else None
         findings += found
     return findings
 
@@ -71,7 +59,8 @@ def findings_text(findings: List[Finding]) -> Iterator[str]:
         yield from wrapped(f"{finding['kernel']} ({calls}) {_MEANINGS[finding['status']]}")
         yield from wrapped(finding["detail"], "  ")
         rescue = finding["rescue"] or "fallbackguard.guard(fn, cpu=twin, force=True) on its caller"
-        yield from wrapped(f"Rescue: {rescue}", "  ")
+        if finding["rescue"] or not lacked_memory(finding):
+            yield from wrapped(f"Rescue: {rescue}", "  ")
         yield from wrapped(f"Cure: {finding['cure']}", "  ")
     yield ""
     for finding in findings:

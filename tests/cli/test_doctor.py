@@ -5,9 +5,9 @@ import struct
 import pytest
 import torch
 
-from fallbackguard._cli import board
+from fallbackguard._cli import board, cures
 
-from ..support import RESIZE, output_of, python, write
+from ..support import REFUSED, RESIZE, output_of, python, write
 
 CHECK_UP = """
 import json, os, sys, torch
@@ -89,3 +89,37 @@ def test_architectures_are_read_from_a_fat_binary(tmp_path):
 )
 def test_what_a_build_means_for_a_tx2(built, words):
     assert board.fit(built, 62).startswith(words)
+
+
+def cure_for(op, package, version, status, detail):
+    facts = {"gpu": {"capability": 53}, "packages": {package: {"version": version}}}
+    finding = dict(kernel=op, op=op, package=package, status=status, detail=detail)
+    return cures.cure(finding, facts)
+
+
+@pytest.mark.parametrize(
+    "op, version, words",
+    [
+        ("radius", "1.5.9", ["upgrade to torch_cluster 1.6.0", "-arch=sm_53 in its setup.py"]),
+        ("fps", "1.5.9", ["-arch=sm_53 in its setup.py"]),
+        ("radius", "1.6.3+pt21", ['TORCH_CUDA_ARCH_LIST="5.3"']),
+    ],
+)
+def test_the_cure_suits_torch_cluster_s_version(op, version, words):
+    cure = cure_for(op, "torch_cluster", version, "silent", REFUSED)
+    possible = ("upgrade", "setup.py", "ARCH_LIST")
+    assert all(word in cure for word in words) and sum(w in cure for w in possible) == len(words)
+
+
+@pytest.mark.parametrize(
+    "status, detail",
+    [
+        ("error", "CUDA out of memory. Tried to allocate 2.00 MiB"),
+        ("error", "cuDNN error: CUDNN_STATUS_ALLOC_FAILED"),
+        ("crashed", "the process ended with status -9"),
+        ("crashed", "no answer in 300 s"),
+    ],
+)
+def test_a_probe_that_lacked_memory_is_no_reason_to_rebuild(status, detail):
+    cure = cure_for("conv2d", "torch", "1.10.0", status, detail)
+    assert "free some memory" in cure and "rebuild" not in cure
