@@ -84,7 +84,13 @@ def fixed_costs():
             }
         )
         yield "fixed", name, "µs more", spread([1e6 * (b - a) for a, b in zip(*times.values())])
-    del guarded
+    identity = torch.nn.Identity()
+    guarded = fallbackguard.guard(identity)
+    arms = {"plain": identity, "guard": guarded}
+    times = measure({name: Arm(functools.partial(fn, x.detach())) for name, fn in arms.items()})
+    extra = [1e6 * (b - a) for a, b in zip(*times.values())]
+    yield "fixed", "guard(model), for each call", "µs more", spread(extra)
+    del guarded, arms
     gc.collect()
 
     source = """

@@ -78,7 +78,7 @@ def _to_device(new: List[torch.Tensor], arguments: HostArguments) -> Tuple[Dict[
     for copy in arguments.copies:
         inputs.setdefault(memory_of(copy.host), []).append(copy)
     brought: Dict[int, Any] = {}
-    siblings: Dict[int, List[torch.Tensor]] = {}
+    siblings: Dict[int, Tuple[torch.Tensor, List[torch.Tensor]]] = {}
     for tensor in new:
         memory = memory_of(tensor)
         owners = inputs.get(memory, []) if memory else []
@@ -86,15 +86,15 @@ def _to_device(new: List[torch.Tensor], arguments: HostArguments) -> Tuple[Dict[
         if owners and owners[0].host.dtype == tensor.dtype:
             brought[id(tensor)] = copies.view_like(tensor, owners[0].host, owners[0].original)
         else:
-            base = tensor._base if memory else None
-            siblings.setdefault(id(tensor if base is None else base), []).append(tensor)
+            # The base must stay alive here, or the next one could get its id.
+            root = tensor._base if memory and tensor._base is not None else tensor
+            siblings.setdefault(id(root), (root, []))[1].append(tensor)
     if not is_accelerator(target):
         return brought, 0
 
     # Views of one new tensor travel as that tensor, so that they stay views of each other.
     loads: List[Tuple[torch.Tensor, List[torch.Tensor]]] = []
-    for group in siblings.values():
-        root = group[0] if group[0]._base is None else group[0]._base
+    for root, group in siblings.values():
         if len(group) > 1 and all(tensor.dtype == root.dtype for tensor in group):
             loads.append((root, group))
         else:

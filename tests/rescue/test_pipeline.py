@@ -2,15 +2,18 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
 from fallbackguard._cuda import generators
+from fallbackguard._cuda.flag import flag
 from fallbackguard._intercept.table import table
 from fallbackguard._model.ops import TorchOp
+from fallbackguard._routes import cpu
 from fallbackguard.testing import _launches, refuse
 
-from ..support import REFUSED, RESIZE, assert_same, fallen, image, resize
+from ..support import REFUSED, RESIZE, assert_same, fallen, has_modes, image, resize
 
 # Naming an op in any option sends it the long way.
 each_path = pytest.mark.parametrize("long_way", [False, True], ids=["fast path", "run"])
@@ -177,3 +180,65 @@ def test_a_guard_covers_its_own_nodes_and_no_others(device):
         assert fallen() == {RESIZE + "_backward"}
         with pytest.raises(RuntimeError, match=REFUSED):
             guarded(resize(x)).sum().backward()
+
+
+@each_path
+def test_a_stand_in_is_not_tried_when_memory_has_run_out(device, kernel):
+    def out_of_memory(run, *args):
+        raise RuntimeError("CUDA out of memory.")
+
+    kernel(RESIZE, out_of_memory)
+    with enabled(also=["oom"], prefer="gpu"):
+        resize(image(device))
+    assert [record.route for record in fallbackguard.report()] == ["cpu"]
+
+
+@each_path
+def test_an_output_that_the_attempt_had_written_does_not_matter(device, kernel):
+    x, out = image(device), image(device)
+    kernel("cumsum", lambda run, *args: raising(run()))
+    with enabled():
+        torch.cumsum(x, 1, out=out)
+    assert_same(out[:, 1], x[:, 0] + x[:, 1])
+
+
+@each_path
+def test_an_argument_that_the_attempt_had_reshaped_is_not_rerun(device, kernel):
+    kernel("add_", lambda run, x, *args: raising(x.transpose_(0, 1)))
+    with pytest.raises(FallbackError, match="changes its input"), enabled():
+        image(device).add_(1)
+
+
+def test_a_decided_op_looks_in_every_runtime_s_flag_first(device, monkeypatch):
+    x = image(device)
+    with refuse("nothing"), pytest.raises(FallbackError, match="before flip"), enabled(
+        force="flip"
+    ):
+        monkeypatch.setattr(flag, "is_set", False)  # As if the error were in another runtime.
+        _launches.runtime.pending = True
+        x.flip(1)
+
+
+@pytest.mark.skipif(not has_modes(), reason="needs dispatch modes")
+def test_an_op_that_autograd_has_recorded_is_not_recorded_again(device, monkeypatch):
+    x, recording, rerun = image(device, grad=True), [], cpu.rerun
+    monkeypatch.setattr(
+        cpu, "rerun", lambda *a: recording.append(torch.is_grad_enabled()) or rerun(*a)
+    )
+    with refuse(RESIZE + "_backward"), enabled():
+        torch.autograd.grad(resize(x).pow(2).sum(), x, create_graph=True)
+    assert recording == [False]
+
+
+@each_path
+def test_a_checkpoint_sees_the_same_tensors_saved_in_both_passes(device, kernel, monkeypatch):
+    hooks = getattr(torch._C, "_autograd", None)
+    if not (has_modes() and hasattr(hooks, "_top_saved_tensors_default_hooks")):
+        pytest.skip("this torch does not tell when checkpointing counts saved tensors")
+    monkeypatch.setattr(torch, "lazy", object(), raising=False)  # It looks for the device's module.
+    x, options = image(device, grad=True), {"use_reentrant": False, "preserve_rng_state": False}
+    healthy = torch.autograd.grad(x.exp().sin().sum(), x)
+    kernel("exp", lambda run, *args: raising(run()))
+    with enabled():
+        y = checkpoint(lambda x: x.exp().sin(), x, **options)
+        assert_same(torch.autograd.grad(y.sum(), x), healthy)

@@ -54,12 +54,13 @@ def test_a_stand_in_is_given_autocast_s_casts(device, narrow):
     assert result.dtype == on_fake_cuda(F.conv2d, x, weight, dilation=2).dtype == narrow
 
 
-def test_an_op_is_split_as_autocast_splits_it(device, narrow):
-    x = torch.rand(1, 1, 3, 3).to(device)
-    healthy = x.cumprod(0).mul(2)
-    with enabled(force=["cumprod"]):
-        assert_same(x.cumprod(0).mul(2), healthy)
-    assert fallen() == {"cumprod"}
+def test_in_a_scope_autocast_itself_decides(device, narrow):
+    """It passes the simulated device by, so there the healthy answer is in float32."""
+    x = torch.rand(3, 3).to(device)
+    healthy = x @ x
+    with enabled(force=["matmul"]):
+        assert_same(x @ x, healthy, 2e-2)
+    assert fallen() == {"matmul"}
 
 
 def test_a_dtype_that_cannot_be_known_is_an_error(device, narrow):

@@ -141,3 +141,9 @@ def test_a_vectorised_jacobian(device):
     healthy = jacobian(resize, x)
     with refuse(RESIZE), enabled():
         assert_same(jacobian(resize, x, vectorize=True), healthy)
+
+
+def test_views_of_different_new_tensors_stay_apart(device):
+    x = image(device, 4)
+    results = guard(lambda x: [(x + n).view(2, 2) for n in range(6)], force=True)(x)
+    assert_same(results, [(x + n).view(2, 2) for n in range(6)])
