@@ -53,7 +53,7 @@ def use_old_torch_path():
     from fallbackguard._cuda import flag
 
     dispatch.has_modes = False
-    flag._torch_runtime = lambda: None
+    flag.torch_runtime = lambda: None
 
 
 def has_modes():

@@ -113,7 +113,8 @@ class _Copied(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Tuple[torch.Tensor, None]:
         (moved,) = thread.call(lambda: copy_to([gradient], ctx.device), rerun=Rerun(ctx.device))
-        if ctx.device.type == "cuda":  # Autograd orders streams only between nodes on the GPU.
+        # That copy is not waited for, and autograd orders streams only between nodes on the GPU.
+        if is_discrete_gpu(ctx.device):
             torch.cuda.current_stream(ctx.device).synchronize()
         return moved, None
 

@@ -23,14 +23,14 @@ class Runtime:
 
     def __init__(self, path: str) -> None:
         library = ctypes.PyDLL(path, mode=os.RTLD_NOLOAD)
-        self._peek, self.clear = library.cudaPeekAtLastError, library.cudaGetLastError
+        self.peek, self.clear = library.cudaPeekAtLastError, library.cudaGetLastError
         self._explain = library.cudaGetErrorString
         self._explain.restype = ctypes.c_char_p
-        self.address = ctypes.cast(self._peek, ctypes.c_void_p).value
-        self.is_set = truth_of(self._peek)
+        self.address = ctypes.cast(self.peek, ctypes.c_void_p).value
+        self.is_set = truth_of(self.peek)
 
     def text(self) -> str:
-        return f"CUDA error: {self._explain(self._peek()).decode()}"
+        return f"CUDA error: {self._explain(self.peek()).decode()}"
 
 
 def _runtime_of(path: str) -> Optional[Runtime]:
@@ -40,7 +40,7 @@ def _runtime_of(path: str) -> Optional[Runtime]:
         return None
 
 
-def _torch_runtime() -> Optional[Runtime]:
+def torch_runtime() -> Optional[Runtime]:
     # Through this library, since torchvision may load a second libcudart with a flag of its own.
     return _runtime_of(os.path.join(os.path.dirname(torch.__file__), "lib", "libc10_cuda.so"))
 
@@ -52,7 +52,7 @@ class Flag:
     """
 
     def __init__(self) -> None:
-        self.others: List[Any] = []  # Runtimes that are not CUDA's. Call `bind` after a change.
+        self.others: List[Any] = []  # Flags that are not CUDA's own. Call `bind` after a change.
         self._torch: Optional[Runtime] = None
         self._runtimes: List[Runtime] = []
         self._libraries: Optional[int] = None  # How many were loaded when we last looked.
@@ -73,11 +73,11 @@ class Flag:
         if not torch.cuda._initialized or not cuda_started():
             return False  # Asking the runtime would start it.
         self._find_runtimes()
-        return True
+        return bool(self.may_be_set)
 
     def _find_runtimes(self) -> None:
         libraries = list(torch.ops.loaded_libraries)
-        self._torch = _torch_runtime()
+        self._torch = torch_runtime()
         found = filter(None, [self._torch, *map(_runtime_of, libraries)])
         self._runtimes = list({runtime.address: runtime for runtime in found}.values())
         self._libraries = len(libraries)
@@ -94,14 +94,15 @@ class Flag:
         started = cuda_started()
         if started and self._libraries != len(torch.ops.loaded_libraries):
             self._find_runtimes()
+        found = None
         for runtime in self.others + (self._runtimes if started else []):
             failure = failures.rescuable_text(runtime.text(), also) if runtime.is_set else None
             if failure:
                 runtime.clear()
-                return failure
-        if started and self._torch is None:
+                found = failure
+        if found is None and started and self._torch is None:
             return thread.call(lambda: _take_through_a_kernel(also), suspended=True)
-        return None
+        return found
 
 
 def _take_through_a_kernel(also: Iterable[Any]) -> Optional[Failure]:

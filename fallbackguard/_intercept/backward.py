@@ -1,6 +1,6 @@
 """The backward pass. It cannot be started again, so each op is rescued inside it.
 
-From torch 2.0 a dispatch mode watches it. Before that, see `isolation`.
+From torch 2.0 a dispatch mode watches it. Before that, see `isolation` and `nodes`.
 """
 
 import functools
@@ -18,6 +18,7 @@ from .._cuda.flag import require_clear
 from .._model import containers, failures
 from .._model.errors import FallbackError, unclaimed
 from .._state.process import BackwardPass, Claim, Guard, state, thread
+from . import nodes
 from .patches import CAREFUL, Attribute, patches
 from .table import backward_mode
 
@@ -34,15 +35,15 @@ _CURE = (
 def claim(first_node: int, guard: Guard, result: Any) -> Optional[Claim]:
     """Keep the nodes that a call has just made guarded, for as long as its result's graph lives."""
     if type(result) is torch.Tensor or is_ordinary_tensor(result):
-        nodes = [result.grad_fn]
+        last = [result.grad_fn]
     else:
         nearest = itertools.islice(containers.walk(result), _MOST_RESULTS)
         with without_subclasses():
-            nodes = [value.grad_fn for value, _ in nearest if issubclass(type(value), torch.Tensor)]
-    if not autograd.numbers_nodes and not any(nodes):
+            last = [value.grad_fn for value, _ in nearest if issubclass(type(value), torch.Tensor)]
+    if not autograd.numbers_nodes and not any(last):
         return None
     made = Claim(range(first_node, autograd.next_node_number()), state.guard_for_backward(guard))
-    for node in filter(None, nodes):
+    for node in filter(None, last):
         node.metadata.setdefault("fallbackguard", []).append(made)
     state.claims[weakref.ref(made, state.claims.pop)] = None
     return made if autograd.numbers_nodes else None
@@ -53,13 +54,13 @@ def _has_claimed_nodes(roots: Any) -> bool:
     if not claims or not autograd.numbers_nodes:
         return bool(claims)
     numbers = {number for claim in claims for number in claim.numbers}
-    nodes = autograd.nodes_under(autograd.root_nodes(roots))
-    return any(node._sequence_nr() in numbers for node in nodes)
+    graph = autograd.nodes_under(autograd.root_nodes(roots))
+    return any(node._sequence_nr() in numbers for node in graph)
 
 
-def _watched(run: Callable[[], Any]) -> Any:
+def _watched(run: Callable[[], Any], roots: Any, also: Any) -> Any:
     if not dispatch.has_modes:
-        return run()
+        return nodes.watch(run, roots, also)
     guards = [thread.guard, *(claim.guard for claim in state.live_claims())]
     names = {guard.backward_name.name for guard in guards if guard and guard.backward_name}
     mode = backward_mode(names_a_guard=not names.isdisjoint(state.named_ops))
@@ -101,7 +102,7 @@ class _Engine:
         also = state.options().also
         inner = state.guard_for_backward(guard) if guard else None
         try:
-            result = thread.call(lambda: _watched(run), guard=inner)
+            result = thread.call(lambda: _watched(run, started.roots, also), guard=inner)
         except Exception as error:
             failure = failures.rescuable(error, also)
             if failure is None or isinstance(error, FallbackError):

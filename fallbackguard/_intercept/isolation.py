@@ -30,10 +30,13 @@ from .recompute import (
     nodes_between,
 )
 
-# torch's ops whose backward kernels can be refused. Isolating all would be too slow.
+# torch's ops whose backward step has a kernel of its own with 512 threads or more. The generic
+# kernels are compiled with launch bounds, and isolating every op would be too slow.
 _REFUSABLE = re.compile(
-    r"_?upsample_|(im2col|col2im|grid_sampler|layer_norm|group_norm)$|conv(_transpose)?[123]d$"
-    r"|(adaptive_)?(max|avg)_pool[123]d(_with_indices)?$|max_unpool[23]d$"
+    r".*(upsample_|conv(_transpose|_dilated|_depthwise)?[123]d|pool[123]d|_pad[123]d|grid_sampler)"
+    r"|.*(softmax|(layer|group|batch|instance|weight)_norm(_cuda_interface)?|convolution)$"
+    r"|(nll|ctc|cross_entropy|multi_margin|multilabel_margin)_loss|(lstm|gru)(_cell)?$"
+    r"|(im2col|col2im|embedding|embedding_bag|prelu|flip|roll|rot90|cdist|pdist|renorm)$"
 )
 
 

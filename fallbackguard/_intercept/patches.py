@@ -8,7 +8,9 @@ from typing import Any, Callable, List, Optional, TypeVar
 
 import torch
 
+from .._compat import dispatch
 from .._compat.interrupts import bracket
+from .._cuda.cub import lost_errors
 from .._model.errors import FallbackError
 from .._model.options import Options
 from .._state.process import Lease, state, thread
@@ -74,7 +76,7 @@ _COLLECTIVES = (
 
 class Patches:
     def __init__(self) -> None:
-        self.attributes: List[Attribute] = []
+        self.attributes: List[Any] = [] if dispatch.has_modes else [lost_errors]
         self._with_builtins = [Attribute(torch.Tensor, "__init_subclass__", _init_subclass)] + [
             Attribute(_GROUP, name, _never_rerun) for name in _COLLECTIVES if name in vars(_GROUP)
         ]

@@ -124,3 +124,16 @@ def rescuable(error: BaseException, also: Iterable[Any]) -> Optional[Failure]:
     except Exception:  # A broken __str__ must not replace the user's exception.
         return None
     return rescuable_text(text, also)
+
+
+# These say that some launch failed, and not why. Old torch clears the flag before it prints it, and
+# cuBLAS reads the same flag there.
+_VAGUE = re.compile(
+    r"pool(ing)?[23]d\w* failed with error code 0\b"
+    r"|cudaGetLastError\(\) == cudaSuccess (INTERNAL ASSERT FAILED|to be true)"
+    r"|CUBLAS_STATUS_EXECUTION_FAILED|the GPU program failed to execute"
+)
+
+
+def vague(error: BaseException) -> Optional[Failure]:
+    return _search(LAUNCH, _VAGUE, str(error)) if type(error) is RuntimeError else None

@@ -12,7 +12,7 @@ from .._cuda.flag import flag, leftover
 from .._model import containers
 from .._model.calls import Call
 from .._model.errors import changed_its_input
-from .._model.failures import PATTERN, Failure
+from .._model.failures import PATTERN, Failure, rescuable
 from .._routes.arguments import HostArguments, HostCopy, geometry
 from .._routes.cpu import Attempt
 from .._state.process import Rerun, state, thread
@@ -52,7 +52,9 @@ class Replay(Attempt):
                 thread.call(lambda: op.fn(*args, **kwargs), suspended=True, rerun=None)
             failed = flag.take(also) is not None
         except Exception as error:
-            if not flag.take(also) and blame.told_by(op, error, also) is None:
+            if not (
+                flag.take(also) or rescuable(error, also) or blame.vague_failure(error, op.name)
+            ):
                 raise
             failed = True
         generators.restore(draws)

@@ -95,7 +95,9 @@ def _update() -> None:
         patches.need(runtime, QUICK)
     _engine.switch(bool(active))
     table.put_underneath(_refusable if active else lambda op: op)
-    flag.others[:] = [runtime] if active else []
+    flag.others[:] = [each for each in flag.others if each is not runtime] + [runtime] * bool(
+        active
+    )
     flag.bind()
     if not active:
         patches.need(runtime, OFF)

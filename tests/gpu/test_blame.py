@@ -106,3 +106,21 @@ def test_an_extension_that_swallows_the_error_needs_force(device):
         count = refused_count()
         assert guard(fill, cpu=lambda like: torch.ones(32), force=True)(x).sum() == 32
         assert refused_count() == count
+
+
+def test_a_launch_that_torch_does_not_check_is_blamed_on_its_op(device):
+    x = torch.randperm(40000).view(8, 5000).float().to(device)
+    healthy = x.sort(1)
+    with refusing("sort_postprocess"), enabled():
+        count = refused_count()
+        assert_same([x.sort(1), x.sort(1)], [healthy] * 2, 0)
+    assert refused_count() > count and fallen() == {"sort"}
+
+
+def test_lazy_signs_are_applied_once(device):
+    expected = torch.tensor([1 + 2j, 3 - 1j])
+    x = expected.to(device)
+    expected.conj().imag.mul_(3)
+    with refusing("MulFunctor"), enabled():
+        x.conj().imag.mul_(3)
+    assert x.tolist() == expected.tolist() and fallen() == {"mul_"}

@@ -185,7 +185,9 @@ def test_a_backward_op_out_of_reach_is_rescued_or_names_the_cure(device):
     (healthy,) = torch.autograd.grad(x.sigmoid().sum(), x)
     with refuse("sigmoid_backward"):
         if not has_modes():
-            with pytest.raises(FallbackError, match="force="), enabled():
+            with pytest.raises(
+                FallbackError, match=r"step of sigmoid.*force=\['sigmoid'\]"
+            ), enabled():
                 x.sigmoid().sum().backward()
         with enabled(force=[] if has_modes() else ["sigmoid"]):
             assert_same(torch.autograd.grad(x.sigmoid().sum(), x)[0], healthy)

@@ -196,3 +196,17 @@ def test_a_checkpoint_recomputes_what_its_forward_pass_computed(wrap):
         return torch.autograd.grad(checkpoint(loss, x, use_reentrant=False), x)
 
     assert_same(wrap(gradient)(x), gradient(x), 0)
+
+
+@needs("torchvision")
+@pytest.mark.parametrize("wrap", [enabled(), guard], ids=["enabled", "guard"])
+def test_torchvision_s_nms_is_rescued_however_early_it_was_looked_up(device, wrap):
+    import torchvision
+
+    nms = torch.ops.torchvision.nms
+    boxes = torch.tensor([[0.0, 0, 4, 4], [0, 0, 4, 3], [5, 5, 6, 6]]).to(device)
+    scores = torch.tensor([0.8, 0.9, 0.7]).to(device)
+    with refuse("nms") as refused:
+        for fn in (torchvision.ops.nms, lambda *args: nms(*args)):
+            assert wrap(fn)(boxes, scores, 0.5).tolist() == [1, 2]
+    assert fallen() == {"nms"} and refused.count == 1

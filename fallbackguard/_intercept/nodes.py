@@ -1,0 +1,115 @@
+"""Watching a backward pass node by node, on a torch that has no dispatch modes.
+
+Old torch leaves many launches unchecked, and their errors sit on autograd's thread, where only a
+hook can read them. Nothing is rescued here: the pass is stopped, and the op is named.
+"""
+
+import atexit
+import contextlib
+import functools
+import re
+from typing import Any, Callable, Dict, List, Set, TypeVar
+
+import torch
+
+from .._compat.autograd import nodes_under, root_nodes
+from .._compat.devices import cuda_started
+from .._compat.interrupts import bracket
+from .._cuda.flag import flag
+from .._model import failures
+from .._model.errors import FallbackError, unclaimed
+from .._model.failures import Failure
+from .._rescue.blame import vague_failure
+from .._state.process import thread
+from .recompute import new_node
+
+T = TypeVar("T")
+# Nodes that are named after an inner op, and what the user called.
+_CALLED = {"s_where": "where", "copy": "to", "to_copy": "to", "copy_slices": "index_put_"}
+
+
+def _op_of(node: Any) -> str:
+    """`IndexSelectBackward0` is the node of `index_select`."""
+    words = re.sub(r"Backwards?\d*$", "", type(node).__name__)
+    name = re.sub(r"(?<=\w)(?=[A-Z][a-z]|L\d)", "_", words).lower()
+    return _CALLED.get(name, name)
+
+
+def _cannot_rescue(failure: Failure, suspects: List[Any]) -> FallbackError:
+    names = sorted(set(map(_op_of, suspects)))
+    homes = (torch, torch.Tensor, torch._C._nn)
+    ops = [name for name in names if any(hasattr(home, name) for home in homes)]
+    cure = f"force={ops}, or the op that calls it" if ops else "name that op in force="
+    return unclaimed(
+        failure,
+        f"A kernel launch was refused in the backward pass, at the step of {' or '.join(names)}, "
+        f"which this torch cannot rescue. Run the forward op on the CPU, and its backward follows: "
+        f"{cure}.",
+    )
+
+
+def _on_autograd_s_thread(node_for: Callable[[torch.Tensor], Any]) -> None:
+    """Run a backward pass of one node, which launches nothing."""
+
+    def run() -> None:
+        with torch.enable_grad():
+            leaf = torch.empty(0, device="cuda").requires_grad_()
+            torch.autograd.grad(node_for(leaf), leaf, leaf.detach())
+
+    if cuda_started():
+        thread.call(run, suspended=True)
+
+
+@functools.lru_cache(maxsize=None)
+def _wait_at_exit() -> None:
+    """The process aborts if it ends while autograd's thread is still letting go of our hooks."""
+
+    def wait() -> None:
+        with contextlib.suppress(RuntimeError):
+            _on_autograd_s_thread(lambda leaf: leaf.view(0))
+
+    atexit.register(wait)
+
+
+def watch(run: Callable[[], T], roots: Any, also: Any) -> T:
+    _wait_at_exit()
+    nodes = list(nodes_under(root_nodes(roots)))
+    finished: Set[Any] = set()
+    handles: List[Any] = []
+
+    def hook_for(node: Any) -> Callable[..., None]:
+        def after(*gradients: Any) -> None:
+            failure = flag.take(also) if flag.may_be_set else None
+            if failure:
+                raise _cannot_rescue(failure, [node])
+            finished.add(node)
+
+        return after
+
+    def add_hooks() -> None:
+        for node in nodes:
+            handles.append(node.register_hook(hook_for(node)))
+
+    try:
+        return bracket(add_hooks, run, lambda: [handle.remove() for handle in handles])
+    except Exception as error:
+        if isinstance(error, FallbackError):
+            raise
+        # thrust raises and leaves the flag set, which would fail the next pass, cure or no cure.
+        left: List[Any] = []
+
+        def take(gradients: Any) -> Any:
+            left.append(flag.take(also))
+            return gradients
+
+        with contextlib.suppress(RuntimeError):  # The context may be dead.
+            _on_autograd_s_thread(lambda leaf: new_node([leaf], [leaf], take))
+        failure = failures.rescuable(error, also) or next(iter(left), None) or vague_failure(error)
+        if failure is None:
+            raise
+        # The node that raised is among those whose turn had come.
+        waiting: Dict[Any, None] = dict.fromkeys(node for node in nodes if node not in finished)
+        for node in list(waiting):
+            for earlier, _ in node.next_functions:
+                waiting.pop(earlier, None)
+        raise _cannot_rescue(failure, list(waiting)) from error
