@@ -9,7 +9,7 @@ import functools
 import itertools
 import sys
 import types
-from typing import Any, Callable, Dict, Iterable, List, Optional, Tuple
+from typing import Any, Callable, Dict, Iterable, List, Mapping, Optional, Tuple
 
 Write = Tuple[Any, str, Any]  # The arguments of a `setattr`.
 
@@ -92,12 +92,12 @@ class Retyping:
             self.restore.append((word, "value", id(base)))
             self.retype.append((word, "value", id(kind)))
 
-    def send_to(self, handler: Optional[Callable[..., Any]]) -> None:
-        """`handler(builtin, *args, **kwargs)` gets the calls. With None they run natively."""
-        write_all(self._bind_natively if handler is None else self._bind_to_us)
+    def send_to(self, handlers: Optional[Mapping[Any, Callable[..., Any]]]) -> None:
+        """`handlers[builtin]` gets each builtin's calls. With None they run natively."""
+        write_all(self._bind_natively if handlers is None else self._bind_to_us)
         for kind in self._kinds.values():
-            if handler is not None:
-                kind.__call__ = handler
+            if handlers is not None:  # A property finds the handler with no frame of Python's.
+                kind.__call__ = property(handlers.__getitem__)
             elif "__call__" in kind.__dict__:
                 del kind.__call__
 
@@ -128,7 +128,7 @@ def can_retype() -> bool:
     """The layout is read and compared before anything is written."""
     if sys.implementation.name != "cpython" or "t" in getattr(sys, "abiflags", ""):
         return False
-    scratch, method = [0].index, types.FunctionType
+    scratch, method = (0,).index, types.FunctionType
     slot_of = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_int)(
         ("PyType_GetSlot", ctypes.pythonapi)
     )
@@ -143,7 +143,7 @@ def can_retype() -> bool:
         return False
     trial = Retyping()
     trial.add(scratch)
-    trial.send_to(lambda builtin, item: native(builtin)(item) + 1)
+    trial.send_to({scratch: lambda item: native(scratch)(item) + 1})
     try:
         write_all(trial.retype)
         return scratch(0) == 1

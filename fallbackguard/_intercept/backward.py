@@ -20,7 +20,7 @@ from .._model.errors import FallbackError, unclaimed
 from .._state.process import BackwardPass, Claim, Guard, state, thread
 from . import nodes
 from .patches import CAREFUL, Attribute, patches
-from .table import backward_mode
+from .table import backward_mode, table
 
 # A guard keeps the claims of its latest calls alive itself, for outputs that leave through a hook.
 RECENT_CALLS = 16
@@ -63,7 +63,8 @@ def _watched(run: Callable[[], Any], roots: Any, also: Any) -> Any:
         return nodes.watch(run, roots, also)
     guards = [thread.guard, *(claim.guard for claim in state.live_claims())]
     names = {guard.backward_name.name for guard in guards if guard and guard.backward_name}
-    mode = backward_mode(names_a_guard=not names.isdisjoint(state.named_ops))
+    # An option that names a callable's backward pass applies to any op in it.
+    mode = backward_mode(table.quick if names.isdisjoint(state.named_ops) else table.careful)
     with_mode = functools.partial(dispatch.call_with_mode, mode, True, run)
     return patches.call_at(CAREFUL, lambda: autograd.on_this_thread(with_mode))
 

@@ -16,7 +16,7 @@ from .._compat.script import script_builtins
 from .._model.names import OPERATOR_METHODS, op_name
 from .._model.ops import Function, TorchOp, op_for
 from .._state.log import warn
-from .table import table
+from .table import Handlers, table
 
 # These launch nothing, and models call many of them very often.
 _NO_KERNEL = re.compile(
@@ -63,7 +63,7 @@ class InPlace:
         if self._in_place is not False:
             cpython.write_all(self._retyping.retype[-1:])
 
-    def switch(self, in_place: bool, handler: Optional[Function]) -> None:
+    def switch(self, in_place: bool, handlers: Optional[Handlers]) -> None:
         if in_place != self._in_place:
             self._in_place = None
             # `x[i]` goes straight to C, unless its class's slot is told to look the method up.
@@ -76,7 +76,7 @@ class InPlace:
                 writes += [(slot, "value", value) for slot in slots]
             cpython.write_all(writes)
             self._in_place = in_place
-        self._retyping.send_to(handler)
+        self._retyping.send_to(handlers)
 
     @staticmethod
     def mend(kind: type) -> None:
@@ -91,7 +91,7 @@ class ByName:
 
     def __init__(self) -> None:
         self._sites: List[Tuple[Any, str, Any, Function]] = []
-        self._handler: Optional[Function] = None
+        self._handlers: Optional[Handlers] = None
 
     def add(self, builtin: Any, name: str, home: Any) -> None:
         if name == "__getitem__":
@@ -100,8 +100,8 @@ class ByName:
 
         @functools.wraps(builtin)
         def patch(*args: Any, **kwargs: Any) -> Any:
-            handler = self._handler
-            return handler(builtin, *args, **kwargs) if handler else builtin(*args, **kwargs)
+            handlers = self._handlers
+            return (builtin if handlers is None else handlers[builtin])(*args, **kwargs)
 
         if id(builtin) in script_builtins():
             script_builtins()[id(patch)] = script_builtins()[id(builtin)]
@@ -111,14 +111,14 @@ class ByName:
         for owner in homes:
             if getattr(owner, name, None) is builtin and name not in _ITEM_METHODS:
                 self._sites.append((owner, name, builtin, patch))
-                if self._handler:
+                if self._handlers is not None:
                     setattr(owner, name, patch)
 
-    def switch(self, in_place: bool, handler: Optional[Function]) -> None:
-        self._handler = handler
+    def switch(self, in_place: bool, handlers: Optional[Handlers]) -> None:
+        self._handlers, on = handlers, handlers is not None
         for owner, name, builtin, patch in self._sites:
-            if getattr(owner, name) is (builtin if handler else patch):
-                setattr(owner, name, patch if handler else builtin)
+            if getattr(owner, name) is (builtin if on else patch):
+                setattr(owner, name, patch if on else builtin)
 
     @staticmethod
     def mend(kind: type) -> None:

@@ -15,7 +15,7 @@ from .._model.ops import op_for
 from .._state.process import state
 from .builtins import extension_builtins
 from .patches import Attribute, patches
-from .table import quick, table
+from .table import table
 
 
 def _patch_call(native: Any) -> Any:
@@ -30,7 +30,7 @@ def _patch_call(native: Any) -> Any:
             op = op_for(dispatch.qualified_name(target), functools.partial(native, target))
             keys[id(target)] = (target, table.add(op))
         key = keys[id(target)][1]
-        return quick(key, *args[1:], **kwargs) if key else native(*args, **kwargs)
+        return table.quick[key](*args[1:], **kwargs) if key else native(*args, **kwargs)
 
     return call
 

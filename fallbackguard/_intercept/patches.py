@@ -15,7 +15,7 @@ from .._model.errors import FallbackError
 from .._model.options import Options
 from .._state.process import Lease, state, thread
 from .builtins import extension_builtins, torch_builtins
-from .table import careful, quick
+from .table import table
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ OFF = 0
 DORMANT = 1  # A guard is alive. Extensions come to us, and torch's builtins run natively.
 QUICK = 2  # The builtins come to us, and healthy ones take the fast path.
 CAREFUL = 3  # Every one takes the slow path.
-_HANDLERS = {QUICK: quick, CAREFUL: careful}
+_HANDLERS = {QUICK: table.quick, CAREFUL: table.careful}
 _ABSENT = object()
 
 
@@ -106,7 +106,7 @@ class Patches:
             for attribute in self.attributes:
                 attribute.switch(True)
             extension_builtins.search()
-            extension_builtins.redirect.switch(True, quick)
+            extension_builtins.redirect.switch(True, table.quick)
         if level >= QUICK and (not before or not self._has_builtins):
             self._has_builtins = True
             for attribute in self._with_builtins:

@@ -18,6 +18,8 @@ _OPERATORS = {
     "float": "item",
     "index": "item",
 }
+# `1 - x` ends in `rsub`. The others are one builtin under several names.
+_ALIASES = {"rsub": "sub", "dsmm": "mm", "spmm": "mm", "hsmm": "hspmm", "saddmm": "sspaddmm"}
 _BINARY = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift".split()
 OPERATOR_METHODS = tuple(
     f"__{name}__"
@@ -49,8 +51,7 @@ _ENDS_IN = {
 
 def op_name(attribute: str) -> str:
     """The name under which a torch function, method or operator is reported."""
-    if attribute == "rsub":  # `1 - x` ends in it.
-        return "sub"
+    attribute = _ALIASES.get(attribute, attribute)
     if attribute not in OPERATOR_METHODS:
         return attribute[len("thnn_") :] if attribute.startswith("thnn_") else attribute
     name, suffix = attribute.strip("_"), ""
