@@ -13,6 +13,8 @@ T = TypeVar("T")
 _C: Any = torch._C
 
 _counter = getattr(getattr(_C, "_autograd", None), "_get_sequence_nr", None)
+# From torch 1.10 a backward step sees what was assigned to a saved input's `.data` meanwhile.
+SEES_NEW_DATA = hasattr(torch.autograd, "graph")
 _calls = itertools.count()
 
 

@@ -16,6 +16,7 @@ from typing import Any, Dict, List, Optional
 import torch
 
 from .._compat import dispatch
+from .._compat.autograd import SEES_NEW_DATA
 from .._cuda.copies import view_like
 from .._model import containers
 from .._model.ops import Args, Kwargs, Op
@@ -37,7 +38,9 @@ _REFUSABLE = re.compile(
     r"|.*(softmax|(layer|group|batch|instance|weight)_norm(_cuda_interface)?|convolution)$"
     r"|(nll|ctc|cross_entropy|multi_margin|multilabel_margin)_loss|(lstm|gru)(_cell)?$"
     r"|(im2col|col2im|embedding|embedding_bag|prelu|flip|roll|rot90|cdist|pdist|renorm)$"
+    r"|masked_(select|scatter)$"
 )
+_NO_EDGE = torch.empty(0, device="cpu")
 
 
 def applies_to(op: Op) -> bool:
@@ -85,55 +88,58 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
     nodes = nodes_between(outputs, aliases, [(entry, 0) for entry in entries]) if is_pure else None
     reached = {earlier for node in nodes or () for earlier, _ in node.next_functions}
     used = [alias for alias in aliases if alias.grad_fn in reached]
-    if used:
-        # Like the op's own node, ours has an edge for each tensor: a module's hooks count on that.
-        given = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
-        ids = list(map(id, given))
-        edges = {ids.index(id(alias)): replacements[id(alias)] for alias in used}
+    if nodes and used:
+        # Ours has the edges of the op's own node, if it is one: a module's hooks count on them.
+        own = [alias.grad_fn for alias in used]
+        edges = [earlier for earlier, _ in nodes[0].next_functions] if len(nodes) == 1 else own
+        ends = {edges.index(alias.grad_fn): replacements[id(alias)] for alias in used}
         again = Recomputation(op, args, kwargs, inputs=used, places=places)
-        step = functools.partial(_spread, _Piece(again, used, outputs), list(edges), len(given))
-        ends = [edges[at] if at in edges else tensor.detach() for at, tensor in enumerate(given)]
-        replacements.update(zip(map(id, outputs), new_node(ends, outputs, step)))
+        step = functools.partial(_Piece(again, used, outputs, ends).backward, len(edges))
+        given = [ends[at] if at in ends else _NO_EDGE for at in range(len(edges))]
+        replacements.update(zip(map(id, outputs), new_node(given, outputs, step)))
     return containers.replaced(result, replacements)
 
 
-def _spread(piece: "_Piece", places: List[int], count: int, gradients: Gradients) -> Gradients:
-    found = dict(zip(places, piece.backward(gradients)))
-    return [found.get(place) for place in range(count)]
-
-
 class _Piece:
-    """One call's piece of the graph."""
+    """One call's piece of the graph. `ends` has each alias's original, by its edge's place."""
 
-    def __init__(self, again: Recomputation, aliases: List[Any], outputs: List[Any]) -> None:
+    def __init__(self, again: Recomputation, aliases: Any, outputs: Any, ends: Any) -> None:
         self._again: Optional[Recomputation] = again
-        self._aliases, self._outputs = aliases, outputs
+        self._aliases, self._outputs, self._places = aliases, outputs, list(ends)
+        self._leaves = [pair for pair in zip(aliases, ends.values()) if pair[1].is_leaf]
         self._is_exposed = False  # A gradient's own graph leads into it, and may run it later.
 
-    def backward(self, gradients: Gradients) -> Gradients:
+    def backward(self, edges: int, gradients: Gradients) -> Gradients:
         if not self._outputs:
             raise RuntimeError(
                 "Trying to backward through the graph a second time, but its saved tensors have "
                 "been freed. Specify retain_graph=True when calling backward the first time."
             )
-        self._is_exposed = self._is_exposed or torch.is_grad_enabled()
-        is_last = state.frees_graph()
+        again, was_exposed, is_last = self._again, self._is_exposed, state.frees_graph()
+        self._is_exposed = was_exposed or torch.is_grad_enabled()
         keep = self._is_exposed or not is_last
+        for alias, leaf in self._leaves if SEES_NEW_DATA else ():
+            alias.data = leaf.data
 
         def on_device() -> Gradients:
-            return thread.call(
-                lambda: differentiate(self._outputs, self._aliases, gradients, keep), suspended=True
-            )
+            try:
+                return differentiate(self._outputs, self._aliases, gradients, keep)
+            except RuntimeError as error:
+                # The outer pass may have come through that other way first, and freed the piece.
+                if not (again and was_exposed and "second time" in str(error)):
+                    raise
+                return again.on_device(gradients)
 
-        again = self._again
-        found = again.backward(on_device, gradients) if again else on_device()
+        attempt = functools.partial(thread.call, on_device, suspended=True)
+        found = again.backward(attempt, gradients) if again else attempt()
         if again and is_last:
             self._let_go(was_freed=not keep and not again.used_the_cpu)
-        return found
+        by_place = dict(zip(self._places, found))
+        return [by_place.get(place) for place in range(edges)]
 
     def _let_go(self, was_freed: bool) -> None:
         """An op that saved no tensor can be passed through again, so we keep its bare nodes."""
-        self._again = None
+        self._again, self._leaves = None, []
         if not was_freed or any(output._base is not None for output in self._outputs):
             self._aliases, self._outputs = [], []
         for tensor in self._aliases + self._outputs:

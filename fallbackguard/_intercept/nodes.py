@@ -7,6 +7,7 @@ hook can read them. Nothing is rescued here: the pass is stopped, and the op is 
 import atexit
 import contextlib
 import functools
+import os
 import re
 from typing import Any, Callable, Dict, List, Set, TypeVar
 
@@ -22,10 +23,18 @@ from .._model.failures import Failure
 from .._rescue.blame import vague_failure
 from .._state.process import thread
 from .recompute import new_node
+from .table import table
 
 T = TypeVar("T")
 # Nodes that are named after an inner op, and what the user called.
-_CALLED = {"s_where": "where", "copy": "to", "to_copy": "to", "copy_slices": "index_put_"}
+_CALLED = {
+    **dict.fromkeys(("copy", "to_copy"), "to"),
+    **dict.fromkeys(("fused_dropout", "native_dropout"), "dropout"),
+    **dict.fromkeys(("cpp_function", "differentiable_graph"), "scripted code"),
+    "copy_slices": "index_put_",
+    "rrelu_with_noise": "rrelu",
+    "s_where": "where",
+}
 
 
 def _op_of(node: Any) -> str:
@@ -37,38 +46,43 @@ def _op_of(node: Any) -> str:
 
 def _cannot_rescue(failure: Failure, suspects: List[Any]) -> FallbackError:
     names = sorted(set(map(_op_of, suspects)))
-    homes = (torch, torch.Tensor, torch._C._nn)
-    ops = [name for name in names if any(hasattr(home, name) for home in homes)]
-    cure = f"force={ops}, or the op that calls it" if ops else "name that op in force="
+    # A node does not tell whether its op was the in-place one.
+    known = {op.name for _, op in list(table.ops.values())}
+    ops = [op for name in names for op in (name, name + "_") if op in known]
+    cure = "fallbackguard.guard(fn, force=True) on the code that makes that step"
+    if ops:
+        cure = f"force={ops}, or the op that calls it"
     return unclaimed(
         failure,
         f"A kernel launch was refused in the backward pass, at the step of {' or '.join(names)}, "
         f"which this torch cannot rescue. Run the forward op on the CPU, and its backward follows: "
-        f"{cure}.",
+        f"{cure}. For scripted code, set PYTORCH_JIT=0 first.",
     )
 
 
-def _on_autograd_s_thread(node_for: Callable[[torch.Tensor], Any]) -> None:
+def _on_autograd_s_thread(device: str, node_for: Callable[[torch.Tensor], Any]) -> None:
     """Run a backward pass of one node, which launches nothing."""
 
     def run() -> None:
         with torch.enable_grad():
-            leaf = torch.empty(0, device="cuda").requires_grad_()
+            leaf = torch.empty(0, device=device).requires_grad_()
             torch.autograd.grad(node_for(leaf), leaf, leaf.detach())
 
-    if cuda_started():
-        thread.call(run, suspended=True)
+    if device == "cpu" or cuda_started():
+        with contextlib.suppress(RuntimeError):  # The context may be dead.
+            thread.call(run, suspended=True)
 
 
 @functools.lru_cache(maxsize=None)
 def _wait_at_exit() -> None:
-    """The process aborts if it ends while autograd's thread is still letting go of our hooks."""
+    """The process aborts if it ends while autograd's threads are still letting go of our hooks."""
 
-    def wait() -> None:
-        with contextlib.suppress(RuntimeError):
-            _on_autograd_s_thread(lambda leaf: leaf.view(0))
+    def wait(pid: int) -> None:
+        if pid == os.getpid():  # A forked child has no such threads, and would wait for ever.
+            for device in ("cpu", "cuda"):
+                _on_autograd_s_thread(device, lambda leaf: leaf.view(0))
 
-    atexit.register(wait)
+    atexit.register(wait, os.getpid())
 
 
 def watch(run: Callable[[], T], roots: Any, also: Any) -> T:
@@ -102,8 +116,7 @@ def watch(run: Callable[[], T], roots: Any, also: Any) -> T:
             left.append(flag.take(also))
             return gradients
 
-        with contextlib.suppress(RuntimeError):  # The context may be dead.
-            _on_autograd_s_thread(lambda leaf: new_node([leaf], [leaf], take))
+        _on_autograd_s_thread("cuda", lambda leaf: new_node([leaf], [leaf], take))
         failure = failures.rescuable(error, also) or next(iter(left), None) or vague_failure(error)
         if failure is None:
             raise

@@ -1,6 +1,6 @@
 """Rescuing a backward step by running its forward op again on the CPU, and the nodes for that."""
 
-from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
+from typing import Any, Callable, List, Optional, Sequence, Tuple
 
 import torch
 
@@ -10,7 +10,7 @@ from .._compat.devices import is_accelerator
 from .._compat.tensors import is_plain_memory, is_subclass, memory_of, standalone, version
 from .._model import containers
 from .._model.errors import FallbackError
-from .._model.ops import Args, BackwardOp, Kwargs, Op
+from .._model.ops import Args, BackwardOp, Function, Kwargs, Op
 from .._rescue import pipeline
 from .._routes import cpu
 from .._state.process import state, thread
@@ -103,21 +103,34 @@ class Recomputation:
         kwargs = dict(self._kwargs, _inputs=self._inputs, _gradients=tuple(gradients))
         return thread.call(lambda: pipeline.run(op, self._args, kwargs), guard=self._guard)
 
+    def on_device(self, gradients: Gradients) -> Gradients:
+        """The inputs' gradients, for when the call's own nodes are of no more use."""
+        return self._anew(self._op.fn, (self._args, self._kwargs, self._inputs), gradients)
+
     def _on_cpu(self, *args: Any, _inputs: Any, _gradients: Gradients, **kwargs: Any) -> Gradients:
+        def compute(*args: Any, **kwargs: Any) -> Any:
+            return cpu.compute(self._op, args, kwargs, self._inputs[0].device)
+
+        self.used_the_cpu = True
+        return self._anew(compute, (args, kwargs, _inputs), _gradients)
+
+    def _anew(self, forward: Function, given: Any, gradients: Gradients) -> Gradients:
         if self._read_versions() != self._versions:
             raise FallbackError("its input was changed after the forward pass")
-        self.used_the_cpu = True
         # Copies, so that running statistics are not updated a second time.
-        fresh: Dict[int, Any] = {id(t): t.clone() for t in containers.tensors((args, kwargs))}
-        inputs = [fresh[id(tensor)].requires_grad_() for tensor in _inputs]
-        args, kwargs = containers.replaced((args, kwargs), fresh)
-        draws, device = torch.get_rng_state(), self._inputs[0].device
+        fresh = {id(tensor): tensor.clone() for tensor in containers.tensors(given)}
+        args, kwargs, inputs = containers.replaced(given, fresh)
+        inputs, draws = [tensor.requires_grad_() for tensor in inputs], _draws(inputs[0])
         with torch.enable_grad():
-            every = containers.tensors(cpu.compute(self._op, args, kwargs, device))
-        if not torch.equal(draws, torch.get_rng_state()):
+            every = containers.tensors(forward(*args, **kwargs))
+        if not torch.equal(draws, _draws(inputs[0])):
             raise FallbackError("it draws random numbers, so it cannot be recomputed")
         outputs = [every[index] for index in self._places]
         if not all(output.requires_grad for output in outputs):
             raise FallbackError("its CPU version is not differentiable")
-        gradients = [g if g is None else g.to(out.dtype) for g, out in zip(_gradients, outputs)]
+        gradients = [g if g is None else g.to(out.dtype) for g, out in zip(gradients, outputs)]
         return differentiate(outputs, inputs, gradients, keep=True)
+
+
+def _draws(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.cuda.get_rng_state(tensor.device) if tensor.is_cuda else torch.get_rng_state()

@@ -281,3 +281,34 @@ def test_a_guarded_async_generator_is_sent_its_values():
     loop = asyncio.new_event_loop()
     assert loop.run_until_complete(talk()) == ["ready", "hello"]
     loop.close()
+
+
+@each_way
+@pytest.mark.filterwarnings("ignore")
+def test_batch_norm_s_hook_and_a_swapped_weight_act_as_usual(device, way):
+    def run(wrap):
+        torch.manual_seed(0)
+        norm, x, seen = nn.BatchNorm2d(3).to(device), image(device, grad=True), []
+        norm.register_backward_hook(lambda module, inputs, outputs: seen.extend(inputs))
+        loss = wrap(lambda x: norm(x))(x).pow(3).sum()
+        norm.weight.data = norm.weight.data * 3
+        loss.backward()
+        return [x.grad, *seen]
+
+    assert_same(run(WAYS[way]), run(same), 0)
+
+
+@each_way
+def test_second_order_training(device, way):
+    x, labels = image(device, 4, 5), torch.arange(4).to(device)
+
+    def loss_of(weight):
+        return F.cross_entropy(F.layer_norm(x * weight, (5,)), labels) / 10
+
+    def run(loss_of):
+        weight = start = x[0].clone().requires_grad_()
+        for _ in range(3):
+            weight = weight - torch.autograd.grad(loss_of(weight), weight, create_graph=True)[0]
+        return torch.autograd.grad(loss_of(weight), start)
+
+    assert_same(run(WAYS[way](loss_of)), run(loss_of), 1e-3)

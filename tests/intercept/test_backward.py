@@ -186,7 +186,7 @@ def test_a_backward_op_out_of_reach_is_rescued_or_names_the_cure(device):
     with refuse("sigmoid_backward"):
         if not has_modes():
             with pytest.raises(
-                FallbackError, match=r"step of sigmoid.*force=\['sigmoid'\]"
+                FallbackError, match=r"step of sigmoid.*force=\['sigmoid'"
             ), enabled():
                 x.sigmoid().sum().backward()
         with enabled(force=[] if has_modes() else ["sigmoid"]):

@@ -141,6 +141,14 @@ CASES = {
     "sort large": (lambda x: x.sort(1), (8, 5000)),
     "cumsum long": (lambda x: x.cumsum(0), (20000,)),
     "nonzero": (torch.nonzero, torch.rand(3000) > 0.5),
+    "batch_norm_stats": (lambda x: torch.batch_norm_stats(x, 1e-5), torch.rand(IMAGE)),
+    "index_add_": (
+        lambda x, index, y: x.clone().index_add_(0, index, y),
+        TABLE,
+        indices(40, 30),
+        (30, 8),
+    ),
+    "masked_scatter": (torch.masked_scatter, TABLE, torch.rand(TABLE) > 0.5, TABLE),
     "histc": (lambda x: x.histc(5, 0, 1), torch.rand(3000)),
     "flip": (lambda x: x.flip(0), TABLE),
     "flip several": (lambda x: x.flip(1, 2), IMAGE),
@@ -203,3 +211,4 @@ if hasattr(torch, "cummax"):
     CASES["searchsorted"] = (torch.searchsorted, torch.arange(9.0) / 9, torch.rand(3000))
 if hasattr(torch._C._nn, "cross_entropy_loss"):
     CASES["cross_entropy"] = (F.cross_entropy, IMAGE, indices(4, 2, 8, 8))
+NO_CPU_KERNEL = {"batch_norm_stats"}

@@ -14,7 +14,7 @@ import torch
 
 import fallbackguard
 
-from .cases import CASES
+from .cases import CASES, NO_CPU_KERNEL
 
 
 class Row(NamedTuple):
@@ -98,7 +98,7 @@ def launches_of(name, direction):
 def sweep(name):
     rows = []
     for direction in ("forward", "backward"):
-        expected, _ = run(name, "cpu", direction)
+        expected = [] if name in NO_CPU_KERNEL else run(name, "cpu", direction)[0]
         blocks = {}
         for line in launches_of(name, direction):
             threads, _, kernel = line.partition(" ")

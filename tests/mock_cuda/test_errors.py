@@ -24,11 +24,24 @@ def kernel_of(name, direction, word):
 
 
 @pytest.mark.parametrize(
-    "name", ["index_select", "sigmoid", "gather", "triu", "cumsum", "binary_cross_entropy", "where"]
+    "name",
+    [
+        "index_select",
+        "index",
+        "index_add_",
+        "sigmoid",
+        "gather",
+        "triu",
+        "cumsum",
+        "binary_cross_entropy",
+        "where",
+    ],
 )
 def test_an_op_that_cannot_be_rescued_is_named_and_its_cure_works(name):
     kernel = kernel_of(name, "backward", "")
-    with pytest.raises(FallbackError, match=f"at the step of {name}") as caught, enabled():
+    with pytest.raises(
+        FallbackError, match=f"at the step of {name.rstrip('_')}"
+    ) as caught, enabled():
         run(name, "cuda", "backward", kernel)
     cure = ast.literal_eval(re.search(r"force=(\[.*?\])", str(caught.value)).group(1))
     with enabled(force=cure):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from .cases import CASES
+from .cases import CASES, NO_CPU_KERNEL
 from .sweep import sweep
 
 
@@ -11,7 +11,9 @@ def test_each_kernel_in_turn(name):
     rows = sweep(name)
     assert rows
     for row in rows:
-        if row.direction == "forward" or row.threads >= 1024:
+        if name in NO_CPU_KERNEL:
+            assert row.outcome == "error" and "On the CPU" in row.detail, row
+        elif row.direction == "forward" or row.threads >= 1024:
             assert row.outcome == "rescued", row
         elif row.outcome != "rescued":
             assert row.outcome == "error" and "at the step of" in row.detail, row
