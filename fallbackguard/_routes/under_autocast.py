@@ -46,7 +46,9 @@ def rerun(call: Call, failure: Failure) -> Optional[cpu.Outcome]:
     mode.failure, mode.parts = failure, parts
 
     def run() -> Any:
-        return dispatch.call_with_mode(mode, True, lambda: call.op.fn(*call.args, **call.kwargs))
+        return dispatch.call_with_mode(
+            mode, True, lambda: call.op.on_cpu(*call.args, **call.kwargs)
+        )
 
     try:
         result = thread.call(run, suspended=True)

@@ -109,6 +109,8 @@ def test_an_extension_that_swallows_the_error_needs_force(device):
 
 
 def test_a_launch_that_torch_does_not_check_is_blamed_on_its_op(device):
+    if not has_modes():
+        pytest.skip("a static runtime's flag cannot be read after every op")
     x = torch.randperm(40000).view(8, 5000).float().to(device)
     healthy = x.sort(1)
     with refusing("sort_postprocess"), enabled():

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import gc
 import os
@@ -106,10 +107,13 @@ def test_ops_with_no_cpu_kernel_are_rescued_whole_or_raise(device):
     healthy = cell(x)
     with refusing("lstm_cell_forward"), enabled():
         assert_same(cell(x), healthy)
-    with refusing("lstm_cell_backward"), pytest.raises(FallbackError, match="_fused_lstm|force="):
-        fallbackguard.reset()
+    fallbackguard.reset()
+    expected = torch.autograd.grad(cell(x)[0].sum(), cell.weight_ih)
+    # Old torch's way recomputes the whole cell, which the CPU can do.
+    raises = pytest.raises(FallbackError, match="_fused_lstm")
+    with refusing("lstm_cell_backward"), raises if has_modes() else contextlib.ExitStack():
         with enabled():
-            cell(x)[0].sum().backward()
+            assert_same(torch.autograd.grad(cell(x)[0].sum(), cell.weight_ih), expected)
 
 
 @pytest.mark.parametrize("prefer", ["cpu", "gpu"])

@@ -195,8 +195,8 @@ def test_a_stand_in_is_not_tried_when_memory_has_run_out(device, kernel):
 
 @each_path
 def test_an_output_that_the_attempt_had_written_does_not_matter(device, kernel):
-    x, out = image(device), image(device)
-    kernel("cumsum", lambda run, *args: raising(run()))
+    x, out, garbage = image(device), image(device), [1, 2]
+    kernel("cumsum", lambda run, *args: raising(run().fill_(garbage.pop())))
     with enabled():
         torch.cumsum(x, 1, out=out)
     assert_same(out[:, 1], x[:, 0] + x[:, 1])

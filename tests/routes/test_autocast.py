@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from fallbackguard import FallbackError, enabled, guard
+from fallbackguard.testing import refuse
 
 from ..support import assert_same, fallen, needs_fake_cuda, on_fake_cuda, resize
 
@@ -58,7 +59,7 @@ def test_in_a_scope_autocast_itself_decides(device, narrow):
     """It passes the simulated device by, so there the healthy answer is in float32."""
     x = torch.rand(3, 3).to(device)
     healthy = x @ x
-    with enabled(force=["matmul"]):
+    with refuse("matmul"), enabled():
         assert_same(x @ x, healthy, 2e-2)
     assert fallen() == {"matmul"}
 
