@@ -15,7 +15,7 @@ _SYMBOL_BYTES = 24
 
 
 def _dynamic_section(address: int, base: int) -> Dict[int, int]:
-    found = {}
+    found: Dict[int, int] = {}
     while True:
         tag, value = struct.unpack("qQ", ctypes.string_at(address, 16))
         if not tag:

@@ -3,6 +3,7 @@
 From torch 2.0 a dispatch mode watches it. Before that, see `isolation` and `nodes`.
 """
 
+import bisect
 import functools
 import itertools
 import weakref
@@ -53,9 +54,11 @@ def _has_claimed_nodes(roots: Any) -> bool:
     claims = state.live_claims()
     if not claims or not autograd.numbers_nodes:
         return bool(claims)
-    numbers = {number for claim in claims for number in claim.numbers}
-    graph = autograd.nodes_under(autograd.root_nodes(roots))
-    return any(node._sequence_nr() in numbers for node in graph)
+    spans = sorted((claim.numbers.start, claim.numbers.stop) for claim in claims)
+    starts = [start for start, _ in spans]
+    reaches = [0, *itertools.accumulate((stop for _, stop in spans), max)]
+    numbers = (node._sequence_nr() for node in autograd.nodes_under(autograd.root_nodes(roots)))
+    return any(number < reaches[bisect.bisect(starts, number)] for number in numbers)
 
 
 def _watched(run: Callable[[], Any], roots: Any, also: Any) -> Any:

@@ -7,7 +7,7 @@ is rerun on the CPU. A twin stands for the whole callable, so there the callable
 import types
 import weakref
 from functools import partial
-from typing import Any, Dict, List, Optional
+from typing import Any, Dict, List, Optional, Set
 
 import torch
 
@@ -85,7 +85,7 @@ class TwinnedCall:
             return result
         edges = {bypass.grad_fn.next_functions[0]: id(tensor) for tensor, bypass in bypasses}
         nodes = nodes_between(outputs, [tensor for tensor, _ in bypasses], edges)
-        reached = set()
+        reached: Set[int] = set()
         for node in nodes or ():
             exits = {
                 at: edges[edge] for at, edge in enumerate(node.next_functions) if edge in edges
@@ -111,7 +111,7 @@ class TwinnedCall:
 
     def _has_other_ways_in(self) -> bool:
         """Whether a gradient reaches the call's nodes other than through its results."""
-        last = self._last()
+        last: Any = self._last()
         *links, (first, _) = last.next_functions[: len(self._keys) + 1]
         own = set(nodes_under([first], stop=[link.next_functions[0][0] for link, _ in links]))
         roots = [node for each in list(state.passes.values()) for node in root_nodes(each.roots)]

@@ -14,7 +14,7 @@ from .calls import option_words
 from .ops import Args, CallableOp, Function, Op
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
-_OPAQUE = (torch.Tensor, torch.nn.Module, *weakref.ProxyTypes)
+_OPAQUE: Any = (torch.Tensor, torch.nn.Module, *weakref.ProxyTypes)
 _MOST_SETTINGS = 30  # Of each object.
 
 
