@@ -70,7 +70,7 @@ def _named_target(op: Op, args: Args, kwargs: Kwargs, has_tensors: bool) -> Opti
     named = next((arg for arg in args if isinstance(arg, torch.device)), None)
     if named is not None:
         return _as_device(named)
-    return None if has_tensors else torch.empty(0).device
+    return None if has_tensors else torch.empty_strided((0,), (1,)).device
 
 
 def _convolution_words(op: Op, args: Args, kwargs: Kwargs) -> Iterator[str]:

@@ -156,6 +156,7 @@ def test_the_default_device_may_be_the_gpu(device):
     x = image(device)
     with torch.device(device):
         assert_same(on_cpu(lambda x: x + torch.ones(5))(x), x + 1)
+        assert_same(on_cpu(lambda x: x + torch.empty(5).fill_(1))(x), x + 1)
 
 
 def test_the_same_tensor_twice_and_overlapping_views(device):
