@@ -243,6 +243,8 @@ def test_finalizers_run_at_exit(tmp_path, how):
             y = fallbackguard.guard(torch.nn.Linear(2, 2))(double(x))
         """,
     )
+    if not output_of(script, "plain"):
+        pytest.skip("this torch keeps a script's globals alive by itself")
     start = ("-m", "fallbackguard", "run") if how == "run" else ()
     assert output_of(*start, script, how) == "closed 2.0\n"
 
