@@ -35,8 +35,9 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """On torch 1.4, any error inside `autograd.grad` switches checkpointing off for good."""
-    items.sort(key=lambda item: "checkpoint" not in item.name)
+    # qemu 7.2 aborts if a worker starts a thread after its parent has had several.
+    # On torch 1.4, any error inside `autograd.grad` switches checkpointing off for good.
+    items.sort(key=lambda item: ("data_loader" not in item.name, "checkpoint" not in item.name))
 
 
 @pytest.fixture(scope="session")
