@@ -1,6 +1,7 @@
 """A call's arguments on the CPU, and what the rerun did to them."""
 
 import contextlib
+import functools
 from typing import Any, Dict, List, NamedTuple
 
 import torch
@@ -84,7 +85,7 @@ class Edit(NamedTuple):
 
 class HostArguments:
     def __init__(self, call: Call, substitutes: Dict[int, Any], rerun: Rerun) -> None:
-        self.call, self._rerun = call, rerun
+        self.call, self._writes = call, rerun.writes
         # The user's code can reach and change more than an op of torch's can.
         self._is_users = is_users = call.op.is_users
         reached = [value for value, _ in containers.walk((call.args, call.kwargs), is_users)]
@@ -130,14 +131,15 @@ class HostArguments:
         for value, _ in self._containers:
             self.originals.setdefault(id(value), value)
         self._hooks = self._count_hooks()
-        rerun.before_backward = self._require_independent
+        if is_users:
+            rerun.before_backward = functools.partial(_require_independent, hosts)
 
     def _count_hooks(self) -> int:
         return sum(len(copy.host._backward_hooks or ()) for copy in self.copies if self._is_users)
 
     def uncounted_writes(self, copy: HostCopy) -> bool:
         """Whether the rerun wrote to it in a way that its version counter does not show."""
-        return self._rerun.writes.get(copy.memory, 0) > copy.counted_writes
+        return self._writes.get(copy.memory, 0) > copy.counted_writes
 
     def changed_tensors(self) -> List[HostCopy]:
         if self._count_hooks() != self._hooks:
@@ -167,10 +169,11 @@ class HostArguments:
             copy.original.requires_grad_()
         return bool(turned)
 
-    def _require_independent(self) -> None:
-        """Autograd does not know that one copy was computed from another, as the originals were."""
-        tied: List[Any] = [c.host.grad_fn for c in self.copies if self._is_users and c.host.grad_fn]
-        sources = {node.next_functions[0][0] for node in tied if node.next_functions} - {None}
-        earlier = [node for source in sources for node, _ in source.next_functions]
-        if len(sources) > 1 and not sources.isdisjoint(nodes_under(earlier)):
-            raise FallbackError("it takes a gradient, and one argument is computed from another")
+
+def _require_independent(hosts: List[torch.Tensor]) -> None:
+    """Autograd does not know that one copy was computed from another, as the originals were."""
+    tied: List[Any] = [host.grad_fn for host in hosts if host.grad_fn]
+    sources = {node.next_functions[0][0] for node in tied if node.next_functions} - {None}
+    earlier = [node for source in sources for node, _ in source.next_functions]
+    if len(sources) > 1 and not sources.isdisjoint(nodes_under(earlier)):
+        raise FallbackError("it takes a gradient, and one argument is computed from another")

@@ -1,6 +1,8 @@
 """Results come back whole."""
 
 import collections
+import gc
+import weakref
 
 import pytest
 import torch
@@ -147,3 +149,19 @@ def test_views_of_different_new_tensors_stay_apart(device):
     x = image(device, 4)
     results = guard(lambda x: [(x + n).view(2, 2) for n in range(6)], force=True)(x)
     assert_same(results, [(x + n).view(2, 2) for n in range(6)])
+
+
+@pytest.mark.parametrize("wrap", [guard, enabled()], ids=["guard", "enabled"])
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_a_rescue_s_tensors_do_not_wait_for_the_garbage_collector(device, wrap, needs_grad):
+    fn = wrap(resize)
+    with refuse(RESIZE):
+        gc.disable()
+        try:
+            for _ in ("first failure", "decided"):
+                x = image(device, grad=needs_grad)
+                tensors = [weakref.ref(x), weakref.ref(fn(x))]
+                del x
+                assert [tensor() for tensor in tensors] == [None, None]
+        finally:
+            gc.enable()
