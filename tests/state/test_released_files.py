@@ -29,6 +29,8 @@ DATA = os.path.join(ROOT, "tests", "data", "0.1.0")
 def test_a_pickled_guard_keeps_its_options(device, name, op, route, reason):
     with open(os.path.join(DATA, "guards.pickle"), "rb") as file:
         fn = pickle.load(file)[name]
+    if name == "module":  # torch 1.11 needs this field, and does not give it to older pickles.
+        vars(fn.__wrapped__).setdefault("recompute_scale_factor", None)
     x = image(device)
     expected = x if name == "twin" else fn.__wrapped__(x)
     with refuse(RESIZE):
