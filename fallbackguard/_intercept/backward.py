@@ -72,7 +72,7 @@ def _watched(run: Callable[[], Any], roots: Any, also: Any) -> Any:
     return patches.call_at(CAREFUL, lambda: autograd.on_this_thread(with_mode))
 
 
-class _Engine:
+class EngineProxy:
     """Stands where `backward` and `grad` look for autograd's engine, however they were imported."""
 
     def __init__(self, engine: Any) -> None:
@@ -81,6 +81,8 @@ class _Engine:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
 
+
+class _Engine(EngineProxy):
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
         started = BackwardPass(
             roots=args[0] if args else kwargs["tensors"],

@@ -7,9 +7,9 @@ from typing import Any, Iterator, Sequence
 import torch
 
 from .._compat import dispatch
-from .._compat.devices import is_accelerator
 from .._compat.modes import is_symbolic
 from .._cuda.flag import flag
+from .._intercept.backward import EngineProxy
 from .._intercept.patches import OFF, QUICK, Attribute, patches
 from .._intercept.table import table
 from .._model import containers
@@ -45,7 +45,7 @@ def _launch(__op: Op, *args: Any, **kwargs: Any) -> Any:
     if not matters or thread.rerun is not None or is_symbolic():
         return op.fn(*args, **kwargs)
     call = describe(op, args, kwargs)
-    if call.device is None or not is_accelerator(call.device):
+    if call.device is None:
         return op.fn(*args, **kwargs)
     if isinstance(op, ScriptOp):  # Up front, since TorchScript would drop an exception's text.
         check_launch(list(op.node_names))
@@ -71,14 +71,8 @@ def _each_op(mode: Any, func: Any, types: Any, args: Args = (), kwargs: Any = No
     return _launch(op, *args, **kwargs or {}) if op else fn(*args, **kwargs or {})
 
 
-class _Engine:
+class _Engine(EngineProxy):
     """Its mode goes on the stack first, and so lies underneath the one that guards the pass."""
-
-    def __init__(self, engine: Any) -> None:
-        self._engine = engine
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)
 
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(self._engine.run_backward, *args, **kwargs)
