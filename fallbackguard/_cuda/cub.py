@@ -15,7 +15,7 @@ import torch
 from .._compat.cpython import Truth
 from .._state.process import state, thread
 from .flag import flag, torch_runtime
-from .imports import import_slot
+from .libraries import import_slot
 
 _REFUSED = (7, 701)  # CUDA 10.1 renumbered the error.
 _LIBRARIES = ("libtorch_cuda.so", "libtorch_cuda_cu.so")
