@@ -1,24 +1,34 @@
 """Facts about the board, and about what its software was built for."""
 
 import contextlib
-import ctypes
 import glob
 import importlib
 import importlib.util
-import mmap
 import os
 import platform
-import struct
-from typing import Any, Dict, List, Optional, Set
+import sys
+from typing import Any, Dict, Iterator, List, Optional, Set
 
 import torch
 
 from .. import __version__
 from .._compat.devices import architectures
+from .._cuda import driver
+from .._cuda.binary import Binary, Image, Unreadable
+from .._cuda.extension import may_be_an_extension, package_of
 
-EXTENSIONS = ("torchvision", "torch_cluster", "torch_scatter", "torch_sparse", "pyg_lib")
-_LIMITS = {"threads_per_block": 1, "registers_per_block": 12}  # CUdevice_attribute numbers.
-_FATBIN = struct.pack("<IHH", 0xBA55ED50, 1, 16)
+EXTENSIONS = (
+    "torchvision",
+    "torch_cluster",
+    "torch_scatter",
+    "torch_sparse",
+    "pyg_lib",
+    "torch_spline_conv",
+)
+_LIMITS = {
+    "threads_per_block": driver.THREADS_PER_BLOCK,
+    "registers_per_block": driver.REGISTERS_PER_BLOCK,
+}
 
 
 def _first_line(path: str) -> Optional[str]:
@@ -28,37 +38,52 @@ def _first_line(path: str) -> Optional[str]:
 
 
 def _limits() -> Dict[str, Optional[int]]:
-    driver, found = ctypes.CDLL("libcuda.so.1"), {}
-    for name, attribute in _LIMITS.items():
-        value = ctypes.c_int()
-        failed = driver.cuDeviceGetAttribute(ctypes.byref(value), attribute, 0)
-        found[name] = None if failed else value.value
-    return found
+    try:
+        return {name: driver.device_attribute(number, 0) for name, number in _LIMITS.items()}
+    except driver.DriverError:
+        return dict.fromkeys(_LIMITS)
+
+
+def _built_for(images: List[Image]) -> Set[str]:
+    return {f"{'compute' if image.is_ptx else 'sm'}_{image.architecture}" for image in images}
 
 
 def architectures_in(path: str) -> Set[str]:
-    """From the headers of the fat binaries in a shared library."""
-    found = set()
-    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        start = data.find(_FATBIN)
-        while start >= 0:
-            with contextlib.suppress(struct.error):
-                at = start + 16
-                end = at + struct.unpack_from("<Q", data, start + 8)[0]
-                while at < end:
-                    kind, _, header, size, architecture = struct.unpack_from("<HHIQ12xI", data, at)
-                    if kind not in (1, 2) or not header:
-                        break
-                    found.add(f"{'compute' if kind == 1 else 'sm'}_{architecture}")
-                    at += header + size
-            start = data.find(_FATBIN, start + 16)
-    return found
+    try:
+        return _built_for(Binary(path).images())
+    except Unreadable:
+        return set()
+
+
+def _libraries() -> List[str]:
+    """Those on Python's path, down to three folders deep."""
+    folders = {os.path.realpath(entry) for entry in sys.path}
+    patterns = [os.path.join(glob.escape(f), *["*"] * n, "*.so") for f in folders for n in range(4)]
+    found = {os.path.realpath(path) for pattern in patterns for path in glob.glob(pattern)}
+    return sorted(path for path in found if os.path.isfile(path) and may_be_an_extension(path))
+
+
+def extensions(capability: Optional[int]) -> Iterator[Dict[str, Any]]:
+    """Each library that has kernels. Its file is read, and it is not loaded."""
+    for path in _libraries():
+        with contextlib.suppress(Unreadable):
+            images = Binary(path).images()
+            if images:
+                is_watched = bool(Binary(path).launchers())
+                fits = [i for i in images if i.is_ptx and i.architecture <= (capability or 10**6)]
+                yield {
+                    "package": package_of(path),
+                    "library": path,
+                    "architectures": sorted(_built_for(images)),
+                    "watched": is_watched,
+                    "relaunched": is_watched and bool(fits),
+                }
 
 
 def _architectures(package: str, folder: str) -> List[str]:
     if package == "torch":
         return sorted(set(architectures()))
-    libraries = filter(os.path.getsize, glob.glob(os.path.join(glob.escape(folder), "*.so")))
+    libraries = glob.glob(os.path.join(glob.escape(folder), "*.so"))
     return sorted(set().union(*map(architectures_in, libraries)))
 
 
@@ -93,6 +118,7 @@ def describe() -> Dict[str, Any]:
         gpu = {"name": card.name, "capability": card.major * 10 + card.minor, **_limits()}
         gpu.update(memory_mb=card.total_memory // 2**20, integrated=bool(card.is_integrated))
     installed = ["torch"] + [name for name in EXTENSIONS if importlib.util.find_spec(name)]
+    capability = gpu["capability"] if gpu else None
     return {
         "board": _first_line("/proc/device-tree/model") or platform.machine(),
         "l4t": _first_line("/etc/nv_tegra_release"),
@@ -100,5 +126,6 @@ def describe() -> Dict[str, Any]:
         "python": platform.python_version(),
         "cuda": torch.version.cuda,
         "fallbackguard": __version__,
-        "packages": {name: _package(name, gpu and gpu["capability"]) for name in installed},  # type: ignore[arg-type]
+        "packages": {name: _package(name, capability) for name in installed},
+        "extensions": list(extensions(capability)),
     }

@@ -1,6 +1,8 @@
 """Trying one kernel, in a process of its own: some extensions exit, or kill the CUDA context."""
 
+import contextlib
 import functools
+import importlib
 import multiprocessing
 import warnings
 from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
@@ -129,6 +131,8 @@ def _finding(kernel: str, op: str, package: str, status: str, detail: str = "") 
 
 def _examine(probe: Probe, device: torch.device) -> Iterator[Finding]:
     warnings.simplefilter("ignore")
+    if probe.module and not hasattr(importlib.import_module(probe.module), probe.op):
+        return  # Another package's module of that name.
     failed = set()
     for kernel in filter(None, (probe.kernel, probe.backward)):
         backward = kernel == probe.backward
@@ -147,7 +151,9 @@ def _examine(probe: Probe, device: torch.device) -> Iterator[Finding]:
                     kernel, probe.op, probe.package, "untested", f"on the CPU: {error}"[:200]
                 )
                 return
-            status, detail = _try(run, expected, dtype)
+            # The watch keeps such a function from ending the process, and nothing is rescued.
+            with enabled(exclude=[probe.op]) if probe.module else contextlib.ExitStack():
+                status, detail = _try(run, expected, dtype)
             if status != "ok":
                 failed.add(dtype)
                 flags, decisions = _rescue(

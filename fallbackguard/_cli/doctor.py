@@ -1,5 +1,6 @@
 """`fallbackguard doctor`."""
 
+import collections
 import json
 import os
 import sys
@@ -16,6 +17,11 @@ from .cures import cure, lacked_memory
 from .probes import PROBES
 
 FAILED = ("refused", "silent", "error", "crashed")
+_ABILITIES = (
+    "cannot be watched, since it has a CUDA runtime of its own inside",
+    "can be watched, but not relaunched, since it has no PTX for this GPU",
+    "can be watched and relaunched",
+)
 _MEANINGS = {
     "refused": "cannot launch",
     "silent": "fails silently, and returns garbage",
@@ -25,12 +31,16 @@ _MEANINGS = {
 
 
 def try_kernels(device: torch.device, facts: Dict[str, Any]) -> List[Finding]:
-    probes = [probe for probe in PROBES if facts["packages"].get(probe.package, {}).get("version")]
+    found_here = {name for name, package in facts["packages"].items() if package["version"]}
+    found_here |= {each["package"] for each in facts.get("extensions", ())} - set(facts["packages"])
+    probes = [probe for probe in PROBES if probe.package in found_here]
     findings = []
     for number, probe in enumerate(probes, 1):
         print(f"[{number}/{len(probes)}] {probe.kernel} ... ", end="", file=sys.stderr, flush=True)
         found = checkup.examine(probe, device)
-        print(", backward ".join(finding["status"] for finding in found), file=sys.stderr)
+        print(
+            ", backward ".join(finding["status"] for finding in found) or "absent", file=sys.stderr
+        )
         for finding in found:
             finding["cure"] = cure(finding, facts) if finding["status"] in FAILED else None
         findings += found
@@ -49,6 +59,12 @@ def _facts_text(facts: Dict[str, Any]) -> Iterator[str]:
         yield f"{name} {package['version'] or ''}" + (
             f": {package['fit']}" if package["fit"] else ""
         )
+    verdicts: Dict[Any, int] = collections.Counter(
+        (each["package"], each["watched"], each["relaunched"]) for each in facts["extensions"]
+    )
+    for (name, *abilities), count in sorted(verdicts.items()):
+        libraries = f"{count} libraries" if count > 1 else "1 library"
+        yield f"Extension {name} ({libraries}): {_ABILITIES[sum(abilities)]}"
 
 
 def findings_text(findings: List[Finding]) -> Iterator[str]:

@@ -31,9 +31,12 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--also", action="append", metavar="KINDS", help="oom, no_kernel, launch_config or /regex/"
     )
-    run.add_argument("--prefer", metavar="ROUTE", help="gpu: try a stand-in before the CPU")
+    run.add_argument(
+        "--prefer", metavar="ROUTE", help="gpu: relaunch, or a stand-in, before the CPU"
+    )
     run.add_argument("--decisions", metavar="FILE", help="keep decisions in this file")
     run.add_argument("--report", metavar="FILE", help="write the report there too, as JSON")
+    run.add_argument("--preload", metavar="FILE", help="run this Python file first, to set guards")
     run.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m"
     )
@@ -50,7 +53,15 @@ def _run(parser: argparse.ArgumentParser, given: Any, argv: List[str]) -> None:
 
     # argparse drops a "--" from the remainder, so take the script's words from argv itself.
     ours = 1
-    takes_value = ("--force", "--exclude", "--also", "--prefer", "--decisions", "--report")
+    takes_value = (
+        "--force",
+        "--exclude",
+        "--also",
+        "--prefer",
+        "--decisions",
+        "--report",
+        "--preload",
+    )
     while ours < len(argv) and argv[ours].startswith("--") and argv[ours] != "--":
         ours += 2 if argv[ours] in takes_value else 1
     command = argv[ours + 1 :] if argv[ours : ours + 1] == ["--"] else argv[ours:]
@@ -75,8 +86,11 @@ def _run(parser: argparse.ArgumentParser, given: Any, argv: List[str]) -> None:
         os.environ[PREFIX + "DECISIONS"] = decisions
         if decisions == report:
             parser.error("--report would overwrite the decisions file")
+    if given.preload is not None and not os.path.isfile(given.preload):
+        parser.error(f"--preload takes a Python file, and {given.preload!r} is none")
     if not off:
-        run.prepare(report)
+        home = os.getcwd() if command[0] == "-m" else os.path.dirname(os.path.realpath(command[0]))
+        run.prepare(report, given.preload and os.path.abspath(given.preload), home)
     os.execv(sys.executable, [sys.executable, *command])
 
 

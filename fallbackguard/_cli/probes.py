@@ -1,10 +1,13 @@
 """The kernels that are known to fail, and a small call that reaches each."""
 
+import functools
 import importlib
-from typing import Any, Callable, List, NamedTuple, Optional
+from typing import Any, Callable, Dict, List, NamedTuple, Optional
 
 import torch
 import torch.nn.functional as F
+
+from .._kernels import TWINS
 
 Make = Callable[..., torch.Tensor]  # Makes a seeded input of the given shape.
 
@@ -15,6 +18,7 @@ class Probe(NamedTuple):
     run: Callable[[Make], List[torch.Tensor]]
     package: str = "torch"
     backward: Optional[str] = None  # The kernel of its backward pass, if that is tried too.
+    module: Optional[str] = None  # Where the op is, if it is a pybind11 function.
 
 
 def _without_cudnn(make: Make) -> List[torch.Tensor]:
@@ -57,6 +61,67 @@ def _cluster(name: str, call: Callable[[Any, torch.Tensor], torch.Tensor]) -> Pr
 
     return Probe(f"{name}_kernel", name, run, "torch_cluster")
 
+
+def _function_of(module: str, name: str, like: torch.Tensor) -> Callable[..., Any]:
+    """These have no CPU version of their own, so the GPU is compared with our twin."""
+    if like.device.type == "cpu":
+        family = {"_ext": "DCNv2"}.get(module, module.partition(".")[0])
+        return functools.partial(TWINS[f"{family}::{name}"], like.device)
+    if like.dtype != torch.float32:
+        raise RuntimeError(f"{name} is not implemented for {like.dtype}")
+    return getattr(importlib.import_module(module), name)
+
+
+def _binding(module: str, name: str, arguments: Callable[[Make], List[Any]]) -> Probe:
+    def run(make: Make) -> List[torch.Tensor]:
+        given = arguments(make)
+        found = _function_of(module, name, given[0])(*given)
+        return found if isinstance(found, list) else [found]
+
+    return Probe(name, name, run, module.partition(".")[0], module=module)
+
+
+def _index(make: Make, *shape: int) -> torch.Tensor:
+    values = make(*shape)
+    return values.cpu().float().mul(500).int().to(values.device)
+
+
+def _attention(make: Make) -> List[Any]:
+    value = make(1, 20, 2, 32)
+    levels = [torch.tensor(each).to(value.device) for each in ([[4, 4], [2, 2]], [0, 16])]
+    return [value, *levels, make(1, 5, 2, 2, 3, 2), make(1, 5, 2, 2, 3)]
+
+
+def _deformable(make: Make) -> List[Any]:
+    return [make(1, 2, 6, 6), make(3, 2, 3, 3), make(3), make(1, 18, 6, 6), make(1, 9, 6, 6)]
+
+
+def _spline(make: Make) -> List[torch.Tensor]:
+    x, ends = make(6, 4), torch.tensor([[0, 1, 2, 3, 4], [1, 2, 3, 4, 5]])
+    sizes, is_open = torch.tensor([3, 3]), torch.ones(2, dtype=torch.uint8)
+    given = [x, ends, make(5, 2), make(9, 4, 2), sizes, is_open]
+    spline_conv = importlib.import_module("torch_spline_conv").spline_conv
+    return [spline_conv(*[each.to(x.device) for each in given])]
+
+
+# 512 points give these kernels their largest block.
+_POINTNET2: Dict[str, Callable[[Make], List[Any]]] = {
+    "furthest_point_sampling": lambda make: [make(1, 512, 3), 8],
+    "ball_query": lambda make: [make(1, 512, 3), make(1, 64, 3), 0.3, 4],
+    "three_nn": lambda make: [make(1, 512, 3), make(1, 64, 3)],
+    "gather_points": lambda make: [make(1, 2, 512), _index(make, 1, 512)],
+    "gather_points_grad": lambda make: [make(1, 2, 512), _index(make, 1, 512), 512],
+    "group_points": lambda make: [make(1, 2, 512), _index(make, 1, 512, 2)],
+    "group_points_grad": lambda make: [make(1, 2, 512, 2), _index(make, 1, 512, 2), 512],
+    "three_interpolate": lambda make: [make(1, 2, 512), _index(make, 1, 512, 3), make(1, 512, 3)],
+    "three_interpolate_grad": lambda make: [
+        make(1, 2, 512),
+        _index(make, 1, 512, 3),
+        make(1, 512, 3),
+        512,
+    ],
+}
+_ATTENTION, _LAYER = "MultiScaleDeformableAttention", [3, 3, 1, 1, 1, 1, 1, 1, 1]
 
 PROBES = [
     Probe(
@@ -107,4 +172,10 @@ PROBES = [
     _cluster("radius", lambda cluster, x: cluster.radius(x, x, 6.5)),
     _cluster("knn", lambda cluster, x: cluster.knn(x, x, 3)),
     _cluster("fps", lambda cluster, x: cluster.fps(x, ratio=0.5, random_start=False)),
+    Probe("spline_conv", "spline_weighting", _spline, "torch_spline_conv", "spline_weighting_bw"),
+    *[_binding("pointnet2_ops._ext", name, given) for name, given in _POINTNET2.items()],
+    _binding(_ATTENTION, "ms_deform_attn_forward", lambda make: [*_attention(make), 1]),
+    _binding(_ATTENTION, "ms_deform_attn_backward", lambda m: [*_attention(m), m(1, 5, 64), 1]),
+    _binding("_ext", "dcn_v2_forward", lambda make: _deformable(make) + _LAYER),
+    _binding("_ext", "dcn_v2_backward", lambda m: [*_deformable(m), m(1, 3, 6, 6), *_LAYER]),
 ]

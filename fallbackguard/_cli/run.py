@@ -7,24 +7,34 @@ below it. Each notes its rescues in a shared folder, and the first reports on th
 
 import atexit
 import contextlib
+import importlib.util
 import json
 import os
+import re
+import shutil
 import sys
 import tempfile
 import time
+import traceback
+from importlib.machinery import SourceFileLoader
 from typing import Any, Optional
 
 from . import spool
 
 VARIABLE = "_FALLBACKGUARD_RUN"
+_PRELOADED = "fallbackguard_preload"
 
 
-def prepare(report: Optional[str]) -> None:
+def prepare(report: Optional[str], preload: Optional[str], home: str) -> None:
+    """`home` is the folder that the script imports from."""
     run = {
         "pid": os.getpid(),
         "folder": tempfile.mkdtemp(prefix="fallbackguard-"),
         "began": time.time(),
         "report": report,
+        "preload": preload,
+        "home": home,
+        "python": sys.executable,
     }
     _leave_a_watcher(run)
     boot = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
@@ -77,6 +87,34 @@ def _finish(run: Any) -> None:
         os.write(2, text.encode(errors="backslashreplace"))
 
 
+def _only_keeps_books() -> bool:
+    """multiprocessing starts one such helper. It has no use for torch, and a board no room."""
+    with contextlib.suppress(OSError), open("/proc/self/cmdline", "rb") as file:
+        return bool(re.search(rb"from multiprocessing\.\w+_tracker import", file.read()))
+    return False
+
+
+def _preload(run: Any) -> None:
+    """Before the script: once that is importing, the modules to patch may be half made."""
+    variable = os.environ[VARIABLE]
+    os.environ[VARIABLE] = json.dumps(dict(run, preload=None))  # For Pythons that the file starts.
+    sys.path.insert(0, run["home"])
+    sys.argv = getattr(sys, "argv", [run["preload"]])  # Python 3.6 has yet to set it.
+    try:
+        loader = SourceFileLoader(_PRELOADED, run["preload"])
+        spec: Any = importlib.util.spec_from_loader(_PRELOADED, loader)
+        module = sys.modules[_PRELOADED] = importlib.util.module_from_spec(spec)
+        loader.exec_module(module)
+    except BaseException:  # Python would print one line, and run the script without its guards.
+        traceback.print_exc()
+        print(f"fallbackguard: --preload {run['preload']} failed.", file=sys.stderr, flush=True)
+        if run["pid"] == os.getpid():
+            shutil.rmtree(run["folder"], ignore_errors=True)
+        os._exit(1)
+    sys.path.remove(run["home"])
+    os.environ[VARIABLE] = variable
+
+
 def start() -> None:
     """Guard this process once it imports torch, and not before: it may set variables first."""
     run = json.loads(os.environ[VARIABLE])
@@ -93,3 +131,5 @@ def start() -> None:
     import wrapt
 
     wrapt.register_post_import_hook(guard_everything, "torch")
+    if run["preload"] and run["python"] == sys.executable and not _only_keeps_books():
+        _preload(run)

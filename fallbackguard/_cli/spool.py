@@ -59,7 +59,15 @@ def collect(folder: str, seconds: float) -> Report:
             if "record" in data:
                 new = Record(*data["record"])
                 new = new._replace(options=tuple(new.options), shapes=tuple(map(tuple, new.shapes)))
-                key = (new.op, new.route, new.reason, new.device, new.dtype, new.options)
+                key = (
+                    new.op,
+                    new.route,
+                    new.reason,
+                    new.device,
+                    new.dtype,
+                    new.options,
+                    new.kernel,
+                )
                 records[key] = records[key].plus(new) if key in records else new
     shutil.rmtree(folder, ignore_errors=True)
     return Report(records.values(), [name for name in matched if not matched[name]], seconds)

@@ -1,1 +1,1 @@
-"""The device's side: its error flag, its generators, and copies that need no kernel."""
+"""The device's side: its error flag, the launch watch, the driver, generators and copies."""

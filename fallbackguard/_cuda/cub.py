@@ -5,7 +5,9 @@ returns. Only cub and thrust call `cudaPeekAtLastError`, so we listen there at n
 """
 
 import atexit
+import contextlib
 import ctypes
+import itertools
 import os
 import threading
 from typing import Any, Dict
@@ -14,19 +16,19 @@ import torch
 
 from .._compat.cpython import Truth
 from .._state.process import state, thread
-from .flag import flag, torch_runtime
-from .libraries import import_slot
+from .flag import ErrorSource, flag, torch_runtime
+from .libraries import Library, Slot
 
 _REFUSED = (7, 701)  # CUDA 10.1 renumbered the error.
 _LIBRARIES = ("libtorch_cuda.so", "libtorch_cuda_cu.so")
 
 
-class LostErrors:
+class LostErrors(ErrorSource):
     """A second error flag for each thread, which cub cannot clear."""
 
     def __init__(self) -> None:
         self._texts: Dict[int, str] = {}
-        self._slots: Any = None  # Each with what it held.
+        self._slots: Any = None
         self._hook = ctypes.CFUNCTYPE(ctypes.c_int)(self._peek)
         self.is_set = Truth(lambda: threading.get_ident() in self._texts)
 
@@ -35,19 +37,20 @@ class LostErrors:
             self._runtime: Any = torch_runtime()
             folder = os.path.join(os.path.dirname(torch.__file__), "lib")
             paths = [os.path.join(folder, name) for name in _LIBRARIES if self._runtime]
-            found = [import_slot(path, "cudaPeekAtLastError") for path in paths]
-            self._slots = [(slot, slot.value) for slot in found if slot is not None]
+            self._slots = []
+            for library in filter(None, map(Library.if_loaded, paths)):
+                found = (at for name, at in library.imports() if name == "cudaPeekAtLastError")
+                self._slots += map(Slot, itertools.islice(found, 1))
             atexit.register(self.switch, False)  # The hook must not outlive the interpreter.
-        for slot, original in self._slots or ():
-            slot.value = ctypes.cast(self._hook, ctypes.c_void_p).value if on else original
+        for slot in self._slots or ():
+            with contextlib.suppress(OSError):  # Its page is locked.
+                slot.point_at(ctypes.cast(self._hook, ctypes.c_void_p).value if on else None)
 
     def _peek(self) -> int:
         code: int = self._runtime.peek()
         if code in _REFUSED and (state.scoped or thread.guard or state.passes):
             self._texts[threading.get_ident()] = self._runtime.text()
-            if self not in flag.others:
-                flag.others.append(self)
-                flag.bind()
+            flag.include(self, lambda: True)
         return code
 
     def text(self) -> str:

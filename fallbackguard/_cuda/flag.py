@@ -6,19 +6,34 @@ reads it next raises. So we read it before and after each op.
 
 import ctypes
 import os
-from typing import Any, Iterable, List, Optional
+from typing import Any, Callable, Iterable, List, Optional
 
 import torch
 
 from .._compat.cpython import Truth, truth_of
 from .._compat.devices import cuda_started
+from .._compat.interrupts import ProcessLock
 from .._model import failures
-from .._model.errors import EXTENSION_CURE, FallbackError, unclaimed
+from .._model.errors import EXTENSION_CURE, FallbackError, cannot_rerun, unclaimed
 from .._model.failures import Failure
 from .._state.process import thread
 
 
-class Runtime:
+class ErrorSource:
+    """Something that keeps an error for each thread, until it is cleared."""
+
+    is_set: Any
+    text: Callable[[], str]
+    clear: Callable[[], Any]
+
+    def take(self, also: Iterable[Any]) -> Optional[Failure]:
+        failure = failures.rescuable_text(self.text(), also)
+        if failure:
+            self.clear()
+        return failure
+
+
+class Runtime(ErrorSource):
     """The copy of the CUDA runtime that a loaded library calls."""
 
     def __init__(self, path: str) -> None:
@@ -52,11 +67,18 @@ class Flag:
     """
 
     def __init__(self) -> None:
-        self.others: List[Any] = []  # Flags that are not CUDA's own. Call `bind` after a change.
+        self.others: List[Any] = []  # Flags that are not CUDA's own.
+        self._lock = ProcessLock()
         self._torch: Optional[Runtime] = None
         self._runtimes: List[Runtime] = []
         self._libraries: Optional[int] = None  # How many were loaded when we last looked.
         self.bind()
+
+    def include(self, other: Any, wanted: Callable[[], bool]) -> None:
+        """Read another flag too, or stop. Each makes every op a little slower."""
+        with self._lock():
+            self.others = [each for each in self.others if each is not other] + [other] * wanted()
+            self.bind()
 
     def bind(self) -> None:
         cheap: Any = self._torch.is_set if self._torch else False
@@ -95,11 +117,8 @@ class Flag:
         if started and self._libraries != len(torch.ops.loaded_libraries):
             self._find_runtimes()
         found = None
-        for runtime in self.others + (self._runtimes if started else []):
-            failure = failures.rescuable_text(runtime.text(), also) if runtime.is_set else None
-            if failure:
-                runtime.clear()
-                found = failure
+        for source in [*(self._runtimes if started else ()), *self.others]:
+            found = source.take(also) or found if source.is_set else found
         if found is None and started and self._torch is None:
             return thread.call(lambda: _take_through_a_kernel(also), suspended=True)
         return found
@@ -123,11 +142,13 @@ flag = Flag()
 
 
 def leftover(failure: Failure, when: str) -> FallbackError:
+    if failure.kernel:
+        return cannot_rerun(failure, when)
     return unclaimed(
         failure,
         f"A kernel launch was refused {when}, probably in code that does not check for errors, "
-        "such as a pybind11 extension. Its output is garbage, so nothing was rescued. "
-        + EXTENSION_CURE,
+        "such as an extension that cannot be watched. Its output is garbage, so nothing was "
+        "rescued. " + EXTENSION_CURE,
     )
 
 

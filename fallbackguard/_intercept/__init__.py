@@ -1,3 +1,3 @@
 """How a call reaches the pipeline. Each of these modules registers its patches."""
 
-from . import backward, custom, extensions, script  # noqa: F401
+from . import backward, bindings, custom, extensions, script  # noqa: F401

@@ -14,7 +14,7 @@ from .._compat import cpython
 from .._compat.dispatch import ops_are_builtins
 from .._compat.script import script_builtins
 from .._model.names import OPERATOR_METHODS, op_name
-from .._model.ops import Function, TorchOp, op_for
+from .._model.ops import Function, Op, TorchOp, op_for
 from .._state.log import warn
 from .table import Handlers, table
 
@@ -160,7 +160,10 @@ class Builtins:
             op = TorchOp(f"aten::{op_name(name)}", fn)
         else:
             op = None
-        if table.add(op, builtin):
+        self.add_op(builtin, name, home, op)
+
+    def add_op(self, builtin: Any, name: str, home: Any, op: Optional[Op]) -> None:
+        if id(builtin) not in self._added and table.add(op, builtin):
             self.redirect.add(builtin, name, home)
         self._added[id(builtin)] = builtin
 

@@ -48,7 +48,8 @@ def _rerun_alone(ctx: Any, forward: Op, native: Function, gradients: Args) -> An
         return ctx._forward_cls.backward(on_host, *gradients)
 
     whole = BackwardOp(forward, lambda _, *gradients: native(*gradients), twin=on_cpu)
-    op = whole.but(is_users=True, variant=(forward.variant, type(ctx).__name__))
+    variant = (forward.variant, type(ctx).__name__)
+    op = whole.but(is_users=True, relaunches_first=True, variant=variant)
     return pipeline.run(op, (vars(ctx), *gradients), {})
 
 
@@ -126,7 +127,7 @@ class TwinnedCall:
             return native(*gradients)
         if self._owed is None:
             found = self._again.backward(lambda: native(*gradients), self._gradients)
-            if not self._again.used_the_cpu:
+            if not self._again.was_recomputed:
                 return found
             if self._has_other_ways_in():
                 raise FallbackError(

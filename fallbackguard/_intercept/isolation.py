@@ -133,7 +133,7 @@ class _Piece:
         attempt = functools.partial(thread.call, on_device, suspended=True)
         found = again.backward(attempt, gradients) if again else attempt()
         if again and is_last:
-            self._let_go(was_freed=not keep and not again.used_the_cpu)
+            self._let_go(was_freed=not keep and not again.was_recomputed)
         by_place = dict(zip(self._places, found))
         return [by_place.get(place) for place in range(edges)]
 

@@ -11,6 +11,7 @@ import torch
 from .._compat import dispatch
 from .._compat.interrupts import bracket
 from .._cuda.cub import lost_errors
+from .._cuda.watch import watch
 from .._model.errors import FallbackError
 from .._model.options import Options
 from .._state.process import Lease, state, thread
@@ -80,6 +81,7 @@ class Patches:
         self._with_builtins = [Attribute(torch.Tensor, "__init_subclass__", _init_subclass)] + [
             Attribute(_GROUP, name, _never_rerun) for name in _COLLECTIVES if name in vars(_GROUP)
         ]
+        self.find_extensions: Callable[[], None] = lambda: None
         self._level: Optional[int] = OFF  # None while it is changing.
         self._has_builtins = False  # They stay while a guard lives, so that its calls are cheap.
 
@@ -88,10 +90,14 @@ class Patches:
             while True:  # A guard can be collected at any moment, and that calls us again.
                 wanted = max(state.levels.values(), default=DORMANT if state.leases else OFF)
                 if wanted == self._level:
-                    return
+                    return self.look_for_extensions()
                 before, self._level = self._level, None
                 self._switch(before, wanted)
                 self._level = wanted
+
+    def look_for_extensions(self) -> None:
+        if self._level and watch.has_news():
+            self.find_extensions()
 
     def _switch(self, before: Optional[int], level: int) -> None:
         if level == OFF:

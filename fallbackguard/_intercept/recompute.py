@@ -1,6 +1,6 @@
 """Rescuing a backward step by running its forward op again on the CPU, and the nodes for that."""
 
-from typing import Any, Callable, List, Optional, Sequence, Tuple
+from typing import Any, Callable, List, Optional, Sequence, Tuple, cast
 
 import torch
 
@@ -90,7 +90,7 @@ class Recomputation:
         self._versions = self._read_versions()
         guard = state.guard_for_backward(thread.guard)
         self._guard = guard._replace(lease=guard.lease or state.new_lease(guard.options))
-        self.used_the_cpu = False
+        self.was_recomputed = False
 
     def _read_versions(self) -> List[Any]:
         values = (*self._args, *self._kwargs.values())
@@ -98,8 +98,10 @@ class Recomputation:
 
     def backward(self, on_device: Callable[[], Any], gradients: Gradients) -> Any:
         """What `on_device()` gives or, if that is refused, the inputs' gradients from the CPU."""
-        self.used_the_cpu = False
-        op = BackwardOp(self._op, lambda *args, **kwargs: on_device(), twin=self._on_cpu)
+        self.was_recomputed = False
+        op: Op = BackwardOp(self._op, lambda *args, **kwargs: on_device(), twin=self._on_cpu)
+        if self._op.stand_in is not None:
+            op = op.but(stand_in=self._with_stand_in)
         kwargs = dict(self._kwargs, _inputs=self._inputs, _gradients=tuple(gradients))
         return thread.call(lambda: pipeline.run(op, self._args, kwargs), guard=self._guard)
 
@@ -111,8 +113,12 @@ class Recomputation:
         def compute(*args: Any, **kwargs: Any) -> Any:
             return cpu.compute(self._op, args, kwargs, self._inputs[0].device)
 
-        self.used_the_cpu = True
+        self.was_recomputed = True
         return self._anew(compute, (args, kwargs, _inputs), _gradients)
+
+    def _with_stand_in(self, *args: Any, _inputs: Any, _gradients: Any, **kwargs: Any) -> Gradients:
+        self.was_recomputed = True
+        return self._anew(cast(Function, self._op.stand_in), (args, kwargs, _inputs), _gradients)
 
     def _anew(self, forward: Function, given: Any, gradients: Gradients) -> Gradients:
         if self._read_versions() != self._versions:

@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from . import details, fft, layouts, nms, resize, unfold  # noqa: F401
+from . import dcn, deformable_attention, details, fft, layouts, nms, pointnet2, resize, unfold  # noqa: F401
 from .registry import ADAPTERS, STAND_INS, TWINS
 
 # The point-cloud twins use numpy, whose small ops are several times quicker than torch's. Every

@@ -1,11 +1,17 @@
 """Twins, adapters and stand-ins, by their op's qualified name. Each is a pure function."""
 
-from typing import Any, Callable, Dict, TypeVar
+import re
+from typing import Any, Callable, Dict, Iterator, Optional, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # A stand-in works through its output in pieces of at most this many elements.
 CHUNK = 2**22
+
+
+def pieces(count: int, elements_each: int) -> Iterator[slice]:
+    step = max(1, CHUNK // max(1, elements_each))
+    return (slice(start, start + step) for start in range(0, count, step))
 
 
 class Registry(Dict[str, Callable[..., Any]]):
@@ -27,3 +33,25 @@ ADAPTERS = Registry()
 # `stand_in(*args)` returns a function that computes the result in plain tensor ops, or None if it
 # cannot serve this call.
 STAND_INS = Registry()
+# pybind11 modules that have twins, by the namespace that we give them: how many arguments each of
+# their functions takes. Such a module may be called anything, and is often `_ext`.
+FAMILIES: Dict[str, Dict[str, int]] = {}
+
+
+def recognise(docstrings: Dict[str, str]) -> Optional[str]:
+    """The family that has just these functions. pybind11 lists the arguments in a docstring."""
+    counts = {name: len(re.findall(r"\barg\d+:", doc)) for name, doc in docstrings.items()}
+    return next((family for family, known in FAMILIES.items() if known == counts), None)
+
+
+def in_plain_ops(family: str, arguments: int = 0) -> Callable[[F], F]:
+    """Register a function of a family, which works on any device, as its twin and its stand-in."""
+
+    def register(fn: F) -> F:
+        qualified = f"{family}::{fn.__name__}"
+        FAMILIES.setdefault(family, {})[fn.__name__] = arguments or fn.__code__.co_argcount
+        TWINS.of(qualified)(lambda device, *args: fn(*args))
+        STAND_INS.of(qualified)(lambda *args: lambda: fn(*args))
+        return fn
+
+    return register

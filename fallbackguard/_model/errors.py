@@ -24,6 +24,16 @@ def unclaimed(failure: Any, explanation: str) -> FallbackError:
     return error
 
 
+def cannot_rerun(failure: Any, when: str) -> FallbackError:
+    """For compiled code that may do anything if it is given CPU tensors."""
+    cure = EXTENSION_CURE
+    if "no PTX" in failure.text:
+        cure += ' Or rebuild it with "+PTX" after the architecture in TORCH_CUDA_ARCH_LIST.'
+    return unclaimed(
+        failure, f"A kernel launch was refused {when}, and nothing was rescued. {cure}"
+    )
+
+
 def changed_its_input(op: Any, failure: Any) -> FallbackError:
     error = FallbackError(
         f"{op.name} changes its input, and may have done so before it failed. A rerun could then "

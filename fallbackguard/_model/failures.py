@@ -16,9 +16,22 @@ PATTERN = "pattern"
 SIZE_DEPENDENT = ("oom", "launch_config")
 
 
+class Kernel(NamedTuple):
+    name: str
+    library: str
+    threads: int  # In a block. It is 0 if that is not known, and so is `registers`.
+    registers: int
+
+    def __str__(self) -> str:
+        threads = f" with {self.threads} threads" if self.threads else ""
+        return f"the kernel {self.name}{threads} in {self.library}"
+
+
 class Failure(NamedTuple):
     kind: str
     text: str  # The line of the message that names the cause.
+    kernel: Optional[Kernel] = None  # If the launch watch saw it.
+    can_relaunch: bool = False
 
 
 FORCED = Failure("forced", "")

@@ -77,6 +77,7 @@ def identify(fn: Any, name: Optional[str], twin: Optional[Function]) -> Op:
         fn,
         name=name,
         twin=twin,
+        has_users_twin=twin is not None,
         bound=_bound_objects(fn),
         words=frozenset(option_words(keywords)),
         variant=hash(tuple(_fingerprint(value) for _, value in settings)),

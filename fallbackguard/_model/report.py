@@ -10,7 +10,7 @@ class Record(NamedTuple):
     """One op that fell back, for one device, dtype, set of options and route."""
 
     op: str
-    route: str  # "cpu", or "gpu" for a stand-in.
+    route: str  # "cpu", "relaunch", or "gpu" for a stand-in.
     reason: str  # The kind of failure, or "forced".
     calls: int
     device: str
@@ -24,6 +24,17 @@ class Record(NamedTuple):
     compute_seconds: float
     bytes_moved: int
     share: float = 0.0  # Of the time since guarding began.
+    kernel: str = ""  # The extension's kernel that was refused, if the launch watch saw it.
+    library: str = ""
+    registers: int = 0  # For each thread: what the kernel wanted, and what its relaunch may use.
+    register_cap: int = 0
+
+    @staticmethod
+    def first(**fields: Any) -> "Record":
+        """One with nothing counted yet."""
+        empty: Any = {"options": (), "shapes": (), "unused_stand_in": False, "calls": 0}
+        empty.update(transfer_seconds=0.0, compute_seconds=0.0, bytes_moved=0)
+        return Record(**{**empty, **fields})
 
     @property
     def seconds(self) -> float:
@@ -42,6 +53,9 @@ class Record(NamedTuple):
         return dict(self._asdict(), options=list(self.options), shapes=shapes)
 
     def inputs(self) -> str:
+        if self.route == "relaunch":
+            wanted = f"wanted {self.registers} registers, and " if self.registers else ""
+            return f"{self.kernel} {wanted}is capped at {self.register_cap} on {self.device}"
         shapes = ", ".join("x".join(map(str, shape)) or "scalar" for shape in self.shapes)
         return f"{self.dtype} [{shapes}] on {self.device}"
 
@@ -99,13 +113,13 @@ class Report:
         }
 
     def __repr__(self) -> str:
-        row = "{:<29} {:<5} {:>8} {:>9} {:>9} {:>8} {:>6}".format
+        row = "{:<27} {:<8} {:>7} {:>9} {:>9} {:>8} {:>6}".format
         lines = ["fallbackguard: no op fell back."]
         if self._records:
             lines = [row("op", "route", "calls", "transfer", "compute", "moved", "share")]
         for record in self:
             name = printable(record.op)
-            if len(name) > 29:
+            if len(name) > 27:
                 lines += wrapped(name)
                 name = ""
             times = (record.transfer_seconds, record.compute_seconds)
@@ -117,7 +131,7 @@ class Report:
             lines += wrapped(f"at {record.where}", "  ")
             lines += wrapped(": ".join(filter(None, (record.reason, record.error))), "  ")
             if record.unused_stand_in:
-                lines.append('  a stand-in exists: prefer="gpu" would keep this op on the GPU')
+                lines.append('  a faster way exists: prefer="gpu" would keep this op on the GPU')
         for name in self.unmatched:
             lines += wrapped(f"{name!r} was forced or excluded, but no op of that name ran.")
         return "\n".join(lines)

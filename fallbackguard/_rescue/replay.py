@@ -74,6 +74,9 @@ class Replay(Attempt):
             raise changed_its_input(self._call.op, self._failure)
         return changed
 
+    def wrote_nothing(self) -> bool:
+        return not (self._replay() if self._spoiled is None else self._spoiled)
+
     def _pure_outputs(self) -> Set[int]:
         """`out=` tensors that the op does not also read. It does not matter what they hold."""
         kwargs = self._call.kwargs

@@ -1,1 +1,1 @@
-"""The ways round a refused launch: the CPU, or a stand-in on the GPU."""
+"""The ways round a refused launch: the CPU, a stand-in on the GPU, or a relaunch."""

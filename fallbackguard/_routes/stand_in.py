@@ -1,16 +1,17 @@
 """The route that stays on the GPU: the op, written in other tensor ops."""
 
 import time
-from typing import Any, Callable, Optional
+from typing import Any, Callable, Optional, cast
 
 from .._compat.modes import autocast_dtype, without_autocast
 from .._cuda.flag import flag
 from .._kernels import STAND_INS
-from .._model import failures
+from .._model import containers, failures
 from .._model.calls import Call
+from .._model.ops import Function
 from .._state.process import state, thread
 from . import autocast
-from .cpu import Outcome
+from .cpu import Attempt, Outcome
 
 
 def find(call: Call) -> Optional[Callable[[], Any]]:
@@ -47,3 +48,13 @@ def run(call: Call, compute: Callable[[], Any]) -> Optional[Outcome]:
     if failure and failure.kind not in failures.SIZE_DEPENDENT:
         state.decisions.failed_stand_ins.add(call.key)
     return None
+
+
+def run_users(call: Call, attempt: Attempt) -> Outcome:
+    """What was given as `gpu=`. It may change its arguments, so nothing is tried after it."""
+    began, stand_in = time.perf_counter(), cast(Function, call.op.stand_in)
+    args, kwargs = call.args, call.kwargs
+    if attempt.substitutes:
+        args, kwargs = containers.replaced((args, kwargs), attempt.substitutes)
+    result = stand_in(*args, **kwargs)
+    return Outcome(result, route="gpu", compute_seconds=time.perf_counter() - began)

@@ -57,6 +57,10 @@ class Store:
                 return Failure(stored["reason"], f"listed in {self.path}")
         return None
 
+    def lists(self, qualified: str, environment: Mapping[str, str]) -> bool:
+        """Whether it has an entry for any call of this op."""
+        return any(stored["environment"] == environment for stored in self.by_op.get(qualified, ()))
+
     def save(self, key: Key, failure: Failure, environment: Mapping[str, str]) -> None:
         try:
             decision_file.add(self.path, [entry(key, failure, environment)])
@@ -75,6 +79,7 @@ class Decisions:
         self.failures: Dict[Key, Failure] = {}
         self.names: Set[str] = set()  # Of the ops in `failures`.
         self.failed_stand_ins: Set[Key] = set()
+        self.without_cpu: Set[str] = set()  # Extension ops whose rerun failed, by qualified name.
         self.stores: Dict[str, Store] = {}
         self.saved: Set[Tuple[str, Key]] = set()
 

@@ -7,6 +7,8 @@ from .._compat.interrupts import ProcessLock
 from .._model.report import Record, Report
 from .log import warn
 
+_ROUTES = {"cpu": "the CPU", "gpu": "the GPU by another route", "relaunch": "the GPU, relaunched"}
+
 
 class Ledger:
     def __init__(self) -> None:
@@ -53,11 +55,10 @@ class Ledger:
             for listener in self.on_call:
                 listener(key, record)
         if known is None:
-            route = "the CPU" if record.route == "cpu" else "the GPU by another route"
             warn(
                 "fallback",
-                f"{record.op} runs on {route}: {record.inputs()}, at {record.where} "
-                f"({record.error or record.reason})",
+                f"{record.op} runs on {_ROUTES[record.route]}: {record.inputs()}, "
+                f"at {record.where} ({record.error or record.reason})",
                 **record.to_dict(),
             )
 

@@ -5,6 +5,7 @@ from typing import Any, Iterable, List, Sequence
 
 from .._compat.cpython import Truth
 from .._compat.devices import CPU
+from .._cuda.flag import ErrorSource
 from .._model import containers
 from .._state.process import Rerun, state, thread
 
@@ -18,7 +19,7 @@ class Refusal:
         self.names, self.count = frozenset(names), 0
 
 
-class _Runtime(threading.local):
+class _Runtime(threading.local, ErrorSource):
     """Like CUDA's, it has an error flag for each thread."""
 
     pending = False

@@ -89,10 +89,7 @@ def _update() -> None:
         patches.need(runtime, QUICK)
     _engine.switch(bool(active))
     table.put_underneath(_refusable if active else lambda op: op)
-    flag.others[:] = [each for each in flag.others if each is not runtime] + [runtime] * bool(
-        active
-    )
-    flag.bind()
+    flag.include(runtime, lambda: bool(active))
     if not active:
         patches.need(runtime, OFF)
 

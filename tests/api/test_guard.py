@@ -319,3 +319,51 @@ def test_guards_share_a_decision_only_if_their_settings_agree(device, binding):
         for mode in ("bilinear", "nearest", "bilinear"):
             BINDINGS[binding](mode)(x)
     assert [record.calls for record in fallbackguard.report()] == [2] and refused.count == 1
+
+
+class TestTheUsersStandIn:
+    @staticmethod
+    def stand_in(x):
+        TestTheUsersStandIn.devices.append(x.device)
+        return x.clamp(min=0)
+
+    @pytest.fixture(autouse=True)
+    def fresh(self):
+        TestTheUsersStandIn.devices = []
+
+    @pytest.mark.parametrize("refused", [["relu"], ["relu", "clamp"]], ids=str)
+    def test_it_runs_on_the_device_with_gradients(self, device, refused):
+        x = (torch.rand(5) - 0.5).to(device).requires_grad_()
+        guarded = guard(lambda x: x.relu(), gpu=self.stand_in, name="mine")
+        assert_same(guarded(x), x.relu())
+        assert not self.devices
+        with refuse(*refused):
+            found = guarded(x)
+        assert_same(found, x.relu())
+        assert_same(*(torch.autograd.grad(out.sum(), x) for out in (found, x.relu())))
+        assert self.devices == [x.device]
+        assert {r.op: r.route for r in fallbackguard.report()}["mine"] == "gpu"
+
+    @pytest.mark.parametrize("prefer, route", [(None, "gpu"), ("cpu", "cpu")])
+    def test_it_comes_before_a_twin_unless_the_cpu_is_preferred(self, device, prefer, route):
+        options = {"cpu": lambda x: x * 0, "gpu": self.stand_in, "force": True, "prefer": prefer}
+        found = guard(torch.relu, **options)(torch.ones(1).to(device))
+        assert found.item() == (route == "gpu") and fallbackguard.report()[0].route == route
+
+    def test_it_stands_for_a_refused_backward_alone(self, device):
+        class Relu(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x.relu())
+
+            @staticmethod
+            def backward(ctx, gradient):
+                raise RuntimeError("CUDA error: too many resources requested for launch")
+
+        x = torch.tensor([-1.0, 2.0]).to(device).requires_grad_()
+        guard(Relu.apply, gpu=self.stand_in)(x).sum().backward()
+        assert x.grad.tolist() == [0, 1] and self.devices == [x.device]
+
+    def test_its_own_mistake_is_raised_as_it_is(self, device):
+        with pytest.raises(ZeroDivisionError):
+            guard(torch.relu, gpu=lambda x: 1 / 0, force=True)(torch.ones(1).to(device))
+        with pytest.raises(TypeError, match="gpu= takes a function"):
+            guard(torch.relu, gpu=True)

@@ -1,12 +1,15 @@
+import importlib
 import importlib.util
 import json
-import struct
+import shutil
+import sys
 
 import pytest
 import torch
 
 from fallbackguard._cli import board, cures
 
+from ..cuda import toy
 from ..support import REFUSED, RESIZE, output_of, python, write
 
 CHECK_UP = """
@@ -66,15 +69,20 @@ def test_it_will_not_save_over_another_file(tmp_path):
     assert (tmp_path / "train.py").read_text() == "print(1)"
 
 
-def test_architectures_are_read_from_a_fat_binary(tmp_path):
-    body = b"".join(
-        struct.pack("<HHIQ12xI", kind, 0x101, 32, 8, sm) + b"x" * 8
-        for kind, sm in [(2, 53), (1, 72)]
-    )
-    (tmp_path / "a.so").write_bytes(
-        b"ELF" + struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(body)) + body
-    )
-    assert board.architectures_in(str(tmp_path / "a.so")) == {"sm_53", "compute_72"}
+@toy.needs_compiler
+def test_extensions_are_listed_with_what_can_be_done_for_each(tmp_path, monkeypatch):
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package" / "__init__.py").touch()
+    shutil.copy(toy.library(), tmp_path / "package" / "_C.so")
+    shutil.copy(toy.library(images=toy.fat_binary((2, 53, b"cubin"))), tmp_path / "bare.so")
+    shutil.copy(toy.library("-DcudaLaunchKernel=cudaGetLastError_"), tmp_path / "static.so")
+    (tmp_path / "cut.so").write_bytes((tmp_path / "bare.so").read_bytes()[:5000])
+    (tmp_path / "empty.so").touch()
+    importlib.import_module("elftools.elf.elffile")
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    found = {e["package"]: (e["watched"], e["relaunched"]) for e in board.extensions(53)}
+    assert found == {"package": (True, True), "bare": (True, False), "static": (False, False)}
+    assert board.architectures_in(str(tmp_path / "package" / "_C.so")) == {"sm_53", "compute_35"}
 
 
 @pytest.mark.parametrize(

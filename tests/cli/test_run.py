@@ -142,3 +142,35 @@ def test_an_existing_sitecustomize_still_runs(tmp_path):
 def test_bad_command_lines_name_the_cause(arguments, words):
     done = python("-m", "fallbackguard", *arguments)
     assert done.returncode == 2 and words in done.stderr and "Traceback" not in done.stderr
+
+
+def test_preload_sets_guards_before_the_script_and_in_its_workers(tmp_path):
+    write(tmp_path / "layers.py", "import torch\ndef scale(x): return x")
+    write(
+        tmp_path / "guards.py",
+        """
+        import fallbackguard, layers
+        layers.scale = fallbackguard.guard(layers.scale, cpu=lambda x: 2 * x, force=True)
+        """,
+    )
+    script = """
+        from layers import scale
+        import multiprocessing, sys
+
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(scale(1), pool.apply(scale, [2]), sys.argv[1:], sys.path.count(sys.path[0]))
+    """
+    given = ["--preload", tmp_path / "guards.py", write(tmp_path / "main.py", script), "--preload"]
+    done = python("-m", "fallbackguard", "run", *given)
+    assert done.stdout == "2 4 ['--preload'] 1\n", done.stderr
+
+
+@pytest.mark.parametrize(
+    "source, words", [(None, "takes a Python file"), ("1 / 0", "ZeroDivision")]
+)
+def test_the_script_does_not_run_without_its_preload(tmp_path, source, words):
+    preload = write(tmp_path / "guards.py", source) if source else tmp_path / "guards.py"
+    script = write(tmp_path / "main.py", "print('ran')")
+    done = python("-m", "fallbackguard", "run", "--preload", preload, script)
+    assert done.returncode and not done.stdout and words in done.stderr

@@ -3,9 +3,12 @@
 import contextlib
 import ctypes
 import os
+from unittest import mock
 
 import pytest
 import torch
+
+from fallbackguard._routes import relaunch
 
 from ..support import ROOT
 
@@ -25,6 +28,25 @@ def refusing(pattern):
         yield
     finally:
         _process.refuse_kernels(b"")
+
+
+@contextlib.contextmanager
+def as_on_a_nano():
+    """Refuse each launch whose block needs more than 32K registers."""
+    _process.refuse_over(32768)
+    try:
+        yield
+    finally:
+        _process.refuse_over(0)
+
+
+@contextlib.contextmanager
+def without_ptx():
+    with mock.patch.dict(relaunch._capped, clear=True):
+        with mock.patch.object(
+            relaunch, "_source", lambda *_: "the library has no PTX for this GPU"
+        ):
+            yield
 
 
 def refused_count():

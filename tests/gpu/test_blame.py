@@ -3,6 +3,7 @@ import torch
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
+from fallbackguard._cuda.watch import watch
 
 from ..support import REFUSED, RESIZE, assert_same, fallen, has_modes, image, needs, resize
 from .rig import careless, needs_rig, refused_count, refusing
@@ -11,6 +12,11 @@ pytestmark = needs_rig
 each_mode = pytest.mark.parametrize(
     "mode", [torch.enable_grad, torch.no_grad, getattr(torch, "inference_mode", torch.no_grad)]
 )
+
+
+@pytest.fixture
+def unwatched(monkeypatch):
+    monkeypatch.setattr(watch, "judge", lambda *_: None)
 
 
 @needs("torch_cluster", "torch_geometric")
@@ -71,7 +77,7 @@ def test_bilinear_falls_back_and_nearest_does_not(device, mode):
 
 
 @needs("torchvision")
-def test_an_unseen_launch_is_an_error_and_no_decision(device):
+def test_an_unseen_launch_is_an_error_and_no_decision(device, unwatched):
     import torchvision  # noqa: F401  It brings a second CUDA runtime.
 
     fill, x = careless("fill_unchecked"), image(device)
@@ -89,7 +95,7 @@ def test_an_unseen_launch_is_an_error_and_no_decision(device):
         assert guard(fill, cpu=lambda like: torch.ones(32))(x).sum() == 32
 
 
-def test_a_leftover_error_is_not_lost_in_an_op_that_is_refused_too(device):
+def test_a_leftover_error_is_not_lost_in_an_op_that_is_refused_too(device, unwatched):
     fill, x = careless("fill_unchecked"), image(device)
     with refusing("careless_fill|" + RESIZE), enabled():
         if not has_modes():  # A static runtime's flag can be read only before a decided op.
@@ -99,7 +105,7 @@ def test_a_leftover_error_is_not_lost_in_an_op_that_is_refused_too(device):
             resize(x)
 
 
-def test_an_extension_that_swallows_the_error_needs_force(device):
+def test_an_unwatched_extension_that_swallows_the_error_needs_force(device, unwatched):
     fill, x = careless("fill_and_print"), image(device)
     with refusing("careless_fill"), enabled():
         assert fill(x).sum() == 0

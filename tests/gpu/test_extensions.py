@@ -7,7 +7,7 @@ import fallbackguard
 from fallbackguard import enabled
 
 from ..support import assert_same, fallen, needs
-from .rig import needs_rig, refusing
+from .rig import needs_rig, refusing, without_ptx
 
 pytestmark = needs_rig
 each_dtype = pytest.mark.parametrize(
@@ -22,7 +22,8 @@ def check(kernels, op, run, tolerance=0, prefer="cpu"):
 
     healthy = seeded()
     fallbackguard.reset()
-    with refusing(kernels), enabled(prefer=prefer):
+    # Under prefer="gpu" a relaunch would come before the stand-in that is tested here.
+    with refusing(kernels), enabled(prefer=prefer), without_ptx():
         assert_same([seeded(), seeded()], [healthy] * 2, tolerance)
     assert {(r.op, r.route) for r in fallbackguard.report()} == {(op, prefer)}
 

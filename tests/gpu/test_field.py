@@ -61,3 +61,17 @@ def test_doctor_finds_what_is_refused_and_its_file_spares_a_new_process(tmp_path
     }
     run = ("-m", "fallbackguard", "run", "--strict", "--decisions", path, script)
     assert output_of(*run, REFUSE_KERNELS=KERNELS) == output_of(script)  # 0 refusals in both.
+
+
+@needs("pointnet2_ops", "MultiScaleDeformableAttention", "dcn_v2", "torch_spline_conv")
+def test_doctor_lists_extensions_and_finds_their_refused_kernels():
+    report, failed = doctor(REFUSE_KERNELS="query_ball|deformable_col2im|spline_weighting_bw_x")
+    assert set(failed) == {
+        "ball_query",
+        "ms_deform_attn_backward",
+        "dcn_v2_backward",
+        "spline_weighting_bw",
+    }
+    assert all(each["rescue"] for each in report["kernels"] if each["status"] != "ok")
+    able = {each["package"] for each in report["extensions"] if each["relaunched"]}
+    assert {"pointnet2_ops", "torch_cluster", "MultiScaleDeformableAttention"} <= able

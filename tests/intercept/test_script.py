@@ -1,3 +1,4 @@
+import contextlib
 import io
 from typing import Dict, List, Optional, Tuple
 
@@ -6,12 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
 from fallbackguard.testing import refuse
 
 from ..support import (
     REFUSED,
     RESIZE,
+    Lambda,
     assert_same,
     fallen,
     image,
@@ -153,9 +156,33 @@ def test_the_cure_works(tmp_path):
 
         x = image(fallbackguard.testing.device())
         healthy = mutates_first(x.clone())
-        with fallbackguard.testing.refuse(RESIZE), fallbackguard.enabled():
+        with fallbackguard.refuse(RESIZE), fallbackguard.enabled():
             assert_same(torch.jit.script(mutates_first)(x), healthy)
         print(*(record.op for record in fallbackguard.report()))
     """,
     )
     assert output_of(path, PYTORCH_JIT="0").strip() == RESIZE
+
+
+@needs("torchvision")
+@pytest.mark.parametrize("way", ["scope", "guard(model)"])
+def test_the_backward_of_a_scripted_extension_op_is_rescued_on_every_call(device, way):
+    import torchvision
+
+    if not hasattr(torch, "compile"):
+        pytest.skip("this torchvision's ops cannot be scripted")
+    assert torchvision.ops.roi_pool
+
+    @torch.jit.script
+    def pool(x, boxes):
+        return torch.ops.torchvision.roi_pool(x * 2, boxes, 1.0, 2, 2)[0]
+
+    x, boxes = image(device, grad=True), torch.tensor([[0.0, 0, 0, 3, 3]]).to(device)
+    expected = torch.autograd.grad(pool(x, boxes).sum(), x)
+    model = guard(Lambda(pool)) if way == "guard(model)" else pool
+    for _ in range(3):
+        fallbackguard.reset()
+        with refuse("roi_pool_backward"):
+            with enabled() if way == "scope" else contextlib.ExitStack():
+                assert_same(torch.autograd.grad(model(x, boxes).sum(), x), expected)
+        assert fallen() == {"roi_pool_backward"}

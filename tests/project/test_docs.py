@@ -3,7 +3,6 @@
 import glob
 import os
 import re
-import sys
 import types
 
 import pytest
@@ -11,7 +10,7 @@ import torch
 
 import fallbackguard
 
-from ..support import REFUSED, ROOT, assert_same, image, needs, output_of, write
+from ..support import REFUSED, ROOT, needs, output_of, write
 
 PAGES = [os.path.join(ROOT, "README.md")] + sorted(glob.glob(os.path.join(ROOT, "docs", "*.md")))
 BLOCK = re.compile(r"(?:<!-- recipe: (\w+) -->\n)?```python\n(.*?)```", re.DOTALL)
@@ -61,42 +60,6 @@ def test_links_lead_somewhere():
         if anchor:
             headings = re.findall(r"^#+ (.*)", read(target), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
-
-
-@needs("torchvision")
-def test_an_extension_that_prints_and_goes_on(device, monkeypatch, capsys):
-    import torchvision
-
-    if tuple(map(int, torchvision.__version__.split(".")[:2])) < (0, 9):
-        pytest.skip("this torchvision's deform_conv2d has no mask")
-
-    def dcn_v2_conv(input, offset, mask, weight, bias, stride, padding, dilation, groups):
-        print("error in modulated_deformable_im2col_cuda:", REFUSED)
-        return input.new_zeros(2, 4, 4, 5)
-
-    module = types.ModuleType("dcn_v2")
-    module.dcn_v2_conv = dcn_v2_conv
-    monkeypatch.setitem(sys.modules, "dcn_v2", module)
-    x, weight, bias = image(device), image(device, 4, 3, 3, 3, grad=True), image(device, 4)
-    arguments = (
-        x,
-        x.new_zeros(2, 18, 4, 5),
-        x.new_full((2, 9, 4, 5), 0.5),
-        weight,
-        bias,
-        1,
-        1,
-        1,
-        1,
-    )
-    with fallbackguard.enabled():
-        assert module.dcn_v2_conv(*arguments).sum() == 0 and REFUSED in capsys.readouterr().out
-
-    recipe("dcn")
-    found, expected = module.dcn_v2_conv(*arguments), torch.conv2d(x * 0.5, weight, bias, 1, 1)
-    assert_same(found, expected)
-    assert_same(*(torch.autograd.grad(out.sum(), weight) for out in (found, expected)))
-    assert not capsys.readouterr().out and fallbackguard.report()[0].op == "dcn_v2"
 
 
 @needs("mxnet")

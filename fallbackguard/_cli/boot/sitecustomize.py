@@ -17,7 +17,8 @@ def _start() -> None:
         except (ImportError, SyntaxError) as error:
             sys.stderr.write("fallbackguard: " + sys.executable + " is not guarded: %s\n" % error)
         finally:
-            sys.path.pop()
+            # Its last copy, since a preloaded file may have added more after it.
+            del sys.path[max(at for at, entry in enumerate(sys.path) if entry == home)]
 
     ours = sys.modules.pop("sitecustomize")
     try:  # We stand in front of any that was there already.

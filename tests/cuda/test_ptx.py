@@ -1,0 +1,103 @@
+"""Reading kernels out of libraries, on what nvcc really makes and on damaged files."""
+
+import shutil
+import subprocess
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fallbackguard._cuda import ptx
+from fallbackguard._cuda.binary import Binary, Unreadable, images
+
+from ..support import output_of, write
+from . import toy
+
+SOURCE = """
+#include <cassert>
+#include <cstdio>
+__constant__ float factor;
+__device__ int counter[4] = {1};
+__managed__ int managed;
+__device__ __noinline__ float scaled(float x) { return x * factor; }
+__global__ void talks(float *p) { assert(p[1]); printf("hi"); p[0] = sin((double)p[2]); }
+static __global__ void reads(float *p) { p[0] = scaled(p[1]); }
+__global__ void manages() { managed++; }
+__global__ void points(float (*f)(float), float *p) { p[0] = f(p[1]); }
+namespace { template <class T> __global__ void counts(T *p) { p[0] = counter[p[1]]++; } }
+namespace space { __global__ void tiles(int *p) { extern __shared__ int s[]; p[0] = s[1]; } }
+void use() { reads<<<1, 1>>>(0); counts<<<1, 1>>>((int *)0); }
+"""
+
+
+@pytest.fixture(scope="module", params=["none", "speed", "size"])
+def built(request, tmp_path_factory):
+    """With its PTX as it is, in LZ4 and in Zstandard."""
+    if not shutil.which("nvcc") or b"compress-mode" not in subprocess.check_output(["nvcc", "-h"]):
+        pytest.skip("needs nvcc 12.8 or later")
+    folder = tmp_path_factory.mktemp("nvcc")
+    options = ["-shared", "-Xcompiler", "-fPIC", "-arch=sm_80", f"--compress-mode={request.param}"]
+    subprocess.check_call(["nvcc", *options, write(folder / "a.cu", SOURCE), "-o", folder / "a.so"])
+    return str(folder / "a.so")
+
+
+@pytest.mark.parametrize(
+    "kernel, reason",
+    [
+        ("_Z5talksPf", None),
+        ("_ZN5space5tilesEPi", None),
+        ("_ZL5readsPf", "variable factor"),
+        ("_Z7managesv", "variable managed"),
+        ("_Z6pointsPFffEPf", "through a pointer"),
+        ("_ZN12_GLOBAL__N_16countsIiEEvPT_", "variable counter"),
+        ("_Z6absentv", "no PTX for this kernel"),
+    ],
+)
+def test_only_a_kernel_that_shares_nothing_is_fit(built, kernel, reason):
+    found = Binary(built).images()
+    if reason is None:
+        assert f".entry {kernel}(" in ptx.find(found, kernel, 87).module.text
+    with pytest.raises(ptx.Unfit, match=reason or "no PTX for this GPU"):
+        ptx.find(found, kernel, 87 if reason else 53)
+
+
+@pytest.mark.skipif(not shutil.which("nvcc") or not toy.COMPILER, reason="needs nvcc")
+def test_a_static_runtime_is_said_to_be_unwatched_once(built):
+    if toy.COMPILER.rpartition("/")[2].startswith("aarch64"):
+        pytest.skip("nvcc may have built for another machine")
+    script = f"""
+import ctypes, sys, fallbackguard
+sys.stderr = sys.stdout
+for _ in range(2):
+    with fallbackguard.enabled():
+        ctypes.CDLL({built!r})
+"""
+    assert output_of("-c", script).count(f"{built} cannot be watched") == 1
+
+
+def test_two_kernels_of_one_name_are_told_apart_or_left_alone():
+    def find(*texts):
+        section = b"".join(toy.fat_binary((1, 35, text)) for text in texts)
+        return ptx.find(images(section), "_ZL10add_kernelPPv", 53)
+
+    assert find(toy.PTX, toy.PTX).name == "_Z10add_kernelPPv"
+    with pytest.raises(ptx.Unfit, match="several kernels"):
+        find(toy.PTX, toy.PTX.replace(b"mov.u64", b"mov.u32"))
+
+
+@toy.needs_compiler
+@given(st.data())
+def test_a_damaged_file_is_unreadable_and_nothing_worse(tmp_path_factory, data):
+    with open(toy.library(), "rb") as file:
+        damaged = bytearray(file.read())
+    start = damaged.find(toy.fat_binary()[:8])
+    places = st.integers(0, 63) | st.integers(start, start + 160) | st.integers(-2000, -1)
+    for place in data.draw(st.lists(places, max_size=6)):
+        damaged[place] = data.draw(st.sampled_from([0, 1, 0x20, 0x80, 255]))
+    path = tmp_path_factory.getbasetemp() / "damaged.so"
+    path.write_bytes(damaged[: data.draw(st.none() | st.integers(0, len(damaged)))])
+    try:
+        assert Binary(str(path)).launchers() <= {"cudaLaunchKernel"}
+        assert "add_kernel" in ptx.find(Binary(str(path)).images(), "_Z10add_kernelPPv", 53).name
+    except (Unreadable, ptx.Unfit) as reason:
+        assert str(reason)

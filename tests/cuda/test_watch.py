@@ -1,0 +1,340 @@
+"""The launch watch and the relaunch, on the toy runtime."""
+
+import concurrent.futures
+import ctypes
+import json
+import signal
+import threading
+
+import pytest
+import torch
+
+import fallbackguard
+from fallbackguard import FallbackError, enabled, guard
+from fallbackguard._cuda import driver, hook
+from fallbackguard._routes import relaunch
+
+from ..support import REFUSED, assert_same, python, write
+from . import toy
+from .toy import value_after
+
+pytestmark = toy.needs_compiler
+NO_PTX = toy.fat_binary((2, 53, b"\x7fELF"), (1, 70, toy.PTX))  # That PTX is for a later GPU.
+
+
+@pytest.fixture(scope="module")
+def ext(tmp_path_factory):
+    return toy.load(toy.module(), tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture(scope="module")
+def plain(ext):
+    loaded = ctypes.CDLL(ext.__file__)
+    return lambda name: lambda place: getattr(loaded, name)(ctypes.c_long(place))
+
+
+@pytest.fixture(autouse=True)
+def toy_driver(monkeypatch, ext):
+    toy.runtime().cuLaunchKernel.argtypes = (
+        [ctypes.c_void_p] + [ctypes.c_uint] * 7 + [ctypes.c_void_p] * 3
+    )
+    monkeypatch.setattr(driver, "_library", toy.runtime)
+    relaunch._capped.clear()
+    yield
+    toy.runtime().toy_needs(b"", 16)
+    toy.runtime().cudaGetLastError()
+
+
+@pytest.fixture
+def no_relaunch(monkeypatch):
+    monkeypatch.setattr(relaunch, "_source", lambda *_: "the library has no PTX for this GPU")
+
+
+def refuse(kernel="add_kernel"):
+    toy.runtime().toy_needs(kernel.encode(), 40)
+
+
+def functions(ext):
+    names = ("ignores", "prints", "exits", "waits", "without_gil", "catches")
+    return [*(getattr(ext, name) for name in names), ext.inner.nested, ext.Layer().method]
+
+
+def test_unguarded_the_toy_gives_garbage(ext, capfd):
+    guarded = guard(len)  # The patches are in place, and must do nothing.
+    assert value_after(ext.prints) == 4
+    refuse()
+    assert value_after(ext.prints) == 2 and "error in add_kernel" in capfd.readouterr().out
+    assert guarded([]) == 0
+
+
+def test_healthy_calls_and_other_errors_are_left_alone(ext):
+    with enabled():
+        assert [value_after(each) for each in functions(ext)] == [4] * 8
+        assert ext.has_no_threads(0) == 9
+    assert not fallbackguard.report()
+
+
+@pytest.mark.parametrize("kernel", ["add_kernel", "double_kernel"])
+def test_a_refused_kernel_is_relaunched_as_it_was_asked_for(ext, plain, kernel, capfd, log):
+    refuse(kernel)
+    with enabled():
+        assert [value_after(each) for each in functions(ext)] == [4] * 8
+        assert [value_after(plain(name)) for name in ("exits", "waits", "retries")] == [4] * 3
+    assert not capfd.readouterr().out and not toy.runtime().cudaGetLastError()
+    assert toy.variable("last_launch", ctypes.c_long * 8)[:] == [
+        7,
+        6,
+        5,
+        256,
+        2,
+        2,
+        48,
+        0x123456789A,
+    ]
+    records = {record.op: record for record in fallbackguard.report()}
+    assert {"prints", "nested", "method", kernel} < set(records) and len(log) == len(records)
+    found = {(r.route, r.kernel, r.library, r.registers, r.register_cap) for r in records.values()}
+    assert found == {("relaunch", kernel, ext.__file__, 40, 32)}
+    assert records[kernel].calls == 3 and toy.__file__ in records["prints"].where
+    assert f"{kernel} wanted 40 registers, and is capped at 32" in repr(fallbackguard.report())
+
+
+def test_with_no_relaunch_the_call_raises_and_launches_no_more(ext, no_relaunch, capfd):
+    refuse()
+    ran = toy.variable("ran").value
+    with enabled():
+        for function in functions(ext):
+            with pytest.raises(FallbackError, match="(?s)PTX.*add_kernel with 1024 .*toy.so"):
+                value_after(function)
+        assert toy.variable("ran").value == ran and not capfd.readouterr().out
+        toy.runtime().toy_needs(b"", 16)
+        assert value_after(ext.exits) == 4
+
+
+@pytest.mark.parametrize("name", ["ignores", "prints", "exits", "waits_and_checks"])
+def test_through_ctypes_the_next_op_raises(plain, no_relaunch, name, device):
+    refuse()
+    x = torch.ones(1).to(device)
+    with enabled():
+        assert value_after(plain(name)) == 1
+        with pytest.raises(FallbackError, match="add_kernel"):
+            x.cpu()
+        assert x.sum().item() == 1
+    with pytest.raises(FallbackError, match="add_kernel"), enabled():
+        value_after(plain(name))
+
+
+def test_code_that_cannot_exit_is_told_of_the_error(tmp_path):
+    function = toy.through_ctypes(toy.library(images=NO_PTX), tmp_path)("returns")
+    refuse()
+    place = ctypes.c_float()
+    with pytest.raises(FallbackError, match="no PTX"), enabled():
+        assert function(ctypes.addressof(place)) == 701
+
+
+def test_a_lost_launch_holds_back_only_its_own_thread(ext, plain, no_relaunch):
+    refuse()
+    found = []
+    with pytest.raises(FallbackError), enabled():
+        value_after(plain("exits"))
+        other = threading.Thread(target=lambda: found.append(value_after(ext.shares)))
+        other.start()
+        other.join()
+    assert found == [3]
+
+
+def test_a_launch_that_a_finished_thread_lost_is_raised(plain, no_relaunch):
+    refuse()
+    with pytest.raises(FallbackError, match="add_kernel"), enabled():
+        other = threading.Thread(target=value_after, args=[plain("prints")])
+        other.start()
+        other.join()
+
+
+@pytest.mark.parametrize("way", ["pybind11", "ctypes"])
+def test_a_guard_relaunches_unless_it_has_the_user_s_own_version(ext, plain, way, device):
+    function = ext.exits if way == "pybind11" else plain("exits")
+    x = torch.ones(1).to(device)
+
+    def fn(x):
+        return x * value_after(function)
+
+    refuse()
+    assert guard(fn)(x).item() == 4
+    with enabled(prefer="gpu"):
+        assert guard(fn, name="a", cpu=lambda x: x * 5)(x).item() == 5
+    assert guard(fn, name="b", gpu=lambda x: x * 6)(x).item() == 6
+    routes = {(r.route, r.kernel) for r in fallbackguard.report()}
+    assert {route for route, _ in routes} == {"relaunch", "cpu", "gpu"}
+
+
+def test_a_custom_backward_is_relaunched_after_its_guard_has_returned(ext, device):
+    class Scale(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, gradient: gradient * value_after(ext.prints))
+
+    x = torch.ones(1).to(device).requires_grad_()
+    out = guard(Scale.apply)(x)
+    refuse()
+    out.backward()
+    assert x.grad.item() == 4 and [r.route for r in fallbackguard.report()] == ["relaunch"]
+
+
+def test_a_kernel_that_shares_a_variable_is_not_relaunched(ext):
+    refuse("scale_kernel")
+    with enabled(), pytest.raises(FallbackError, match="may share the variable factor"):
+        value_after(ext.shares)
+
+
+@pytest.mark.parametrize("setting, reason", [("capturing", "captured"), ("ignores_cap", "not fit")])
+def test_nor_is_one_in_doubt(ext, setting, reason):
+    refuse()
+    toy.variable(setting, ctypes.c_int).value = 1
+    try:
+        with enabled(), pytest.raises(FallbackError, match=reason):
+            value_after(ext.exits)
+    finally:
+        toy.variable(setting, ctypes.c_int).value = 0
+
+
+@pytest.mark.parametrize("name", ["exits", "add_kernel"])
+def test_strict_exclude_and_force(ext, name):
+    refuse()
+    with enabled(exclude=[name]), pytest.raises(RuntimeError, match=f"{REFUSED}.*excluded") as info:
+        value_after(ext.exits)
+    assert not isinstance(info.value, FallbackError)
+    with enabled(strict=True), pytest.raises(FallbackError, match=r"force=\['add_kernel'\]"):
+        value_after(ext.exits)
+    with enabled(strict=True, force=[name]):
+        assert value_after(ext.exits) == 4
+    assert not fallbackguard.report().unmatched
+
+
+def test_an_excluded_library_handles_its_own_errors(plain, no_relaunch):
+    refuse()
+    with enabled(exclude=["toy.so"]):
+        assert value_after(plain("retries")) == 4
+
+
+def test_the_decisions_file_allows_a_relaunch_under_strict(ext, tmp_path):
+    refuse()
+    path = tmp_path / "board.json"
+    for strict in (False, True):
+        fallbackguard.reset()
+        with enabled(decisions=path, strict=strict):
+            assert value_after(ext.exits) == 4
+    assert [each["op"] for each in json.loads(path.read_text())["decisions"]] == ["toy::add_kernel"]
+
+
+def test_ctrl_c_at_a_refusal_is_not_lost(ext):
+    refuse()
+    when = toy.variable("on_refusal", ctypes.c_void_p)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    when.value = ctypes.cast(ctypes.pythonapi.PyErr_SetInterrupt, ctypes.c_void_p).value
+    try:
+        with enabled(), pytest.raises(KeyboardInterrupt):
+            value_after(ext.exits)
+    finally:
+        when.value = None
+        signal.signal(signal.SIGINT, before)
+    with enabled():
+        assert value_after(ext.exits) == 4
+
+
+@pytest.mark.parametrize("flags", [[], ["-Wl,-z,now,-z,relro"], ["-fno-plt"]], ids=str)
+def test_one_loaded_in_a_scope_is_watched_and_its_table_is_put_back(flags, tmp_path):
+    path = toy.library(*flags)
+    script = f"""
+        import ctypes, fallbackguard
+        from fallbackguard._cuda.libraries import Library, permissions
+        from tests.cuda import toy
+
+        def table(path):
+            at = dict(Library(path).imports())["cudaLaunchKernel"]
+            return ctypes.c_void_p.from_address(at).value, permissions(at, 8)
+
+        early = ctypes.CDLL({path!r})
+        before = table({path!r})
+        guarded = fallbackguard.guard(len)
+        assert table({path!r}) != before
+        del guarded
+        try:
+            with fallbackguard.enabled():
+                late = toy.through_ctypes({path!r}, {str(tmp_path)!r})("prints")
+                assert toy.value_after(late) == 4  # Binding a lazy slot must not undo the watch.
+                toy.runtime().toy_needs(b"add_kernel", 40)
+                toy.value_after(late)
+        except fallbackguard.FallbackError as error:
+            print("libtoy.so" in str(error))
+        import gc; gc.collect()
+        assert table({path!r}) == before
+    """
+    done = python(write(tmp_path / "script.py", script))
+    assert (done.returncode, done.stdout) == (0, "error in add_kernel\nTrue\n"), done.stderr
+
+
+def test_a_loop_that_nothing_can_stop_ends_the_process_with_a_message(tmp_path):
+    script = f"""
+        import fallbackguard, torch
+        from fallbackguard._cuda import watch
+        from tests.cuda import toy
+        watch.MOST_SECONDS, watch.MOST_HELD = 0, 10
+        waits = toy.through_ctypes({toy.library(images=NO_PTX)!r}, {str(tmp_path)!r})("waits")
+        toy.runtime().toy_needs(b"add_kernel", 40)
+        toy.value_after(waits)
+    """
+    done = python("-m", "fallbackguard", "run", write(tmp_path / "script.py", script))
+    assert done.returncode == 70 and "waiting for a kernel" in done.stderr
+
+
+@pytest.mark.parametrize("harm", ["stripped", "deleted", "truncated", "replaced", "garbled"])
+def test_an_odd_library_gives_a_clear_error(harm, tmp_path):
+    garbled = toy.fat_binary((1, 35, b"\xff" * 40, 0x2000, 999))
+    built = toy.library(
+        *["-s"] * (harm == "stripped"), images=garbled if harm == "garbled" else None
+    )
+    function, path = toy.through_ctypes(built, tmp_path)("prints"), tmp_path / "libtoy.so"
+    if harm in ("deleted", "truncated", "replaced"):
+        data = path.read_bytes()
+        path.unlink()
+        if harm != "deleted":
+            path.write_bytes(data[:900] if harm == "truncated" else data.replace(b"ret;", b"bad;"))
+    refuse()
+    with pytest.raises(FallbackError, match="libtoy.so. It was not relaunched"), enabled():
+        value_after(function)
+
+
+def test_where_no_hook_can_be_made_we_say_so_once(monkeypatch, tmp_path, log):
+    monkeypatch.setattr(hook, "_CODE", {})
+    function = toy.through_ctypes(toy.library(), tmp_path)("prints")
+    for _ in range(2):
+        with enabled():
+            assert value_after(function) == 4
+    assert [each["extra"]["fallbackguard"]["event"] for each in log] == ["limited"]
+
+
+@pytest.mark.parametrize("route", ["cpu", "gpu", "forced"])
+def test_a_known_module_gets_its_twins(route, no_relaunch, tmp_path_factory, device, points=[]):  # noqa: B006
+    x, index = torch.rand(1, 2, 5), torch.tensor([[4, 0]], dtype=torch.int32)
+    options = {"force": ["gather_points"]} if route == "forced" else {"prefer": route}
+    with enabled(**options):
+        points[:] = points or [toy.load(toy.module(), tmp_path_factory.mktemp("toy"), "toy_points")]
+        if route != "forced":
+            refuse()
+        for _ in range(2):
+            found = points[0].gather_points(x.to(device).requires_grad_(), index.to(device))
+            assert_same(found, x[:, :, [4, 0]].to(device))
+            assert not found.requires_grad
+    (record,) = fallbackguard.report()
+    assert (record.op, record.calls, record.route) == (
+        "gather_points",
+        2,
+        route.replace("forced", "cpu"),
+    )
+
+
+def test_a_launch_that_an_idle_worker_lost_is_raised_when_the_scope_ends(plain, no_relaunch):
+    refuse()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        with pytest.raises(FallbackError, match="add_kernel"), enabled():
+            pool.submit(value_after, plain("prints")).result()

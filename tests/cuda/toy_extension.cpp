@@ -1,0 +1,97 @@
+// An extension that mishandles a refused launch in each of the usual ways. It is called through
+// pybind11 and through ctypes. With -DPLAIN it has no pybind11, and nothing that ends the process.
+#include <cstdio>
+#include <cstdlib>
+
+struct dim3 { unsigned x, y, z; };
+extern "C" {
+int cudaLaunchKernel(const void *, dim3, dim3, void **, size_t, void *);
+int cudaGetLastError();
+void **__cudaRegisterFatBinary(void *);
+void __cudaRegisterFunction(void **, const void *, char *, const char *);
+}
+
+__attribute__((section(".nv_fatbin"), used)) static const unsigned char images[] = {
+#include IMAGES
+};
+
+static float &first_of(void **arguments) { return **static_cast<float **>(arguments[0]); }
+static void add_kernel(void **arguments) { first_of(arguments) += 1; }
+namespace { void double_kernel(void **arguments) { first_of(arguments) *= 2; } }
+void scale_kernel(void **arguments) { first_of(arguments) *= 3; }
+
+static bool registered = [] {
+  void **handle = __cudaRegisterFatBinary(nullptr);
+  __cudaRegisterFunction(handle, (void *)add_kernel, nullptr, "_Z10add_kernelPPv");
+  __cudaRegisterFunction(handle, (void *)double_kernel, nullptr, "_ZN14_GLOBAL__N__ab13double_kernelEPPv");
+  __cudaRegisterFunction(handle, (void *)scale_kernel, nullptr, "_Z12scale_kernelPPv");
+  return true;
+}();
+
+static int launch(void (*kernel)(void **), long place, unsigned width = 256) {
+  void *arguments[] = {&place};
+  return cudaLaunchKernel((void *)kernel, {7, 6, 5}, {width, 2, 2}, arguments, 48, (void *)0x123456789a);
+}
+
+extern "C" {
+
+void ignores(long place) { launch(add_kernel, place), launch(double_kernel, place); }
+void prints(long place) {
+  launch(add_kernel, place);
+  if (cudaGetLastError()) puts("error in add_kernel"), fflush(stdout);
+  launch(double_kernel, place);
+}
+int returns(long place) { return launch(add_kernel, place) ? cudaGetLastError() : launch(double_kernel, place); }
+void waits(long place) {
+  while (*reinterpret_cast<volatile float *>(place) < 2) launch(add_kernel, place);
+  launch(double_kernel, place);
+}
+void waits_and_checks(long place) {
+  while (*reinterpret_cast<volatile float *>(place) < 2 && !cudaGetLastError()) launch(add_kernel, place);
+  launch(double_kernel, place);
+}
+void retries(long place) {
+  if (launch(add_kernel, place)) cudaGetLastError(), launch(add_kernel, place, 1);
+  launch(double_kernel, place);
+}
+void shares(long place) { launch(scale_kernel, place); }
+int has_no_threads(long place) { launch(add_kernel, place, 0); return cudaGetLastError(); }
+
+#ifndef PLAIN
+void exits(long place) {
+  launch(add_kernel, place);
+  if (cudaGetLastError()) exit(3);
+  launch(double_kernel, place);
+}
+#endif
+
+}  // extern "C"
+
+#ifndef PLAIN
+#include <pybind11/pybind11.h>
+namespace py = pybind11;
+
+struct Layer {};
+
+PYBIND11_MODULE(toy, m) {
+  m.def("ignores", ignores).def("prints", prints).def("exits", exits).def("waits", waits);
+  m.def("shares", shares).def("has_no_threads", has_no_threads);
+  m.def("without_gil", exits, py::call_guard<py::gil_scoped_release>());
+  m.def("catches", [](long place) { try { ignores(place); } catch (...) {} });
+  m.def_submodule("inner").def("nested", exits);
+  py::class_<Layer>(m, "Layer").def(py::init<>()).def("method", [](Layer &, long place) { exits(place); });
+}
+
+template <typename... Arguments>
+static void refused(Arguments...) { float place = 0; exits(reinterpret_cast<long>(&place)); }
+
+// The functions of pointnet2_ops, and their numbers of arguments.
+PYBIND11_MODULE(toy_points, m) {
+  using O = py::object;
+  for (auto name : {"gather_points", "group_points", "furthest_point_sampling", "three_nn"})
+    m.def(name, refused<O, O>);
+  for (auto name : {"gather_points_grad", "group_points_grad", "three_interpolate"})
+    m.def(name, refused<O, O, O>);
+  for (auto name : {"three_interpolate_grad", "ball_query"}) m.def(name, refused<O, O, O, O>);
+}
+#endif

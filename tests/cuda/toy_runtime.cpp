@@ -1,0 +1,90 @@
+// A CUDA runtime and driver in one, with a Nano's limit, for any machine and any torch.
+// A kernel is a host function that takes the launch's arguments, so its results are real.
+#include <cstring>
+#include <map>
+#include <string>
+
+namespace {
+
+struct dim3 { unsigned x, y, z; };
+struct Kernel { std::string name; int registers; };
+struct Module { std::string ptx; int cap; };
+struct Function { const void *code; int registers; };
+
+constexpr int kRefused = 701, kLimit = 32768;
+thread_local int flag = 0;
+std::map<const void *, Kernel> &kernels = *new std::map<const void *, Kernel>;
+
+int run(const void *code, int registers, unsigned threads, void **arguments);
+
+}  // namespace
+
+extern "C" {
+
+long toy_ran = 0, toy_compiled = 0, toy_last_launch[8];
+int toy_capturing = 0, toy_ignores_cap = 0;
+void (*toy_on_refusal)() = nullptr;
+
+void toy_needs(const char *name, int registers) {
+  for (auto &each : kernels)
+    if (strstr(each.second.name.c_str(), name)) each.second.registers = registers;
+}
+
+void **__cudaRegisterFatBinary(void *) { return nullptr; }
+void __cudaRegisterFunction(void **, const void *code, char *, const char *name) { kernels[code] = {name, 16}; }
+int cudaGetLastError() { int error = flag; flag = 0; return error; }
+const char *cudaGetErrorString(int error) {
+  return error == kRefused ? "too many resources requested for launch" : "invalid configuration argument";
+}
+int cudaFuncGetAttributes(int *attributes, const void *code) { attributes[7] = kernels[code].registers; return 0; }
+
+int cudaLaunchKernel(const void *code, dim3, dim3 block, void **arguments, size_t, void *) {
+  int error = run(code, kernels[code].registers, block.x * block.y * block.z, arguments);
+  if (error && toy_on_refusal) toy_on_refusal();
+  return error ? flag = error : 0;
+}
+
+int cuCtxGetCurrent(void **context) { *context = &kernels; return 0; }
+int cuCtxGetDevice(int *device) { return *device = 0; }
+int cuDeviceGetAttribute(int *value, int attribute, int) {
+  *value = attribute == 12 ? kLimit : attribute == 75 ? 5 : 3;
+  return 0;
+}
+int cuStreamIsCapturing(void *, int *status) { *status = toy_capturing; return 0; }
+int cuModuleLoadDataEx(Module **module, const char *ptx, unsigned, int *, long *values) {
+  toy_compiled++;
+  *module = new Module{ptx, static_cast<int>(values[0])};
+  return 0;
+}
+int cuModuleGetFunction(Function **function, Module *module, const char *name) {
+  for (auto &each : kernels)
+    if (each.second.name == name && module->ptx.find(name) != std::string::npos) {
+      *function = new Function{each.first, toy_ignores_cap ? each.second.registers : module->cap};
+      return 0;
+    }
+  return 500;
+}
+int cuFuncGetAttribute(int *value, int attribute, Function *function) {
+  *value = attribute == 4 ? function->registers : kLimit / function->registers;
+  return 0;
+}
+int cuLaunchKernel(Function *function, unsigned gx, unsigned gy, unsigned gz, unsigned x, unsigned y,
+                   unsigned z, unsigned shared, void *stream, void **arguments, void **) {
+  const long given[] = {gx, gy, gz, x, y, z, shared, reinterpret_cast<long>(stream)};
+  memcpy(toy_last_launch, given, sizeof given);
+  return run(function->code, function->registers, x * y * z, arguments);
+}
+
+}  // extern "C"
+
+namespace {
+
+int run(const void *code, int registers, unsigned threads, void **arguments) {
+  if (!threads) return 9;
+  if (registers * threads > kLimit) return kRefused;
+  toy_ran++;
+  reinterpret_cast<void (*)(void **)>(code)(arguments);
+  return 0;
+}
+
+}  // namespace

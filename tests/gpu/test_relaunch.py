@@ -1,0 +1,244 @@
+"""Real extensions, unedited, with each of their kernels refused in turn."""
+
+import contextlib
+import importlib
+import os
+
+import pytest
+import torch
+
+import fallbackguard
+from fallbackguard import enabled
+from fallbackguard._cuda import driver, ptx
+
+from ..support import ROOT, Lambda, assert_same, needs, python, write
+from .rig import kernels_of, needs_rig, refusing, without_ptx
+
+pytestmark = needs_rig
+
+
+def leaves(*shapes, dtype=torch.float32):
+    return [torch.rand(shape, dtype=dtype).cuda().requires_grad_() for shape in shapes]
+
+
+def with_gradients(outputs, inputs):
+    weights = [torch.linspace(0, 1, out.numel()).view(out.shape).to(out) for out in outputs]
+    return [*outputs, *torch.autograd.grad(outputs, inputs, weights)]
+
+
+def pointnet2():
+    ops = importlib.import_module("pointnet2_ops.pointnet2_utils")
+    points = torch.rand(3, 700, 3)
+    points = torch.stack([points[0], (points[1] * 6).floor() / 10, points[2] * 0.05]).cuda()
+    (features,) = leaves((3, 8, 700))
+
+    def run():
+        picks = ops.furthest_point_sample(points, 250)
+        centres = ops.gather_operation(points.transpose(1, 2).contiguous(), picks)
+        centres = centres.transpose(1, 2).contiguous()
+        balls = [ops.ball_query(radius, 16, points, centres) for radius in (0.1, 0.2)]
+        distances, nearest = ops.three_nn(points, centres)
+        gathered = ops.gather_operation(features, picks)
+        spread = ops.three_interpolate(gathered, nearest, distances)
+        grouped = ops.grouping_operation(features, balls[0])
+        return [picks, *balls, nearest, *with_gradients([spread, grouped], [features])]
+
+    return run
+
+
+def attention(channels):
+    ops = importlib.import_module("MultiScaleDeformableAttention")
+    value, places, weights = leaves((2, 36, 2, channels), (2, 7, 2, 2, 3, 2), (2, 7, 2, 2, 3))
+    levels = [torch.tensor(each).cuda() for each in ([[5, 6], [2, 3]], [0, 30])]
+
+    class Attention(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, value, *rest):
+            ctx.given = (value, *levels, *rest)
+            return ops.ms_deform_attn_forward(*ctx.given, 1)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return tuple(ops.ms_deform_attn_backward(*ctx.given, gradient, 1))
+
+    inputs = [value, places, weights]
+    return lambda: with_gradients([Attention.apply(value, places * 1.4 - 0.2, weights)], inputs)
+
+
+def dcn(padding):
+    convolve = importlib.import_module("dcn_v2").dcn_v2_conv
+    size = (5, 5 + 2 * padding[1])
+    shapes = [(2, 4, 9, 9), (2, 36, *size), (2, 18, *size), (6, 4, 3, 3), (6,)]
+    x, offset, *rest = inputs = leaves(*shapes)
+    layer = ((2, 1), padding, (1, 2), 2)
+    return lambda: with_gradients(
+        [convolve(x, (offset * 16).round() / 4 - 2, *rest, *layer)], inputs
+    )
+
+
+def spline():
+    from torch_spline_conv import spline_conv
+
+    x, pseudo, weight = inputs = leaves((30, 4), (90, 2), (9, 4, 5))
+    edges, sizes = torch.randint(30, (2, 90)).cuda(), torch.tensor([3, 3]).cuda()
+    is_open = torch.ones(2, dtype=torch.uint8).cuda()
+    return lambda: with_gradients([spline_conv(x, edges, pseudo, weight, sizes, is_open)], inputs)
+
+
+def cluster():
+    import torch_cluster as ops
+
+    x, batch = torch.rand(900, 3).cuda(), torch.arange(3).repeat_interleave(300).cuda()
+    row, col = ops.knn_graph(x, 3, batch)
+
+    def run():
+        torch.manual_seed(1)
+        return [
+            ops.radius(x, x, 0.2, batch, batch),
+            ops.knn(x, x, 5, batch, batch),
+            ops.fps(x, batch, 0.25),
+            ops.nearest(x, x[::3].contiguous(), batch, batch[::3].contiguous()),
+            ops.grid_cluster(x, x.new_full((3,), 0.2)),
+            ops.random_walk(col, row, row[:20], 4),
+        ]
+
+    return run
+
+
+def case(name, package, make, count):
+    return pytest.param(make, count, marks=needs(package), id=name)
+
+
+CASES = [
+    case("pointnet2_ops", "pointnet2_ops", pointnet2, 9),
+    *[
+        case(f"attention {n}", "MultiScaleDeformableAttention", lambda n=n: attention(n), 2)
+        for n in (32, 64, 30, 71, 1025, 2048)  # Each has a backward kernel of its own.
+    ],
+    case("DCNv2", "dcn_v2", lambda: dcn((1, 1)), 4),
+    case("DCNv2, two paddings", "dcn_v2", lambda: dcn((1, 2)), 4),
+    case("torch_spline_conv", "torch_spline_conv", spline, 6),
+    case("torch_cluster", "torch_cluster", cluster, 6),
+]
+
+
+@pytest.mark.parametrize("way", ["relaunch", "default", "no PTX", 'no PTX, prefer="gpu"'])
+@pytest.mark.parametrize("make, count", CASES)
+def test_each_kernel_in_turn(make, count, way, monkeypatch, capfd):
+    monkeypatch.setattr(driver, "register_limit", lambda: 32768)
+    run = make()
+    healthy = run()
+    kernels = [k for k in kernels_of(run) if "at::" not in ptx.demangled(k) and "cub" not in k]
+    assert len(kernels) == count, kernels
+    for kernel in kernels:
+        fallbackguard.reset()
+        with refusing(kernel), enabled(prefer="gpu" if way == "relaunch" or "gpu" in way else None):
+            with without_ptx() if "PTX" in way else contextlib.ExitStack():
+                assert_same([run(), run()], [healthy] * 2, 1e-4)
+        records = fallbackguard.report()
+        assert ptx.short_name(kernel) in {record.kernel for record in records}
+        routes = {record.route for record in records}
+        if way != "default":
+            assert routes == {"relaunch"} if way == "relaunch" else "relaunch" not in routes
+        elif make in (spline, cluster):
+            assert routes == {"cpu"} and all(record.unused_stand_in for record in records)
+        else:
+            assert routes == {"relaunch"}
+    assert "error in" not in capfd.readouterr().out
+
+
+@needs("torch_cluster")
+def test_a_remembered_op_is_relaunched_once_the_gpu_is_preferred(tmp_path):
+    run = cluster()
+    healthy = run()
+    for prefer, forget in (("cpu", False), ("gpu", True), ("gpu", False)):
+        with refusing("knn_kernel"), enabled(prefer=prefer, decisions=tmp_path / "board.json"):
+            assert_same(run(), healthy)
+        assert ("relaunch" in {r.route for r in fallbackguard.report()}) == (prefer == "gpu")
+        if forget:
+            fallbackguard.reset()
+
+
+@needs("torch_cluster")
+def test_graclus_s_host_loop_ends_and_its_shared_flag_is_not_copied():
+    from torch_cluster import graclus_cluster
+
+    row, col = torch.tensor([[0, 1, 2, 3], [1, 0, 3, 2]]).cuda()
+    with refusing("colorize_kernel"), enabled(prefer="gpu"):
+        assert graclus_cluster(row, col).tolist() == [0, 0, 2, 2]
+    (record,) = fallbackguard.report()
+    assert record.route == "cpu" and "may share the variable" in record.error
+
+
+@needs("torch_spline_conv", "torch_geometric")
+@pytest.mark.parametrize("prefer", ["cpu", "gpu"])
+def test_spline_conv_s_backward_under_guard(prefer):
+    from torch_spline_conv import spline_basis, spline_weighting
+
+    x, pseudo, weight = inputs = leaves((90, 4), (90, 2), (9, 4, 5))
+    settings = (torch.tensor([3, 3]).cuda(), torch.ones(2, dtype=torch.uint8).cuda(), 1)
+    model = Lambda(lambda x: spline_weighting(x, weight, *spline_basis(pseudo, *settings)))
+    healthy, guarded = with_gradients([model(x)], inputs), fallbackguard.guard(model, prefer=prefer)
+    for _ in range(3):
+        with refusing("spline_weighting_bw_x"):
+            assert_same(with_gradients([guarded(x)], inputs), healthy, 1e-4)
+    assert [r.route for r in fallbackguard.report()] == ["relaunch" if prefer == "gpu" else "cpu"]
+
+
+@needs("torch_spline_conv", "torch_geometric")
+def test_pyg_s_spline_conv():
+    import torch_geometric
+
+    if not torch_geometric.__version__.startswith(("2.6", "2.7")):
+        pytest.skip("this PyG does not use torch_spline_conv")
+    layer = torch_geometric.nn.SplineConv(4, 5, 2, 3).cuda()
+    (x, pseudo), edges = leaves((30, 4), (90, 2)), torch.randint(30, (2, 90)).cuda()
+    inputs = [x, *layer.parameters()]
+    healthy, guarded = with_gradients([layer(x, edges, pseudo)], inputs), fallbackguard.guard(layer)
+    for _ in range(3):
+        with refusing("spline_weighting_bw_x"):
+            assert_same(with_gradients([guarded(x, edges, pseudo)], inputs), healthy, 1e-4)
+    assert fallbackguard.report()[0].calls == 3
+
+
+GREEDY = """
+import ctypes, sys, torch, fallbackguard
+from fallbackguard._cuda import driver
+
+function = getattr(ctypes.CDLL(sys.argv[1]), sys.argv[2])
+start = torch.rand(2048, 96).cuda()
+
+def mix(threads):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**7)
+        rows = start.clone()
+        stream = torch.cuda.current_stream().cuda_stream
+        function(ctypes.c_void_p(rows.data_ptr()), threads, ctypes.c_void_p(stream))
+        return rows.cpu()
+
+if sys.argv[3] == "Nano":
+    driver.register_limit = lambda: 32768
+healthy = mix(256)
+try:
+    with fallbackguard.enabled():
+        assert torch.equal(mix(1024), healthy) and not torch.equal(healthy, start.cpu())
+    (record,) = fallbackguard.report()
+    print(record.kernel, record.registers > 64, record.register_cap)
+except fallbackguard.FallbackError as error:
+    print(error)
+"""
+
+
+@pytest.mark.parametrize(
+    "function, limit, words",
+    [
+        ("mix_and_print", "own", "greedy_mix True 64\n"),
+        ("mix_or_exit", "own", "greedy_mix True 64\n"),
+        ("mix_or_exit", "Nano", "greedy_mix True 32\n"),
+        ("mix_with_a_constant", "own", "not relaunched: it may share the variable decay"),
+    ],
+)
+def test_a_kernel_that_the_gpu_itself_refuses(function, limit, words, tmp_path):
+    library = os.path.join(ROOT, "build", "careless.so")
+    done = python(write(tmp_path / "mix.py", GREEDY), library, function, limit, LD_PRELOAD="")
+    assert done.returncode == 0 and words in done.stdout, done.stdout + done.stderr
