@@ -1,6 +1,7 @@
-"""python -m benchmarks [--json FILE] [--plot FILE] [BENCHMARK ...]"""
+"""tests/gpu/with-rig python -m benchmarks [--json FILE] [--plot FILE] [BENCHMARK ...]"""
 
 import argparse
+import ctypes
 import json
 import os
 import sys
@@ -13,13 +14,15 @@ parser.add_argument("only", nargs="*")
 parser.add_argument("--json")
 parser.add_argument("--plot")
 given = parser.parse_args()
-if not torch.cuda.is_available():
-    sys.exit("The benchmarks need an NVIDIA GPU.")
+if not torch.cuda.is_available() or not hasattr(ctypes.CDLL(None), "refuse_over"):
+    sys.exit("The benchmarks need an NVIDIA GPU, and tests/gpu/with-rig before the command.")
 sys.path.insert(
     0, os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "examples")
 )
 
-from .cases import ALL  # noqa: E402
+from . import cases, extensions, training  # noqa: E402
+
+ALL = [*cases.ALL, *extensions.ALL, *training.ALL]
 
 torch.set_num_threads(4)  # As on a Nano.
 logger.disable("fallbackguard")

@@ -49,3 +49,11 @@ def spread(values: List[float]) -> List[float]:
 
 def ratio(times: Dict[str, List[float]], top: str, bottom: str) -> List[float]:
     return spread([a / b for a, b in zip(times[top], times[bottom])])
+
+
+@contextlib.contextmanager
+def all_of(*contexts):
+    with contextlib.ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context())
+        yield
