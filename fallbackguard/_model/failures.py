@@ -4,6 +4,7 @@ Only the text counts. CUDA 10.1 renumbered its codes, and TorchScript and DataPa
 in other classes.
 """
 
+import functools
 import re
 from typing import Any, Iterable, NamedTuple, Optional, Pattern
 
@@ -107,6 +108,7 @@ def _search(kind: str, pattern: Pattern[str], text: str) -> Optional[Failure]:
     return Failure(kind, text[start:].partition("\n")[0].strip()[:300])
 
 
+@functools.lru_cache(maxsize=16)  # A relaunched kernel gives the same text at every launch.
 def classify(text: str) -> Failure:
     for kind, pattern in _KINDS:
         failure = _search(kind, pattern, text)

@@ -1,7 +1,7 @@
 """The route that launches the refused kernel after all: from its own PTX, with a register cap."""
 
 import functools
-from typing import Any, Dict, Tuple
+from typing import Any, Dict, Hashable, Tuple
 
 from .._cuda import driver, ptx
 from .._cuda.binary import Unreadable
@@ -9,8 +9,9 @@ from .._cuda.extension import Extension, Launch
 from .._cuda.ptx import Unfit
 
 _FREE_SHARED_BYTES = 48 * 1024  # A kernel must ask for more than this.
+_FEWEST_REGISTERS = 32
 # By context, kernel and block size: the function and its cap, or why there is none.
-_capped: Dict[Tuple[Any, ...], Any] = {}
+_capped: Dict[Hashable, Any] = {}
 
 
 def register_cap(threads: int) -> int:
@@ -35,29 +36,27 @@ def _module(context: int, text: str, cap: int) -> int:
     return driver.load(text, cap)
 
 
-def _key(launch: Launch) -> Tuple[Any, ...]:
-    return (driver.context(), launch.handle, launch.sizes[3:6])
-
-
-def require_fit(launch: Launch) -> None:
-    """Raise `Unfit` for all that can be known without compiling."""
+def prepare(launch: Launch) -> Hashable:
+    """A key for `run`. It raises `Unfit` for all that can be known without compiling."""
     if not launch.is_plain:
         raise Unfit(f"it is launched with {launch.launcher}")
     try:
         if driver.is_capturing(launch.stream):
             raise Unfit("a CUDA graph is being captured")
-        found = _capped.get(_key(launch))
-        found = found or _source(launch.extension, launch.handle, driver.capability())
+        key = (driver.context(), launch.handle, launch.sizes[3:6])
+        found = _capped.get(key) or _source(launch.extension, launch.handle, driver.capability())
     except driver.DriverError as error:
         raise Unfit(str(error)) from None
     if isinstance(found, str):
         raise Unfit(found)
+    return key
 
 
 def _compile(launch: Launch) -> Tuple[int, int]:
     source = _source(launch.extension, launch.handle, driver.capability())
-    threads = launch.kernel().threads
-    cap = register_cap(threads)
+    _, _, threads, wanted = launch.kernel()
+    # Given more room than it had, the compiler would make another kernel, often a slower one.
+    cap = min(register_cap(threads), max(wanted, _FEWEST_REGISTERS) if wanted else 255)
     function = driver.function(_module(driver.context(), source.module.text, cap), source.name)
     # Launch bounds in the kernel's source outrank the cap.
     is_over = driver.function_attribute(function, driver.REGISTERS) > cap
@@ -66,9 +65,9 @@ def _compile(launch: Launch) -> Tuple[int, int]:
     return function, cap
 
 
-def run(launch: Launch) -> int:
-    """Launch a kernel that `require_fit` has passed. It returns the cap, or raises `Unfit`."""
-    key, sizes = _key(launch), launch.sizes
+def run(launch: Launch, key: Hashable) -> int:
+    """Launch a kernel that `prepare` has passed. It returns the cap, or raises `Unfit`."""
+    sizes = launch.sizes
     try:
         if key not in _capped:
             _capped[key] = _compile(launch)

@@ -10,6 +10,7 @@ import torch
 import fallbackguard
 from fallbackguard import enabled
 from fallbackguard._cuda import driver, ptx
+from fallbackguard._cuda.watch import watch
 
 from ..support import ROOT, Lambda, assert_same, needs, python, write
 from .rig import kernels_of, needs_rig, refusing, without_ptx
@@ -23,6 +24,7 @@ def leaves(*shapes, dtype=torch.float32):
 
 def with_gradients(outputs, inputs):
     weights = [torch.linspace(0, 1, out.numel()).view(out.shape).to(out) for out in outputs]
+    weights = [each / max(1, each.size(-1) // 256) for each in weights]  # Sums stay of one size.
     return [*outputs, *torch.autograd.grad(outputs, inputs, weights)]
 
 
@@ -128,7 +130,10 @@ def test_each_kernel_in_turn(make, count, way, monkeypatch, capfd):
     monkeypatch.setattr(driver, "register_limit", lambda: 32768)
     run = make()
     healthy = run()
-    kernels = [k for k in kernels_of(run) if "at::" not in ptx.demangled(k) and "cub" not in k]
+    with enabled():
+        texts = [image.text() for each in watch.extensions for image in each.images()]
+    kernels = [k for k in kernels_of(run) if any(f".entry {k}(" in text for text in texts)]
+    kernels = [k for k in kernels if not k.startswith("_ZN2at")]  # torchvision has copies of these.
     assert len(kernels) == count, kernels
     for kernel in kernels:
         fallbackguard.reset()
