@@ -232,6 +232,37 @@ def _cost(run):
     return spread(seconds)[1], peak
 
 
+def point_clouds():
+    x, batch = torch.rand(32 * 1024, 3).cuda(), torch.arange(32).repeat_interleave(1024).cuda()
+    for op, args in {"fps": (x, batch, 0.5), "knn": (x, x, 16, batch, batch)}.items():
+        run = functools.partial(getattr(torch_cluster, op), *args)
+        decide(run, op)
+        by_hand = functools.partial(baselines.by_hand, run.func, *args)
+        times = measure({"by hand": Arm(by_hand), "CPU route": Arm(run, enabled)})
+        case = f"{op}, 32 clouds of 1024"
+        yield "clouds", case, "by hand, ms", spread([1e3 * t for t in times["by hand"]])
+        yield "clouds", case, "CPU route / by hand", ratio(times, "CPU route", "by hand")
+
+
+def slices():
+    big = torch.ones(1000, 250_000, device="cuda")
+    for name, part in {"one column": big[:, 0], "a thousand columns": big[:, :1000]}.items():
+        with enabled(force=["mul"]):
+            _, peak = _cost(lambda part=part: part * 2)
+        yield (
+            "slices",
+            f"{name} of a 1 GB matrix",
+            "slice and result, MB",
+            [8e-6 * part.numel()] * 3,
+        )
+        yield "slices", f"{name} of a 1 GB matrix", "peak MB", [peak / 1e6] * 3
+
+
+def knn_case(points):
+    x = torch.rand(points, 3).cuda()
+    return "knn", torch_cluster.knn, (x, x, 8)
+
+
 def scaling():
     for name, small, large in [
         (
@@ -245,6 +276,7 @@ def scaling():
             radius_case(1, 10**5, 0.05),
         ),
         ("radius 0.2, the same clouds", radius_case(1, 10**4), radius_case(1, 10**5)),
+        ("knn 8, one cloud of 4,000 and of 40,000", knn_case(4000), knn_case(40000)),
     ]:
         decide(functools.partial(small[1], *small[2]), small[0])
         for route, scope in {"healthy": torch.no_grad, **ROUTES}.items():
@@ -257,4 +289,4 @@ def scaling():
 
 
 # `fixed_costs` comes after `healthy_models`, since a live guard keeps a patch on `torch.ops`.
-ALL = [healthy_models, fixed_costs, rescued_ops, rescued_models, scaling]
+ALL = [healthy_models, fixed_costs, rescued_ops, rescued_models, point_clouds, slices, scaling]

@@ -58,7 +58,9 @@ def architectures_in(path: str) -> Set[str]:
 def _libraries() -> List[str]:
     """Those on Python's path, down to three folders deep."""
     folders = {os.path.realpath(entry) for entry in sys.path}
-    patterns = [os.path.join(glob.escape(f), *["*"] * n, "*.so") for f in folders for n in range(4)]
+    patterns = [
+        os.path.join(glob.escape(f), *["*"] * n, "*.so*") for f in folders for n in range(4)
+    ]
     found = {os.path.realpath(path) for pattern in patterns for path in glob.glob(pattern)}
     return sorted(path for path in found if os.path.isfile(path) and may_be_an_extension(path))
 

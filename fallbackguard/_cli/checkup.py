@@ -98,7 +98,7 @@ def _rescue(
 
     logger.disable("fallbackguard")
     keys: List[Any] = []
-    state.ledger.on_call.append(lambda key, record: keys.append(key[0]))  # type: ignore[index]
+    state.ledger.on_call.append(lambda key, *_: keys.append(key[0]))
     choices: Dict[str, Any] = {"": {}, "--also no_kernel ": {"also": ["no_kernel"]}}
     for flags, options in {**choices, f"--force {probe.op} ": {"force": [probe.op]}}.items():
         state.reset()

@@ -1,6 +1,7 @@
 """Parsing the command line."""
 
 import argparse
+import importlib
 import os
 import sys
 from typing import Any, List, Optional
@@ -35,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
         "--prefer", metavar="ROUTE", help="gpu: relaunch, or a stand-in, before the CPU"
     )
     run.add_argument("--decisions", metavar="FILE", help="keep decisions in this file")
-    run.add_argument("--report", metavar="FILE", help="write the report there too, as JSON")
+    run.add_argument("--report", metavar="FILE", help="keep the report there too, as JSON")
     run.add_argument("--preload", metavar="FILE", help="run this Python file first, to set guards")
     run.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m"
@@ -49,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(parser: argparse.ArgumentParser, given: Any, argv: List[str]) -> None:
-    from . import run
+    from . import report_file, run
 
     # argparse drops a "--" from the remainder, so take the script's words from argv itself.
     ours = 1
@@ -84,13 +85,20 @@ def _run(parser: argparse.ArgumentParser, given: Any, argv: List[str]) -> None:
         parser.error(str(error))
     if decisions:  # The script may change directory.
         os.environ[PREFIX + "DECISIONS"] = decisions
-        if decisions == report:
-            parser.error("--report would overwrite the decisions file")
+    others = {
+        "the decisions file": decisions,
+        "the preloaded file": given.preload,
+        "the script": command[0],
+    }
+    for name, other in others.items() if report else ():
+        if report_file.is_same_file(report, other):
+            parser.error(f"--report would overwrite {name}")
+    if report and report_file.holds_decisions(report):
+        parser.error("--report would overwrite a decisions file")
     if given.preload is not None and not os.path.isfile(given.preload):
         parser.error(f"--preload takes a Python file, and {given.preload!r} is none")
     if not off:
-        home = os.getcwd() if command[0] == "-m" else os.path.dirname(os.path.realpath(command[0]))
-        run.prepare(report, given.preload and os.path.abspath(given.preload), home)
+        run.prepare(report, given.preload and os.path.abspath(given.preload), command)
     os.execv(sys.executable, [sys.executable, *command])
 
 
@@ -101,6 +109,15 @@ def main(argv: Optional[List[str]] = None) -> int:
     if given.command == "run":
         _run(parser, given, argv)
     if given.command == "doctor":
+        try:
+            importlib.import_module("torch")
+        except Exception as error:
+            print(
+                f"fallbackguard doctor: torch does not import in {sys.executable} ({error}).\n"
+                "Install it first. On a Jetson, take NVIDIA's wheel for your JetPack.",
+                file=sys.stderr,
+            )
+            return 1
         from . import doctor
 
         return doctor.main(given.json, given.save)

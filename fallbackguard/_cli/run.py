@@ -17,23 +17,26 @@ import tempfile
 import time
 import traceback
 from importlib.machinery import SourceFileLoader
-from typing import Any, Optional
+from typing import Any, List, Optional
 
-from . import spool
+from .._state import decision_file
+from . import report_file, spool
 
 VARIABLE = "_FALLBACKGUARD_RUN"
+_REPORT_SECONDS = 1.0
 _PRELOADED = "fallbackguard_preload"
 
 
-def prepare(report: Optional[str], preload: Optional[str], home: str) -> None:
-    """`home` is the folder that the script imports from."""
+def prepare(report: Optional[str], preload: Optional[str], command: List[str]) -> None:
+    is_module = command[0] == "-m"
     run = {
         "pid": os.getpid(),
         "folder": tempfile.mkdtemp(prefix="fallbackguard-"),
         "began": time.time(),
         "report": report,
         "preload": preload,
-        "home": home,
+        "home": os.getcwd() if is_module else os.path.dirname(os.path.realpath(command[0])),
+        "argv": command[:1] + command[1 + is_module :] if preload else [],
         "python": sys.executable,
     }
     _leave_a_watcher(run)
@@ -62,22 +65,37 @@ def _leave_a_watcher(run: Any) -> None:
         os.setsid()  # Out of Ctrl-C's reach, and after the second fork not the script's child.
         if os.fork() == 0:
             os.closerange(0, 2)
+            written = 0.0
             while os.path.isdir(run["folder"]) and _is_running(run["pid"]):
+                if time.monotonic() - written > _REPORT_SECONDS:
+                    _keep_current(run)
+                    written = time.monotonic()
                 time.sleep(0.05)
             _finish(run)
     finally:
         os._exit(0)
 
 
+def _keep_current(run: Any) -> None:
+    if run["report"] and report_file.can_be_rewritten(run["report"]):
+        # The lock keeps this from coming after the last report, which tells of any trouble.
+        with contextlib.suppress(OSError), decision_file.locked(run["folder"]):
+            report_file.write(
+                run["report"], spool.collect(run["folder"], time.time() - run["began"])
+            )
+
+
 def _finish(run: Any) -> None:
-    if not os.path.isdir(run["folder"]):
+    try:
+        with decision_file.locked(run["folder"]):
+            report = spool.collect(run["folder"], time.time() - run["began"])
+            shutil.rmtree(run["folder"], ignore_errors=True)
+    except OSError:  # The report is out already.
         return
-    report = spool.collect(run["folder"], time.time() - run["began"])
     text = f"{report}\n"
     if run["report"]:
         try:
-            with open(run["report"], "w", encoding="utf-8") as file:
-                json.dump(report.to_dict(), file, indent=1)
+            report_file.write(run["report"], report)
         except OSError as error:
             text += f"fallbackguard: cannot write the report: {error}\n"
     for stream in (sys.stdout, sys.stderr):
@@ -98,8 +116,9 @@ def _preload(run: Any) -> None:
     """Before the script: once that is importing, the modules to patch may be half made."""
     variable = os.environ[VARIABLE]
     os.environ[VARIABLE] = json.dumps(dict(run, preload=None))  # For Pythons that the file starts.
-    sys.path.insert(0, run["home"])
-    sys.argv = getattr(sys, "argv", [run["preload"]])  # Python 3.6 has yet to set it.
+    folders = [run["home"], os.path.dirname(run["preload"])]
+    sys.path[:0] = folders
+    sys.argv = getattr(sys, "argv", run["argv"])  # Python 3.6 has yet to set it.
     try:
         loader = SourceFileLoader(_PRELOADED, run["preload"])
         spec: Any = importlib.util.spec_from_loader(_PRELOADED, loader)
@@ -111,7 +130,9 @@ def _preload(run: Any) -> None:
         if run["pid"] == os.getpid():
             shutil.rmtree(run["folder"], ignore_errors=True)
         os._exit(1)
-    sys.path.remove(run["home"])
+    for folder in folders:
+        with contextlib.suppress(ValueError):
+            sys.path.remove(folder)
     os.environ[VARIABLE] = variable
 
 

@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from typing import Any, Callable, List, TypeVar
+import re
+from typing import Any, Callable, List, Optional, Set, TypeVar
 
 import torch
 
@@ -86,3 +87,59 @@ def call_with_mode(mode: Any, wanted: bool, fn: Callable[[], T]) -> T:
             torch.utils._python_dispatch._pop_mode()
 
     return bracket(lambda: place(wanted), fn, lambda: place(was_there))
+
+
+def launches(func: Any) -> bool:
+    """Whether what a mode was given may launch a kernel. A view or a higher-order op does not."""
+    return hasattr(func, "_op") and not getattr(func, "is_view", False)
+
+
+def all_overloads() -> Set[str]:
+    return set(_C._dispatch_get_all_op_names())
+
+
+def overload(name: str) -> Any:
+    namespace, packet, form = re.split(r"::|\.", name if "." in name else f"{name}.default")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), form)
+
+
+def has_own_kernel(name: str) -> bool:
+    """False for a view, and for an op that is only made of other ops."""
+    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
+    if has("CompositeImplicitAutograd") and not has("CUDA"):
+        return False
+    qualified, _, form = name.partition(".")
+    aliases = [argument.alias_info for argument in _C._get_schema(qualified, form).arguments]
+    return all(alias is None or alias.is_write for alias in aliases)
+
+
+class SpareKey:
+    """A dispatch key that torch keeps for tests. Autograd's threads inherit whether it is on."""
+
+    _NAME = "TESTING_ONLY_GenericMode"
+
+    def __init__(self) -> None:
+        key = _C._dispatch_key_parse(self._NAME)
+        self.switch = functools.partial(_C._dispatch_tls_set_dispatch_key_included, key)
+        self.is_on = functools.partial(_C._dispatch_tls_is_dispatch_key_included, key)
+        self._libraries = {"_": torch.library.Library("_", "IMPL")}
+        self._libraries["_"].fallback(torch.library.fallthrough_kernel, self._NAME)
+
+    def register(self, name: str, kernel: Callable[..., Any]) -> None:
+        namespace, _, op = name.partition("::")
+        if namespace not in self._libraries:
+            self._libraries[namespace] = torch.library.Library(namespace, "IMPL")
+        self._libraries[namespace].impl(op, kernel, self._NAME)
+
+    def call(self, on: bool, fn: Callable[[], T]) -> T:
+        before = self.is_on()
+        return bracket(lambda: self.switch(on), fn, lambda: self.switch(before))
+
+
+@functools.lru_cache(maxsize=None)
+def spare_key() -> Optional[SpareKey]:
+    try:
+        is_taken = _C._dispatch_has_backend_fallback(_C._dispatch_key_parse(SpareKey._NAME))
+        return None if is_taken else SpareKey()
+    except (AttributeError, RuntimeError, TypeError):  # Before torch 2.5.
+        return None

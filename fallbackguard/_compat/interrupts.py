@@ -31,7 +31,10 @@ class ProcessLock:
 
     def __init__(self) -> None:
         self._locks: Dict[int, Any] = {}
+        self._hears_of_forks = hasattr(os, "register_at_fork")
+        if self._hears_of_forks:
+            os.register_at_fork(after_in_child=self._locks.clear)
 
     def __call__(self) -> Any:
-        pid = os.getpid()
+        pid = 0 if self._hears_of_forks else os.getpid()
         return self._locks.get(pid) or self._locks.setdefault(pid, threading.RLock())

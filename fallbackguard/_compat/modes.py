@@ -2,10 +2,13 @@
 
 import contextlib
 import sys
-from typing import Any, ContextManager, Optional
+from typing import Any, Callable, ContextManager, Optional, TypeVar
 
 import torch
 
+from .interrupts import bracket
+
+T = TypeVar("T")
 _torch: Any = torch
 _C: Any = torch._C
 
@@ -80,3 +83,10 @@ def hide_from_compiler(function: Any) -> None:
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     elif frames is not None:
         frames.skip_code(function.__code__)
+
+
+def with_any_attention(fn: Callable[[], T]) -> T:
+    """A program may have pinned attention to a backend that only the GPU has."""
+    if getattr(_C, "_get_math_sdp_enabled", lambda: True)():
+        return fn()
+    return bracket(lambda: _C._set_sdp_use_math(True), fn, lambda: _C._set_sdp_use_math(False))

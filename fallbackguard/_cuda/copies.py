@@ -20,16 +20,11 @@ from .._compat.tensors import (
     without_subclasses,
 )
 from .._state.process import Rerun, thread
+from . import slices
+from .slices import extent
 
 MAX_PINNED_BYTES = 2**28  # torch caches pinned blocks and never gives them back.
 Stretch = Tuple[int, int, List[int]]  # Start, end, and the indices of the tensors inside.
-
-
-def extent(tensor: torch.Tensor) -> int:
-    """How many elements of storage lie between the tensor's first and last."""
-    if tensor.is_contiguous() or not tensor.numel():
-        return tensor.numel()
-    return 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
 
 
 def buffer(
@@ -75,11 +70,37 @@ def _flat(tensor: torch.Tensor, start: Any, size: int) -> torch.Tensor:
     return signed(tensor.detach(), lazy_signs(tensor)).as_strided((size,), (1,), start)
 
 
-def _bare_copies(tensors: Sequence[torch.Tensor], device: torch.device) -> Dict[int, torch.Tensor]:
+def _raw_copy(tensor: torch.Tensor) -> Tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The stretch under a tensor, a copy of that on the CPU, and the tensor's view of the copy."""
+    stretch = _flat(tensor, tensor.storage_offset(), extent(tensor))
+    staged = torch.empty_like(stretch, device=CPU).copy_(stretch)
+    return stretch, staged, staged.as_strided(tensor.shape, tensor.stride())
+
+
+def _compact_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    signs, strides = lazy_signs(tensor), slices.compact_strides(tensor)
+    copy = standalone(buffer(tensor.shape, strides, tensor, device, pin=False))
+    source, target = map(slices.without_repeats, (signed(tensor.detach(), signs), copy))
+    try:
+        target.copy_(source)
+    except RuntimeError:  # The copy kernel is refused as well.
+        host = torch.empty_strided(target.shape, target.stride(), dtype=copy.dtype, device=CPU)
+        for part, place in slices.in_chunks(source, host):
+            place.copy_(_raw_copy(part)[2])
+        _flat(target, 0, extent(host)).copy_(_flat(host, 0, extent(host)))
+    return signed(copy, signs).detach() if any(signs) else copy
+
+
+def _bare_copies(
+    tensors: Sequence[torch.Tensor], device: torch.device, compacts: bool, must_share: bool
+) -> Dict[int, torch.Tensor]:
     copies, sources, to_host = {}, set(), device == CPU
     plain = [index for index, tensor in enumerate(tensors) if is_plain_memory(tensor)]
     for start, end, members in _stretches(tensors, plain):
         first = tensors[members[0]]
+        if compacts and slices.travel_alone([tensors[i] for i in members], end - start, must_share):
+            copies.update({index: _compact_copy(tensors[index], device) for index in members})
+            continue
         source = first.device
         # CUDA is done with pageable memory when the call returns, and torch tracks pinned memory.
         unwaited = is_discrete_gpu(source if to_host else device)
@@ -112,17 +133,28 @@ class _Copied(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Tuple[torch.Tensor, None]:
-        (moved,) = thread.call(lambda: copy_to([gradient], ctx.device), rerun=Rerun(ctx.device))
+        (moved,) = thread.call(
+            lambda: copy_to([gradient], ctx.device, compacts=True), rerun=Rerun(ctx.device)
+        )
         # That copy is not waited for, and autograd orders streams only between nodes on the GPU.
         if is_discrete_gpu(ctx.device):
             torch.cuda.current_stream(ctx.device).synchronize()
         return moved, None
 
 
-def copy_to(tensors: Sequence[torch.Tensor], device: torch.device) -> List[torch.Tensor]:
-    """Differentiable copies of the tensors, at the cost of one synchronisation at most."""
+def copy_to(
+    tensors: Sequence[torch.Tensor],
+    device: torch.device,
+    compacts: bool = False,
+    must_share: bool = True,
+) -> List[torch.Tensor]:
+    """Differentiable copies of the tensors, at the cost of one synchronisation at most.
+
+    With `compacts`, thin slices get other strides. Unless they `must_share` memory where their
+    originals do, they then get memory of their own.
+    """
     with without_subclasses():
-        bare = {} if is_transformed() else _bare_copies(tensors, device)
+        bare = {} if is_transformed() else _bare_copies(tensors, device, compacts, must_share)
         copies = []
         for index, tensor in enumerate(tensors):
             copy = bare.get(index)
@@ -144,10 +176,12 @@ def take_layout(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
 
 def view_like(view: torch.Tensor, base: torch.Tensor, new_base: torch.Tensor) -> torch.Tensor:
     """The view of `new_base` that `view` is of `base`."""
-    offset = view.storage_offset() - base.storage_offset() + new_base.storage_offset()
+    steps = [int(view.storage_offset() - base.storage_offset()), *view.stride()]
+    if base.stride() != new_base.stride():
+        steps = [slices.in_original(step, base, new_base) for step in steps]
     source = new_base if view.requires_grad or not base.requires_grad else new_base.detach()
     mine, theirs = lazy_signs(view), lazy_signs(base)
-    window = source.as_strided(view.shape, view.stride(), int(offset))
+    window = source.as_strided(view.shape, steps[1:], steps[0] + int(new_base.storage_offset()))
     return signed(window, (mine[0] != theirs[0], mine[1] != theirs[1]))
 
 
@@ -161,12 +195,18 @@ def overwrite(tensor: torch.Tensor, source: torch.Tensor) -> None:
     except RuntimeError:
         # The copy kernel is refused as well, or the tensor overlaps itself.
         tracked = torch.is_grad_enabled() and (tensor.requires_grad or source.requires_grad)
-        if tracked or tensor.stride() != source.stride():
+        if tracked:
             raise
-        size = extent(tensor)
-        _flat(tensor, tensor.storage_offset(), size).copy_(
-            _flat(source, source.storage_offset(), size)
-        )
+        if tensor.stride() == source.stride():
+            size = extent(tensor)
+            _flat(tensor, tensor.storage_offset(), size).copy_(
+                _flat(source, source.storage_offset(), size)
+            )
+            return
+        for part, values in slices.in_chunks(*map(slices.without_repeats, (tensor, source))):
+            stretch, staged, place = _raw_copy(part)
+            place.copy_(values)
+            stretch.copy_(staged)
 
 
 def contents(tensor: torch.Tensor) -> Any:

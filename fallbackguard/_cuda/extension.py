@@ -14,11 +14,13 @@ from .binary import LAUNCHERS, Binary, Image, Unreadable, images
 from .libraries import Library, address_of, permissions, symbol_at
 
 _TORCH = os.path.realpath(os.path.dirname(torch.__file__)) + os.sep
-# NVIDIA's libraries, torch's, and frameworks that raise their own errors.
+# These raise their own errors.
+_FRAMEWORKS = ("cupy", "cupy_backends", "mxnet", "tensorflow", "jaxlib", "onnxruntime", "triton")
 _NOT_EXTENSIONS = re.compile(
-    r"/(nvidia|cupy|cupy_backends|mxnet|tensorflow|jaxlib|jax_plugins|onnxruntime|triton)/"
-    r"|/lib(cu(da|dart|blas|dnn|fft|rand|solver|sparse|pti|file|tensor)|nccl|npp|nv|magma|mxnet"
-    r"|torch(_cuda\w*|_cpu|_python)?\.|c10|caffe2)[^/]*$"
+    r"-packages/(nvidia|jax_plugins)/|^/usr/local/cuda[^/]*/"
+    r"|/lib(cu(da|dart|blas|blasLt|dnn(_\w+)?|fftw?|rand|solver(Mg)?|sparse(Lt)?|pti|file|tensor)"
+    r"|nccl|npp[a-z]+|nv(rtc|infer(_\w+)?|jpeg|shmem_\w+|JitLink|idia-[\w-]+)|magma|mxnet"
+    r"|torch(_cuda\w*|_cpu|_python)?|c10(_cuda)?|caffe2\w*)(-[0-9a-f]{8})?\.so[^/]*$"
 )
 _ENDS_THE_PROCESS = {"exit", "_exit", "_Exit", "quick_exit", "abort", "__assert_fail"}
 _LOW = 0xFFFFFFFF
@@ -26,7 +28,8 @@ _P = ctypes.c_void_p
 
 
 def may_be_an_extension(path: str) -> bool:
-    return not (_NOT_EXTENSIONS.search(path) or os.path.realpath(path).startswith(_TORCH))
+    is_torchs = os.path.realpath(path).startswith(_TORCH)
+    return not (is_torchs or _NOT_EXTENSIONS.search(path) or package_of(path) in _FRAMEWORKS)
 
 
 def package_of(path: str) -> str:
@@ -57,7 +60,7 @@ class Extension:
                 home = symbol_at(_P.from_address(slot).value or 0)[0]
                 self._runtime = Library.if_loaded(home) or library
         self._functions: Dict[str, Any] = {}
-        self._kernels: Dict[int, Tuple[str, int]] = {}
+        self._kernels: Dict[int, Tuple[str, int]] = {0: ("", 0)}
         self._images: Optional[List[Image]] = None
 
     def address(self, name: str) -> int:
@@ -81,6 +84,11 @@ class Extension:
 
     def clear_error(self) -> None:
         self._call("cudaGetLastError")
+
+    def is_in_parallel_region(self) -> bool:
+        """OpenMP ends the process if an exception leaves one."""
+        level = address_of("omp_get_level", self._library)
+        return bool(level and ctypes.CFUNCTYPE(ctypes.c_int)(level)())
 
     def describe(self, kernel: int) -> Tuple[str, int]:
         """The kernel's mangled name or "", and the registers that it wants or 0."""
@@ -114,12 +122,12 @@ class Extension:
             is_mapped = "r" in permissions(start, len(data))
             if data and not (is_mapped and ctypes.string_at(start, len(data)) == data):
                 raise Unreadable("its file has changed since it was loaded")
-            self._images = [image for image in images(data) if image.is_ptx]
+            self._images = list(images(data))
         return self._images
 
     def has_ptx(self) -> bool:
         try:
-            return bool(self.images())
+            return any(image.is_ptx for image in self.images())
         except Unreadable:
             self._images = []
             return False

@@ -107,7 +107,11 @@ class Flag:
 
     def may_be_set_anywhere(self) -> bool:
         """The same for every runtime, since an extension may bring its own."""
-        if self.may_be_set or self._libraries not in (None, len(torch.ops.loaded_libraries)):
+        if (
+            flag_for_any_thread.is_set
+            or self.may_be_set
+            or self._libraries not in (None, len(torch.ops.loaded_libraries))
+        ):
             return True
         return any([runtime.is_set for runtime in self._runtimes])
 
@@ -138,7 +142,20 @@ def _take_through_a_kernel(also: Iterable[Any]) -> Optional[Failure]:
     return None  # This kernel is itself refused, so it can tell us nothing.
 
 
-flag = Flag()
+class _ForAnyThread:
+    """The flag, once the launch watch has told of the extension's own threads.
+
+    It does that by a pending call, which Python may put off while one thread keeps the GIL.
+    """
+
+    _make_pending_calls = truth_of(ctypes.pythonapi.Py_MakePendingCalls)
+
+    @property
+    def is_set(self) -> Any:
+        return self._make_pending_calls or flag.is_set
+
+
+flag, flag_for_any_thread = Flag(), _ForAnyThread()
 
 
 def leftover(failure: Failure, when: str) -> FallbackError:

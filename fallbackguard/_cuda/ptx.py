@@ -19,6 +19,8 @@ _VARIABLE = re.compile(
 )
 # The compiler's own read-only tables: strings, and the constants of `sin` and its kin.
 _READ_ONLY = re.compile(r"\$str|__unnamed_\d|__cudart_|__const_\$")
+_WRITES = re.compile(r"\b(st|atom|red)\.(?!param|local|shared)")
+_TENSOR_CORES = 70  # From here on, a kernel often has a body for each architecture.
 _ALWAYS_THERE = {"vprintf", "__assertfail", "malloc", "free"}
 
 
@@ -89,18 +91,33 @@ class Source(NamedTuple):
     name: str  # The kernel's, in that module.
 
 
+def _require_recent(source: Source, architecture: int, compiled_for: int) -> None:
+    """Code under `#if __CUDA_ARCH__` may be missing from PTX older than what was refused."""
+    writes = any(_WRITES.search(body) for body in source.module.code_of(source.name))
+    if architecture < compiled_for and (compiled_for >= _TENSOR_CORES or not writes):
+        raise Unfit(f"its PTX is for sm_{architecture}, and may lack what sm_{compiled_for} runs")
+
+
 def find(images: Iterable[Image], kernel: str, capability: int) -> Source:
-    usable = [image for image in images if image.is_ptx and image.architecture <= capability]
-    if not usable:
+    usable = sorted(
+        (i for i in images if i.architecture <= capability), key=lambda i: i.architecture
+    )
+    newest = {image.source: image for image in usable if image.is_ptx}
+    if not newest:
         raise Unfit("the library has no PTX for this GPU")
-    newest = {image.source: image for image in sorted(usable, key=lambda i: i.architecture)}
-    texts = (image.text() for image in newest.values())
-    modules = [Module(text) for text in texts if short_name(kernel) in text]
-    wanted = demangled(kernel)
-    found = [Source(each, each.kernels[wanted]) for each in modules if wanted in each.kernels]
-    found = [source for source in found if source.name == kernel] or found
+    native = (i for i in usable if not i.is_ptx and i.architecture // 10 == capability // 10)
+    compiled_for = {image.source: image.architecture for image in native}
+    found = []
+    for image in newest.values():
+        text = image.text()
+        module = Module(text if short_name(kernel) in text else "")
+        if demangled(kernel) in module.kernels:
+            found.append((Source(module, module.kernels[demangled(kernel)]), image))
+    found = [each for each in found if each[0].name == kernel] or found
     if not found:
         raise Unfit("the library has no PTX for this kernel")
-    if len({source.module.code_of(source.name) for source in found}) > 1:
+    if len({source.module.code_of(source.name) for source, _ in found}) > 1:
         raise Unfit("the library has several kernels of this name")
-    return found[0]
+    source, image = found[0]
+    _require_recent(source, image.architecture, compiled_for.get(image.source, 0))
+    return source

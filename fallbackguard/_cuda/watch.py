@@ -27,6 +27,7 @@ from .libraries import Library, Slot
 # It is told of the error. If it is still going after these seconds, it never will stop.
 MOST_HELD = 1000
 MOST_SECONDS = 30.0
+_NOBODY = 0  # In place of a thread that is not Python's.
 _ADVICE = "Guard its calls with fallbackguard.guard(fn, cpu=twin, force=True) if one is refused."
 
 
@@ -35,6 +36,7 @@ class Verdict(NamedTuple):
 
     failure: Optional[Failure] = None  # None if it has been made after all.
     can_unwind: bool = False  # Whether a C++ exception would be caught before it reached Python.
+    caller: Any = None  # The frame of the user's that made the call, if it is one.
 
 
 class _Lost:
@@ -59,7 +61,7 @@ class Watch:
         self._is_on = self._is_unavailable = False
         self._lost: Dict[int, _Lost] = {}  # By thread.
         self.is_set = Truth(lambda: self._owner() in self._lost)
-        atexit.register(self.switch, False)
+        atexit.register(self._at_exit)
 
     def has_news(self) -> bool:
         return not (self._is_unavailable or self._newest is not None and self._newest.is_newest())
@@ -79,13 +81,15 @@ class Watch:
                 before.release()
 
     def _examine(self, library: Library) -> None:
-        if not may_be_an_extension(library.path):
-            return
         names, path = library.names(), os.path.abspath(library.path)
+        launches = b"cudaLaunch" in names
+        may_hold_runtime = b"\0shm_open\0" in names and b"\0dlopen\0" in names
+        if not (launches or may_hold_runtime) or not may_be_an_extension(path):
+            return
         try:
-            if b"cudaLaunch" in names and all(path != each.path for each in self.extensions):
+            if launches and all(path != each.path for each in self.extensions):
                 self._add(Extension(Library(library.path)))
-            elif b"\0shm_open\0" in names and b"\0dlopen\0" in names:  # As CUDA's runtime does.
+            elif may_hold_runtime:
                 with contextlib.suppress(Unreadable):
                     if Binary(path).kernel_section():
                         raise OSError("it has a CUDA runtime of its own inside")
@@ -96,7 +100,8 @@ class Watch:
     def _add(self, extension: Extension) -> None:
         for launcher, address in extension.launchers:
             listener = functools.partial(self._listen, extension, launcher, len(self._hooks))
-            slot, hook = Slot(address), Hook(extension.address(launcher), listener)
+            notice = functools.partial(self._notice, extension, launcher)
+            slot, hook = Slot(address), Hook(extension.address(launcher), listener, notice)
             slot.point_at(hook.address)  # Now, so that a locked page is found out here.
             self._hooks.append((slot, hook))
         if extension.launchers:
@@ -107,6 +112,47 @@ class Watch:
         self._is_on = on
         for slot, hook in self._hooks:
             slot.point_at(hook.address if on else None)
+
+    def trust_threads(self, on: bool) -> None:
+        """For a backward pass, whose caller lets go of the GIL while autograd's threads work."""
+        for _, hook in self._hooks:
+            hook.trust_threads(on)
+
+    def _notice(self, extension: Extension, launcher: str, kernel: int, code: int) -> None:
+        if "ExC" in launcher:  # Its first word is not the kernel.
+            kernel = 0
+        launch = Launch(extension, "cudaLaunchKernel", [kernel] + [0] * 7)
+        verdict = self.judge(launch, code, False)
+        if verdict and verdict.failure:
+            self._lost[_NOBODY] = _Lost(verdict.failure, launch, code, None)
+            self._update()
+
+    def _raise_on_return(self, frame: Any) -> None:
+        """Make the Python code that waits for this call raise as soon as it goes on."""
+
+        def trace(*_: Any) -> None:
+            sys.settrace(None)
+            frame.f_trace = None
+            failure = flag.take(state.options().also) if self.is_set else None
+            if failure:
+                error = cannot_rerun(failure, "in compiled code")
+                if thread.guard is None or thread.guard.op is None:  # Else that may yet be rerun.
+                    state.ledger.fail(
+                        failure.kernel.name if failure.kernel else "an extension", error
+                    )
+                raise error
+
+        if frame is not None and sys.gettrace() is None:  # A debugger's own must stay.
+            frame.f_trace = trace
+            with contextlib.suppress(AttributeError):  # Python 3.6 goes on to the end of the line.
+                frame.f_trace_opcodes = True
+            sys.settrace(lambda *_: None)
+
+    def _at_exit(self) -> None:
+        self.switch(False)
+        for lost in list(self._lost.values()):
+            name = lost.failure.kernel.name if lost.failure.kernel else "an extension"
+            state.ledger.fail(name, cannot_rerun(lost.failure, "before the program ended"))
 
     def _listen(self, extension: Extension, launcher: str, place: int, frame: Frame) -> None:
         """Nothing may be raised here: ctypes would swallow it, and the extension would go on."""
@@ -139,6 +185,7 @@ class Watch:
         if verdict.can_unwind:
             hook.set_message(verdict.failure.text)
             return THROW
+        self._raise_on_return(verdict.caller)
         return 0 if hides else frame.code
 
     def _hold(self, lost: _Lost, launch: Launch, hook: Hook) -> int:
@@ -175,7 +222,7 @@ class Watch:
         self._update()
         if lost is not None and lost.interrupt is not None:
             raise lost.interrupt
-        if lost is not None and owner != threading.get_ident():
+        if lost is not None and owner not in (threading.get_ident(), _NOBODY):
             raise cannot_rerun(lost.failure, "in another thread")
         return lost.failure if lost else None
 

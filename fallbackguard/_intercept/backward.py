@@ -1,6 +1,6 @@
 """The backward pass. It cannot be started again, so each op is rescued inside it.
 
-From torch 2.0 a dispatch mode watches it. Before that, see `isolation` and `nodes`.
+From torch 2.0 `dispatched` watches it. Before that, see `isolation` and `nodes`.
 """
 
 import bisect
@@ -16,21 +16,17 @@ from .._compat.interrupts import bracket
 from .._compat.modes import is_symbolic
 from .._compat.tensors import is_ordinary_tensor, without_subclasses
 from .._cuda.flag import require_clear
-from .._model import containers, failures
+from .._cuda.watch import watch
+from .._model import containers, cures, failures
 from .._model.errors import FallbackError, unclaimed
+from .._rescue import blame
 from .._state.process import BackwardPass, Claim, Guard, state, thread
-from . import nodes
+from . import dispatched, nodes
 from .patches import CAREFUL, Attribute, patches
-from .table import backward_mode, table
 
 # A guard keeps the claims of its latest calls alive itself, for outputs that leave through a hook.
 RECENT_CALLS = 16
 _MOST_RESULTS = 200
-_CURE = (
-    "A kernel launch was refused in the backward pass, where it could not be rescued. Run the "
-    "forward op on the CPU, and its backward follows: force=['op'], or fallbackguard.guard(fn) on "
-    "the code that calls it. For scripted code, set PYTORCH_JIT=0 first."
-)
 
 
 def claim(first_node: int, guard: Guard, result: Any) -> Optional[Claim]:
@@ -61,15 +57,23 @@ def _has_claimed_nodes(roots: Any) -> bool:
     return any(number < reaches[bisect.bisect(starts, number)] for number in numbers)
 
 
-def _watched(run: Callable[[], Any], roots: Any, also: Any) -> Any:
+def _watched(run: Callable[[], Any], roots: Any, also: Any, makes_graph: bool) -> Any:
     if not dispatch.has_modes:
         return nodes.watch(run, roots, also)
     guards = [thread.guard, *(claim.guard for claim in state.live_claims())]
     names = {guard.backward_name.name for guard in guards if guard and guard.backward_name}
     # An option that names a callable's backward pass applies to any op in it.
-    mode = backward_mode(table.quick if names.isdisjoint(state.named_ops) else table.careful)
-    with_mode = functools.partial(dispatch.call_with_mode, mode, True, run)
-    return patches.call_at(CAREFUL, lambda: autograd.on_this_thread(with_mode))
+    is_careful = not names.isdisjoint(state.named_ops)
+    watched = functools.partial(dispatched.watching, run, is_careful, makes_graph)
+    return patches.call_at(CAREFUL, lambda: autograd.on_this_thread(watched))
+
+
+def _note_pass(key: int, started: Optional[BackwardPass]) -> None:
+    if started is None:
+        state.passes.pop(key, None)
+    else:
+        state.passes[key] = started
+    watch.trust_threads(bool(state.passes))
 
 
 class EngineProxy:
@@ -91,9 +95,9 @@ class _Engine(EngineProxy):
 
         def run() -> Any:
             return bracket(
-                lambda: state.passes.update({id(started): started}),
+                lambda: _note_pass(id(started), started),
                 lambda: self._engine.run_backward(*args, **kwargs),
-                lambda: state.passes.pop(id(started), None),
+                lambda: _note_pass(id(started), None),
             )
 
         thread.accumulations += kwargs.get("accumulate_grad", len(args) < 5)
@@ -106,15 +110,26 @@ class _Engine(EngineProxy):
         if not (state.scoped or guard or _has_claimed_nodes(started.roots)):
             return run()
         also = state.options().also
+        makes_graph = args[3] if len(args) > 3 else kwargs["create_graph"]
         inner = state.guard_for_backward(guard) if guard else None
+        watched = functools.partial(_watched, run, started.roots, also, makes_graph)
+        name = "the backward pass"
         try:
-            result = thread.call(lambda: _watched(run, started.roots, also), guard=inner)
+            try:
+                result = thread.call(watched, guard=inner)
+            except Exception as error:
+                failure = failures.rescuable(error, also)
+                if failure is None or isinstance(error, FallbackError):
+                    raise
+                function = cures.function_in(error)
+                name = f"{function.__name__}.backward" if function else name
+                cure = cures.for_function(function) if function else cures.ANY_STEP
+                what = f"A kernel launch was refused in {name}, where it could not be rescued."
+                raise unclaimed(failure, f"{what} {cure}") from error
+            require_clear("in the backward pass", also)
         except Exception as error:
-            failure = failures.rescuable(error, also)
-            if failure is None or isinstance(error, FallbackError):
-                raise
-            raise unclaimed(failure, _CURE) from error
-        require_clear("in the backward pass", also)
+            blame.count_failure(name, error)
+            raise
         return result
 
 

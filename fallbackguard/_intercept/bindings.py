@@ -36,7 +36,7 @@ def _functions(home: Any, prefix: str, seen: List[Any]) -> Iterator[Tuple[Any, s
             owner = value.__name__ if isinstance(value, types.ModuleType) else value.__module__
             if f"{owner}.".startswith(prefix) and not any(value is each for each in seen):
                 yield from _functions(value, prefix, seen)
-        elif not name.startswith("__"):
+        elif name == "__call__" or not name.startswith("__"):
             is_method = type(value).__name__ in ("instancemethod", "staticmethod")
             function = value.__func__ if is_method else value
             if _is_pybind11(function):

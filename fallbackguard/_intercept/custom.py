@@ -15,7 +15,7 @@ from .._compat.autograd import nodes_under, root_nodes
 from .._compat.devices import CPU, is_accelerator
 from .._compat.tensors import standalone
 from .._cuda import copies
-from .._model import containers
+from .._model import containers, failures
 from .._model.errors import FallbackError
 from .._model.ops import Args, BackwardOp, Function, Kwargs, Op
 from .._rescue import pipeline
@@ -51,6 +51,21 @@ def _rerun_alone(ctx: Any, forward: Op, native: Function, gradients: Args) -> An
     variant = (forward.variant, type(ctx).__name__)
     op = whole.but(is_users=True, relaunches_first=True, variant=variant)
     return pipeline.run(op, (vars(ctx), *gradients), {})
+
+
+def _without_twin(ctx: Any, native: Function, gradients: Args) -> Any:
+    try:
+        return native(*gradients)
+    except Exception as error:
+        failure = failures.rescuable(error, state.options().also)
+        if failure is None:
+            raise
+        raise FallbackError(
+            f"The backward pass of {ctx._forward_cls.__name__} was refused, and its guard's cpu= "
+            "or gpu= version cannot stand for it: a gradient enters or leaves other than by the "
+            "results and the top-level arguments. Pass force=True to that guard.\n"
+            f"  CUDA said: {failure.text}"
+        ) from error
 
 
 class TwinnedCall:
@@ -124,7 +139,7 @@ class TwinnedCall:
 
     def run(self, ctx: Any, native: Function, gradients: Args) -> Any:
         if self._again is None or self._gradients is None:
-            return native(*gradients)
+            return _without_twin(ctx, native, gradients)
         if self._owed is None:
             found = self._again.backward(lambda: native(*gradients), self._gradients)
             if not self._again.was_recomputed:

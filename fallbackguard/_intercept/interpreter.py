@@ -14,8 +14,10 @@ import torch
 from .._compat.script import script_attribute, script_classes, script_owner
 from .._compat.tensors import is_plain_memory, storage_key, version
 from .._model import containers
+from .._model.failures import Failure
 from .._model.ops import Args, Kwargs, Op, op_for
-from .._state.process import state
+from .._rescue import pipeline
+from .._state.process import state, thread
 from . import isolation
 from .table import table
 
@@ -28,6 +30,8 @@ _UNSUPPORTED = {
 }
 _IN_PYTHON: Dict[str, Callable[..., Any]] = {
     "prim::ListConstruct": lambda *items: list(items),
+    "aten::size": lambda tensor, dim=None: list(tensor.shape) if dim is None else tensor.size(dim),
+    "aten::dim": lambda tensor: tensor.dim(),
     "prim::TupleIndex": operator.getitem,
     "prim::Uninitialized": lambda: None,
     "prim::unchecked_cast": lambda value: value,
@@ -116,7 +120,8 @@ def _as_function(node: Any) -> Callable[..., Any]:
 class Program:
     def __init__(self, script: Any) -> None:
         self.names: FrozenSet[str] = frozenset()
-        self.has_extensions = self.has_run = self.must_interpret = False
+        self.has_extensions = self.has_run = False
+        self.fused_failure: Optional[Failure] = None  # Of a kernel that TorchScript made itself.
         self._steps: Optional[List[Step]] = None
         try:
             self._graph = script.graph.copy()
@@ -214,6 +219,10 @@ class Program:
         kind, blocks = node.kind(), [self._block(block) for block in node.blocks()]
         if kind == "prim::Constant":
             value = node.output().toIValue()
+            if type(value) in containers.ATOMS:
+                return lambda frame: value
+            if type(value) is list and containers.ATOMS.issuperset(map(type, value)):
+                return lambda frame: list(value)
             return lambda frame: frame.admit(containers.replaced(value, {}, copy_all=True))
         if kind == "prim::If":
             return lambda frame, condition: blocks[0 if condition else 1](frame)
@@ -237,7 +246,7 @@ class Program:
             op = op_for(kind, fn, name=_name(node), in_script=True, out_by_position=writes)
         if op is None:
             return lambda frame, *values: fn(*values)
-        return functools.partial(_launch, op)
+        return functools.partial(_launch, op, pipeline.fast_path(op, isolation.run))
 
 
 def _is_needed(node: Any) -> bool:
@@ -272,9 +281,15 @@ def _change(kind: str, frame: _Frame, container: Any, *args: Any) -> Any:
     return result if kind in ("aten::pop", "aten::popitem", "aten::setdefault") else container
 
 
-def _launch(op: Op, frame: _Frame, *args: Any) -> Any:
+def _launch(op: Op, quick: Callable[..., Any], frame: _Frame, *args: Any) -> Any:
     if not frame.replay:
-        return isolation.run(table.underneath(op), args, {})
+        actual = table.underneath(op)
+        is_plain = actual is op and thread.rerun is None and not op.is_random
+        return (
+            quick(*args)
+            if is_plain and not isolation.applies_to(op)
+            else isolation.run(actual, args, {})
+        )
     if _NORMS.match(op.qualified):
         written = containers.tensors(args[3:5]) if args[5] else []
     else:

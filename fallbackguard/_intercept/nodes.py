@@ -17,12 +17,12 @@ from .._compat.autograd import nodes_under, root_nodes
 from .._compat.devices import cuda_started
 from .._compat.interrupts import bracket
 from .._cuda.flag import flag
-from .._model import failures
+from .._model import cures, failures
 from .._model.errors import FallbackError, unclaimed
 from .._model.failures import Failure
 from .._rescue.blame import vague_failure
 from .._state.process import thread
-from .recompute import new_node
+from .recompute import FallbackGuard, new_node
 from .table import table
 
 T = TypeVar("T")
@@ -45,6 +45,13 @@ def _op_of(node: Any) -> str:
 
 
 def _cannot_rescue(failure: Failure, suspects: List[Any]) -> FallbackError:
+    functions = [node._forward_cls for node in suspects if hasattr(node, "_forward_cls")]
+    functions = [function for function in functions if function is not FallbackGuard]
+    if functions:
+        what = f"A kernel launch was refused in {functions[0].__name__}.backward"
+        return unclaimed(
+            failure, f"{what}, where it could not be rescued. {cures.for_function(functions[0])}"
+        )
     names = sorted(set(map(_op_of, suspects)))
     # A node does not tell whether its op was the in-place one.
     known = {op.name for _, op in list(table.ops.values())}

@@ -1,5 +1,6 @@
 """Rescuing a backward step by running its forward op again on the CPU, and the nodes for that."""
 
+import functools
 from typing import Any, Callable, List, Optional, Sequence, Tuple, cast
 
 import torch
@@ -12,7 +13,7 @@ from .._model import containers
 from .._model.errors import FallbackError
 from .._model.ops import Args, BackwardOp, Function, Kwargs, Op
 from .._rescue import pipeline
-from .._routes import cpu
+from .._routes import cpu, stand_in
 from .._state.process import state, thread
 
 Gradients = Sequence[Any]
@@ -102,6 +103,8 @@ class Recomputation:
         op: Op = BackwardOp(self._op, lambda *args, **kwargs: on_device(), twin=self._on_cpu)
         if self._op.stand_in is not None:
             op = op.but(stand_in=self._with_stand_in)
+        elif self._op.is_torchs:
+            op = op.but(plans=self._plans)
         kwargs = dict(self._kwargs, _inputs=self._inputs, _gradients=tuple(gradients))
         return thread.call(lambda: pipeline.run(op, self._args, kwargs), guard=self._guard)
 
@@ -119,6 +122,19 @@ class Recomputation:
     def _with_stand_in(self, *args: Any, _inputs: Any, _gradients: Any, **kwargs: Any) -> Gradients:
         self.was_recomputed = True
         return self._anew(cast(Function, self._op.stand_in), (args, kwargs, _inputs), _gradients)
+
+    def _plans(self, *args: Any, _inputs: Any, _gradients: Any, **kwargs: Any) -> List[Any]:
+        """Each way to stand in for the forward op, differentiated."""
+
+        def run(place: int) -> Gradients:
+            def forward(*args: Any, **kwargs: Any) -> Any:
+                return stand_in.plans_for(self._op, args, kwargs)[place]()
+
+            self.was_recomputed = True
+            return self._anew(forward, (args, kwargs, _inputs), _gradients)
+
+        count = len(stand_in.plans_for(self._op, args, kwargs))
+        return [functools.partial(run, place) for place in range(count)]
 
     def _anew(self, forward: Function, given: Any, gradients: Gradients) -> Gradients:
         if self._read_versions() != self._versions:

@@ -2,7 +2,21 @@
 
 import importlib.util
 
-from . import dcn, deformable_attention, details, fft, layouts, nms, pointnet2, resize, unfold  # noqa: F401
+from . import (  # noqa: F401
+    convolution,
+    dcn,
+    decompositions,
+    deformable_attention,
+    details,
+    fft,
+    grid_sample,
+    layer_norm,
+    layouts,
+    nms,
+    pointnet2,
+    pooling,
+    resize,
+)
 from .registry import ADAPTERS, STAND_INS, TWINS
 
 # The point-cloud twins use numpy, whose small ops are several times quicker than torch's. Every

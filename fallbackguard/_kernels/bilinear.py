@@ -12,8 +12,12 @@ class Samples:
     Images are (images, pixels, channels), and what is read is (images, samples, channels).
     """
 
-    def __init__(self, y: Tensor, x: Tensor, height: int, width: int) -> None:
-        outside = ~((y > -1) & (x > -1) & (y < height) & (x < width))
+    def __init__(
+        self, y: Tensor, x: Tensor, height: int, width: int, has_edge_slope: bool = False
+    ) -> None:
+        """With `has_edge_slope` a place at -1 reads as 0, but has a derivative."""
+        is_past_start = (y >= -1) & (x >= -1) if has_edge_slope else (y > -1) & (x > -1)
+        outside = ~(is_past_start & (y < height) & (x < width))
         y, x = y.masked_fill(outside, -2), x.masked_fill(outside, -2)
         top, left = y.floor(), x.floor()
         down, right = y - top, x - left

@@ -3,7 +3,7 @@
 The CPU op draws its starts from libc's `rand()`, which no torch seed reaches.
 """
 
-from typing import Any, Optional, Sequence
+from typing import Any, Optional, Sequence, Tuple
 
 import numpy as np
 import torch
@@ -17,13 +17,42 @@ _POINTS = 2**16  # Clouds advance together, up to this many points.
 _TABLE_PAIRS = 2**20  # Below this, all distances at once cost less than one row at each step.
 
 
+def _floors(points: Array) -> Tuple[Array, Array]:
+    """For (dims, clouds, n), two float32 factors whose product is under every rounded distance."""
+    dims, centred = len(points), points - points[:, :, :1].astype(np.float64)
+    relative, absolute = clouds.rounding_error(points.dtype, dims)
+    norms = (centred * centred).sum(0, keepdims=True)
+    error = 1e-6 * (dims + 6) * np.where(norms < np.inf, norms, 0).max(2, keepdims=True)
+    ones = np.ones_like(norms)
+    left = np.concatenate([-2 * centred, ones, norms]) * max(0.0, 1 - relative)
+    left[-1:] -= error + absolute + 1e-36
+    right = np.concatenate([centred, norms, ones]).transpose(1, 0, 2)
+    left = left.reshape(dims + 2, -1).T[:, None]
+    return left.astype(np.float32, order="C"), right.astype(np.float32, order="C")
+
+
 def _exactly(src: Array, index: Array, best: Array, first: Array, steps: int) -> Array:
-    """Each step's picks, as flat places in `index`."""
-    points, rows = src.T.take(index, 1), np.arange(len(index)) * index.shape[1]
-    flat, picks = points.reshape(len(points), -1), [first + rows]
+    """Each step's picks, as flat places in `index`.
+
+    A pick brings few points nearer. Only those that it may are measured as the kernel does it.
+    """
+    points, (count, width) = src.T.take(index, 1), index.shape
+    flat, rows, nearest = (
+        points.reshape(len(points), -1),
+        np.arange(count) * width,
+        best.reshape(-1),
+    )
+    (left, right), picks = _floors(points), [first + rows]
+    floor, is_far = np.empty((count, 1, width), np.float32), np.empty(index.size, bool)
     for _ in range(steps - 1):
-        latest = clouds.squared_distance(flat.take(picks[-1], 1)[:, :, None], points)
-        picks.append(np.fmin(best, latest, out=best).argmax(1) + rows)  # CUDA's min skips NaN too.
+        np.matmul(left.take(picks[-1], 0), right, out=floor)
+        np.greater_equal(floor.reshape(-1), nearest, out=is_far)
+        (near,) = np.logical_not(is_far, out=is_far).nonzero()
+        latest = clouds.squared_distance(
+            flat.take(picks[-1].take(near // width), 1), flat.take(near, 1)
+        )
+        nearest[near] = np.fmin(nearest.take(near), latest)  # CUDA's min skips NaN too.
+        picks.append(best.argmax(1) + rows)
     return np.array(picks)
 
 
@@ -53,7 +82,7 @@ def _sample(src: Array, spans: Sequence[range], starts: Array, counts: Array, fa
         # Thread t sees points t, t + 256, ..., and the lowest thread wins a tie: lay them out so.
         order = np.argsort(np.arange(index.shape[1]) % _THREADS, kind="mergesort")
         index, starts = index[:, order], order.argsort()[starts]
-    given = (src, index, np.where(index < 0, -1, far).astype(src.dtype), starts, steps)
+    given = (src, index, np.where(index < 0, -1, far).astype(src.dtype, order="C"), starts, steps)
     picks = None
     if index.size * index.shape[1] <= _TABLE_PAIRS and src.itemsize > 2 and np.isfinite(src).all():
         picks = _from_a_table(*given)

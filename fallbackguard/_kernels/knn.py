@@ -3,6 +3,7 @@
 The CPU's `knn` orders ties by its k-d tree and has no cosine form. `nearest` has no CPU op.
 """
 
+import importlib.util
 from typing import Any, Iterator, List, Optional, Tuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from .registry import TWINS
 
 _PAIRS = 2**19
 _NEAREST_THREADS = 1024
+# For smaller clouds, or with more dimensions, a k-d tree is slower than measuring every pair.
+_FEWEST_TREE_PAIRS, _MOST_TREE_DIMS = 2**16, 8
 
 
 def _cosine_distance(a: Array, b: Array) -> Array:
@@ -34,6 +37,81 @@ def _tiles(every: List[Cloud]) -> Iterator[Tuple[Array, Array]]:
             yield queries[:, start : start + step], points
 
 
+class _Search:
+    """Candidates are found by true distances, and the kernel's arithmetic settles close ones."""
+
+    def __init__(
+        self, xs: Array, ys: Array, k: int, cosine: bool, too_far: float, threads: int
+    ) -> None:
+        self.xs, self.ys, self.k, self.too_far, self.threads = xs, ys, k, too_far, threads
+        self.relative, self.absolute = clouds.rounding_error(xs.dtype, xs.shape[1])
+        self.measure, self.points, self.queries = clouds.squared_distance, xs, ys
+        if cosine:  # Between unit vectors, the squared distance is twice the cosine distance.
+            self.measure, self.points, self.queries = _cosine_distance, _unit(xs), _unit(ys)
+            self.absolute = 8 * self.relative
+
+    def _reach(self, squared: Array, error: float = 0.0) -> Array:
+        """A point that is farther than this is sure to be ranked after one at `squared`."""
+        return squared * (1 + 3 * self.relative + 1e-14) + 3 * (self.absolute + error)
+
+    def _settle(self, edges: Array, places: Array) -> Array:
+        """`edges` come by query and then by point, and `places` are the points' in their cloud."""
+        distance = self.measure(self.xs[edges[1]].T, self.ys[edges[0]].T)
+        # Thread t sees points t, t + threads, ..., and the lowest thread wins a tie.
+        order = np.lexsort((places % self.threads, distance, edges[0]))
+        order = order[distance[order] < self.xs.dtype.type(self.too_far)]
+        return clouds.first_of_each(edges[:, order], self.k)
+
+    def by_product(self, every: List[Cloud]) -> Iterator[Array]:
+        product = clouds.Product(self.points, self.queries)
+        for queries, points in _tiles(every):
+            near, last = product(queries, points), min(self.k, points.shape[1]) - 1
+            near[near != near] = np.inf
+            kth = np.partition(near, last, 2)[:, :, last : last + 1]
+            flat = np.flatnonzero((near <= self._reach(kth, product.error)) & (near < np.inf))
+            yield self._settle(clouds.pairs_at(flat, queries, points), flat % points.shape[1])
+
+    def suits_a_tree(self, every: List[Cloud]) -> bool:
+        pairs = sum(len(cloud.points) * len(cloud.queries) for cloud in every)
+        is_large = pairs > _FEWEST_TREE_PAIRS * len(every) and self.xs.shape[1] <= _MOST_TREE_DIMS
+        is_tame = is_large and all((abs(part) < 1e17).all() for part in (self.points, self.queries))
+        return is_tame and importlib.util.find_spec("scipy") is not None
+
+    @clouds.quietly
+    def by_tree(self, cloud: Cloud) -> Array:
+        from scipy.spatial import cKDTree
+
+        first, size = cloud.points.start, len(cloud.points)
+        tree = cKDTree(self.points[first : cloud.points.stop], balanced_tree=False)
+        rows, wanted = np.arange(cloud.queries.start, cloud.queries.stop), min(self.k, size)
+        found = np.full((len(rows), wanted), -1)
+        count = min(wanted + 1, size)
+        while len(rows):  # A query whose last candidates tie is asked again, for more.
+            step, again = max(1, _PAIRS // count), []
+            for some in (rows[at : at + step] for at in range(0, len(rows), step)):
+                gaps, near = (a.reshape(-1, count) for a in tree.query(self.queries[some], count))
+                gaps *= gaps
+                reach = self._reach(gaps)
+                is_sure = (gaps[:, 1:] > reach[:, :-1]).all(1) & (
+                    reach[:, -1] < min(self.too_far, 6e4)
+                )
+                found[some[is_sure] - cloud.queries.start] = near[is_sure, :wanted] + first
+                has_all = (gaps[:, -1] > reach[:, wanted - 1]) | (count == size)
+                again.append(some[~has_all & ~is_sure])
+                close = has_all & ~is_sure
+                if close.any():
+                    places = np.sort(near[close], 1).reshape(-1)
+                    queries, points = self._settle(
+                        np.stack([some[close].repeat(count), places + first]), places
+                    )
+                    ranks = np.arange(len(queries)) - queries.searchsorted(queries)
+                    found[queries - cloud.queries.start, ranks] = points
+            rows, count = np.concatenate(again), min(2 * count, size)
+        queries = np.arange(cloud.queries.start, cloud.queries.stop).repeat(wanted)
+        edges = np.stack([queries, found.reshape(-1)])
+        return edges if found.min() >= 0 else edges.compress(edges[1] >= 0, 1)
+
+
 @clouds.quietly
 def _search(
     x: torch.Tensor,
@@ -43,29 +121,13 @@ def _search(
     k: int,
     cosine: bool,
     too_far: float,
-    threads: Optional[int] = None,
+    threads: int = 1,
 ) -> torch.Tensor:
-    xs, ys = clouds.points_of(x), clouds.points_of(y)
-    relative, absolute = clouds.rounding_error(xs.dtype, xs.shape[1])
-    product, measure = clouds.Product(xs, ys), clouds.squared_distance
-    if cosine:  # Between unit vectors, the squared distance is twice the cosine distance.
-        product, measure = clouds.Product(_unit(xs), _unit(ys)), _cosine_distance
-        absolute = 8 * relative
-    pieces = []
-    for queries, points in _tiles(clouds.clouds_of(x, y, ptr_x, ptr_y)):
-        near, last = product(queries, points), min(k, points.shape[1]) - 1
-        near[near != near] = np.inf
-        kth = np.partition(near, last, 2)[:, :, last : last + 1]
-        reach = kth * (1 + 3 * relative) + 3 * (absolute + product.error)
-        flat = np.flatnonzero((near <= reach) & (near < np.inf))
-        edges = clouds.pairs_at(flat, queries, points)
-        distance = measure(xs[edges[1]].T, ys[edges[0]].T)
-        # Thread t sees points t, t + threads, ..., and the lowest thread wins a tie.
-        thread = flat % points.shape[1] % (threads or 1)
-        order = np.lexsort((thread, distance, edges[0]))
-        order = order[distance[order] < xs.dtype.type(too_far)]
-        pieces.append(clouds.first_of_each(edges[:, order], k))
-    return clouds.joined(pieces)
+    every = clouds.clouds_of(x, y, ptr_x, ptr_y)
+    search = _Search(clouds.points_of(x), clouds.points_of(y), k, cosine, too_far, threads)
+    if search.suits_a_tree(every):
+        return clouds.joined(clouds.in_threads(search.by_tree, every))
+    return clouds.joined(list(search.by_product(every)))
 
 
 @TWINS.of("torch_cluster::knn")

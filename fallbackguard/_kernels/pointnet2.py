@@ -39,6 +39,8 @@ def _sampling_order(count: int) -> List[int]:
 
 @_plain
 def furthest_point_sampling(points: Tensor, count: int) -> Tensor:
+    if not points.numel():
+        return points.new_zeros((len(points), count), dtype=torch.int32)
     order = torch.tensor(_sampling_order(points.size(1)), device=points.device)
     places = torch.arange(len(order), device=points.device)
     coordinates = points[:, order].permute(2, 0, 1).contiguous()

@@ -1,7 +1,7 @@
 """The stand-in for `radius`: the kernel's own arithmetic, for all pairs at once."""
 
 import functools
-from typing import Any, Callable, List, Optional, Sequence, Tuple
+from typing import Any, List, Optional, Sequence, Tuple
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ import torch
 from .._compat.devices import is_discrete_gpu
 from . import clouds, radius
 from .clouds import Array
-from .registry import STAND_INS
+from .registry import STAND_INS, Plan
 
 _DTYPES = {torch.float16: np.float16, torch.float32: np.float32, torch.float64: np.float64}
 # Bytes of distances at once. A big cloud, and any work on a GPU that shares its memory, gets less.
@@ -124,13 +124,13 @@ def _radius(
 
 
 @STAND_INS.of(*radius.OPS)
-def on_gpu(x: torch.Tensor, *args: Any, **kwargs: Any) -> Optional[Callable[[], torch.Tensor]]:
+def on_gpu(x: torch.Tensor, *args: Any, **kwargs: Any) -> List[Plan]:
     if x.dim() != 2 or not x.size(1) or x.dtype not in _DTYPES:
-        return None
+        return []
 
     def run() -> torch.Tensor:
         if x.dtype == torch.float64 and not _addcmul_is_fused(x.device, x.dtype):
             raise NotImplementedError("there is no wider dtype to round once in")
         return _radius(x, *args, **kwargs)
 
-    return run
+    return [run]

@@ -3,7 +3,10 @@
 import re
 from typing import Any, Callable, Dict, Iterator, Optional, TypeVar
 
+from .._compat.tensors import standalone
+
 F = TypeVar("F", bound=Callable[..., Any])
+Plan = Callable[[], Any]
 
 # A stand-in works through its output in pieces of at most this many elements.
 CHUNK = 2**22
@@ -30,8 +33,8 @@ class Registry(Dict[str, Callable[..., Any]]):
 TWINS = Registry()
 # `adapter(run, *args)` corrects what `run`, the op's own CPU kernel, gives.
 ADAPTERS = Registry()
-# `stand_in(*args)` returns a function that computes the result in plain tensor ops, or None if it
-# cannot serve this call.
+# `stand_in(*args)` lists the ways to compute the result in other tensor ops, from the quickest. The
+# list is empty if it cannot serve this call.
 STAND_INS = Registry()
 # pybind11 modules that have twins, by the namespace that we give them: how many arguments each of
 # their functions takes. Such a module may be called anything, and is often `_ext`.
@@ -44,6 +47,11 @@ def recognise(docstrings: Dict[str, str]) -> Optional[str]:
     return next((family for family, known in FAMILIES.items() if known == counts), None)
 
 
+def _as_no_views(result: Any) -> Any:
+    """torch forbids changing in place a view that a custom Function has returned."""
+    return list(map(standalone, result)) if isinstance(result, list) else standalone(result)
+
+
 def in_plain_ops(family: str, arguments: int = 0) -> Callable[[F], F]:
     """Register a function of a family, which works on any device, as its twin and its stand-in."""
 
@@ -51,7 +59,7 @@ def in_plain_ops(family: str, arguments: int = 0) -> Callable[[F], F]:
         qualified = f"{family}::{fn.__name__}"
         FAMILIES.setdefault(family, {})[fn.__name__] = arguments or fn.__code__.co_argcount
         TWINS.of(qualified)(lambda device, *args: fn(*args))
-        STAND_INS.of(qualified)(lambda *args: lambda: fn(*args))
+        STAND_INS.of(qualified)(lambda *args: [lambda: _as_no_views(fn(*args))])
         return fn
 
     return register

@@ -1,7 +1,7 @@
 """Resizing. Bilinear goes straight into pinned memory on the CPU, or gathers on the GPU."""
 
 import functools
-from typing import Any, Callable, Optional, Sequence, Tuple
+from typing import Any, Callable, List, Optional, Sequence, Tuple
 
 import torch
 
@@ -10,7 +10,8 @@ from .._compat.devices import CPU, is_discrete_gpu
 from .._compat.modes import is_transformed, outside_inference_mode
 from .._compat.tensors import HALVES, is_channels_last, is_subclass, standalone
 from .._cuda import copies
-from .registry import ADAPTERS, CHUNK, STAND_INS, TWINS
+from .registry import ADAPTERS, CHUNK, STAND_INS, TWINS, Plan, pieces
+from .windows import like, widened
 
 _OP = "aten::upsample_bilinear2d"
 _upsample = native(vars(torch._C._nn)["upsample_bilinear2d"])
@@ -128,9 +129,25 @@ def _blend(image: torch.Tensor, dim: int, taps: Tuple[torch.Tensor, ...]) -> tor
     low, high, low_weight, high_weight = taps
     if dim == 2:
         low_weight, high_weight = low_weight.unsqueeze(1), high_weight.unsqueeze(1)
-    # index_select would take a slow kernel for the last dimension.
-    pick = (lambda at: image[:, :, at]) if dim == 2 else (lambda at: image[:, :, :, at])
-    return torch.addcmul(pick(low) * low_weight, pick(high), high_weight)
+    return (_pick(image, dim, low) * low_weight).addcmul_(_pick(image, dim, high), high_weight)
+
+
+def _pick(image: torch.Tensor, dim: int, places: torch.Tensor) -> torch.Tensor:
+    """`index_select` has a slow kernel for the last dimension, and indexing is slow to call."""
+    return image.gather(dim, _along(places, dim, image))
+
+
+def _along(places: torch.Tensor, dim: int, like: torch.Tensor) -> torch.Tensor:
+    shape = (*like.shape[:dim], places.size(0), *like.shape[dim + 1 :])
+    return (places.unsqueeze(1) if dim == 2 else places).expand(shape)
+
+
+def _unblend(gradient: torch.Tensor, dim: int, taps: Any, size: int) -> torch.Tensor:
+    out = gradient.new_zeros((*gradient.shape[:dim], size, *gradient.shape[dim + 1 :]))
+    for places, weights in zip(taps[:2], taps[2:]):
+        shares = gradient * (weights.unsqueeze(1) if dim == 2 else weights)
+        out.scatter_add_(dim, _along(places, dim, gradient), shares)
+    return out
 
 
 def _resize(
@@ -164,18 +181,42 @@ def _resize(
 @STAND_INS.of(_OP)
 def on_gpu(
     input: torch.Tensor, output_size: Any, align_corners: bool, *more: Any, **kw: Any
-) -> Optional[Callable[[], torch.Tensor]]:
+) -> List[Plan]:
     size, scales = _target(input, output_size, *more, **kw)
     if not _is_ordinary(input, size):
-        return None
-    return lambda: _resize(input, size, bool(align_corners), scales)
+        return []
+    return [lambda: _resize(input, size, bool(align_corners), scales)]
+
+
+@STAND_INS.of(f"{_OP}_backward")
+def backward_on_gpu(
+    gradient: torch.Tensor, after: Any, before: Any, align_corners: bool, *more: Any, **kw: Any
+) -> List[Plan]:
+    size, scales = _target(gradient, after, *more, **kw)
+
+    def run() -> torch.Tensor:
+        if size == tuple(before[2:]):
+            return gradient.clone()
+        out = gradient.new_empty(before)
+        for some in pieces(
+            before[1], before[0] * max(before[2], size[0]) * max(before[3], size[1])
+        ):
+            part = widened(gradient[:, some])
+            for axis in (0, 1):
+                old, new = before[2 + axis], size[axis]
+                taps = _taps(old, new, align_corners, scales[axis], part.dtype, part.device)
+                part = _unblend(part, 2 + axis, taps, old)
+            out[:, some] = part
+        return like(out, gradient)
+
+    return [run] if _is_ordinary(gradient, size) else []
 
 
 @STAND_INS.of("aten::__interpolate")
 def in_scripted_code(
     input: torch.Tensor, size: Any, scale_factor: Any, mode: str, align_corners: Any, *more: Any
-) -> Optional[Callable[[], torch.Tensor]]:
+) -> List[Plan]:
     """TorchScript's own form of `interpolate`. Its scale factors round differently by version."""
     if mode != "bilinear" or size is None or any(more):
-        return None
+        return []
     return on_gpu(input, size, bool(align_corners))

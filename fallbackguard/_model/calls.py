@@ -1,8 +1,20 @@
 """One call of an op, and what its arguments tell us before it runs."""
 
+import contextlib
 import functools
 import re
-from typing import Any, FrozenSet, Hashable, Iterable, Iterator, List, NamedTuple, Optional, Tuple
+from typing import (
+    Any,
+    Dict,
+    FrozenSet,
+    Hashable,
+    Iterable,
+    Iterator,
+    List,
+    NamedTuple,
+    Optional,
+    Tuple,
+)
 
 import torch
 
@@ -94,10 +106,46 @@ def _dtype_name(dtype: Any) -> str:
     return str(dtype)[len("torch.") :]
 
 
+_AS_THEY_ARE = frozenset([bool, int, str, type(None), torch.dtype, torch.Size])
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_MOST_REMEMBERED = 2000
+_remembered: Dict[Hashable, Tuple[Any, ...]] = {}
+
+
+def _signature(op: Op, args: Args) -> Optional[Hashable]:
+    """All that `_describe` reads of plain arguments, or None if they are not plain."""
+    found: List[Any] = [op.qualified, op.name, autocast_dtype(), torch._C._get_cudnn_enabled()]
+    for value in args:
+        kind = type(value)
+        if kind in _PLAIN_TENSORS and value.layout is torch.strided:
+            found.append((value.device, value.dtype, value.is_contiguous(), not value.dim()))
+        elif kind in _AS_THEY_ARE:
+            found += (kind, value)
+        elif kind in (list, tuple) and _AS_THEY_ARE.issuperset(map(type, value)):
+            found += (tuple, *value, kind)
+        elif kind is float:
+            found.append(kind)
+        else:
+            return None
+    return tuple(found)
+
+
 def describe(op: Op, args: Args, kwargs: Kwargs) -> Call:
-    tensors = containers.tensors((args, kwargs) if kwargs else args)
+    """A decided op pays for this at each call, so calls of one form share most of the work."""
+    is_fixed = not kwargs and op.twin is None and not op.is_users and op.name not in CONVERSIONS
+    signature = _signature(op, args) if is_fixed else None
+    if signature in _remembered:
+        with contextlib.suppress(KeyError):  # Another thread has just made room.
+            key, device, target, mixes = _remembered[signature]
+            tensors = list({id(arg): arg for arg in args if type(arg) in _PLAIN_TENSORS}.values())
+            return Call(op, args, kwargs, key, device, target, tensors, mixes)
     with without_subclasses():
-        return _describe(op, args, kwargs, tensors)
+        call = _describe(op, args, kwargs, containers.tensors((args, kwargs) if kwargs else args))
+    if signature is not None and call.tensors and call.device is not None:
+        if len(_remembered) > _MOST_REMEMBERED:
+            _remembered.clear()
+        _remembered[signature] = (call.key, call.device, call.target, call.mixes_devices)
+    return call
 
 
 def _describe(op: Op, args: Args, kwargs: Kwargs, tensors: List[torch.Tensor]) -> Call:

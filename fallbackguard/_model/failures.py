@@ -95,7 +95,13 @@ _KINDS = (
     ),
     (
         "launch_config",
-        _any_of("invalid configuration argument", r"cuda execution failed with error 9\b"),
+        _any_of(
+            "invalid configuration argument",
+            r"cuda execution failed with error 9\b",
+            # From CUDA 13 an oversized grid is reported so.
+            r"(CUDA (driver )?error|Triton Error \[CUDA\]): invalid argument",
+            "Too much shared memory required",
+        ),
     ),
 )
 
@@ -125,9 +131,11 @@ def rescuable_text(text: str, also: Iterable[Any]) -> Optional[Failure]:
     if failure.kind == LAUNCH or failure.kind in also:
         return failure
     for pattern in also:
-        matched = None if isinstance(pattern, str) else _search(PATTERN, pattern, text)
-        if matched:
-            return matched
+        found = None if isinstance(pattern, str) else pattern.search(text)
+        if found:
+            # A group with this name is how a user's pattern says that the failure depends on size.
+            by_size = found.groupdict().get("launch_config") is not None
+            return _search("launch_config" if by_size else PATTERN, pattern, text)
     return None
 
 

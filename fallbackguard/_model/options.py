@@ -112,10 +112,11 @@ def _from_text(option: str, text: str) -> Any:
 
 
 @functools.lru_cache(maxsize=8)
-def _parse_variables(texts: Tuple[str, ...]) -> Options:
+def _parse_variables(texts: Tuple[Any, ...]) -> Options:
     given = {}
     for option, text in zip(Options._fields, texts):
         if text:
+            text = os.fsdecode(text)
             try:
                 given[option] = _from_text(option, text)
                 parse(given)
@@ -124,12 +125,20 @@ def _parse_variables(texts: Tuple[str, ...]) -> Options:
     return parse(given)
 
 
-_VARIABLES = [PREFIX + option.upper() for option in Options._fields]
+_VARIABLES = [os.fsencode(PREFIX + option.upper()) for option in Options._fields]
+_DISABLE = os.fsencode(PREFIX + "DISABLE")
+
+
+def _stored(name: bytes) -> Any:
+    """A guarded model reads every variable at each call, and `os.environ.get` is slow to miss."""
+    data = getattr(os.environ, "_data", None) if os.name == "posix" else None
+    return os.environ.get(os.fsdecode(name)) if data is None else data.get(name)
 
 
 def from_environment() -> Options:
-    return _parse_variables(tuple([os.environ.get(name, "") for name in _VARIABLES]))
+    return _parse_variables(tuple(map(_stored, _VARIABLES)))
 
 
 def switched_off() -> bool:
-    return _truth(PREFIX + "DISABLE", os.environ.get(PREFIX + "DISABLE", ""))
+    text = _stored(_DISABLE)
+    return text is not None and _truth(PREFIX + "DISABLE", os.fsdecode(text))

@@ -21,7 +21,7 @@ from . import blame
 
 def _copied(tensors: List[torch.Tensor], device: Any) -> List[torch.Tensor]:
     detached = [tensor.detach() for tensor in tensors]
-    return thread.call(lambda: copies.copy_to(detached, device), rerun=Rerun(device))
+    return thread.call(lambda: copies.copy_to(detached, device, compacts=True), rerun=Rerun(device))
 
 
 def _contents(tensors: List[torch.Tensor]) -> List[Any]:

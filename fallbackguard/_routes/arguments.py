@@ -39,6 +39,7 @@ class HostCopy:
         self.memory = memory_of(host)
         self._version, self._history = version(host), host.grad_fn
         self._geometry = geometry(host)
+        self._is_compact = is_plain_memory(host) and host.stride() != original.stride()
         self._contents = copies.contents(host) if by_value else None
         # Sparse tensors have no bytes to compare, and inference tensors no version.
         self._cannot_tell = by_value and self._contents is None and self._version is None
@@ -65,6 +66,8 @@ class HostCopy:
                 if memory_of(host) != self.memory and not self.counted_writes:  # `.data = ...`
                     original.data = copies.copy_to([host.detach()], original.device)[0]
                     return
+                if self._is_compact:
+                    raise FallbackError("it reshapes a thin slice in place: pass it a clone")
                 copies.take_layout(original, host)
         if self.has_new_history:
             copies.overwrite(original, host)
@@ -95,7 +98,10 @@ class HostArguments:
         if len({tensor.device for tensor in originals}) > 1:
             raise FallbackError("its tensors are on several devices")
         with torch.enable_grad() if is_users else contextlib.ExitStack():
-            hosts = copies.copy_to(originals, CPU)
+            reads_between = "as_strided" in call.op.name
+            hosts = copies.copy_to(
+                originals, CPU, not reads_between, call.op.may_write(call.kwargs)
+            )
         self.bytes_moved = sum(map(size_in_bytes, hosts))
         rerun.on_host.update({memory_of(tensor) or id(tensor): tensor for tensor in staying})
 

@@ -24,7 +24,7 @@ def _source(extension: Extension, handle: int, capability: int) -> Any:
     """A `ptx.Source`, or why there is none."""
     try:
         images, name = extension.images(), extension.describe(handle)[0]
-        if images and not name:
+        if not name and any(image.is_ptx for image in images):
             return "the library was stripped of the kernel's name"
         return ptx.find(images, name, capability)
     except (Unfit, Unreadable) as reason:

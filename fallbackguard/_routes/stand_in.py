@@ -1,52 +1,61 @@
 """The route that stays on the GPU: the op, written in other tensor ops."""
 
+import functools
 import time
-from typing import Any, Callable, Optional, cast
+from typing import Any, Dict, List, Optional, cast
 
 from .._compat.modes import autocast_dtype, without_autocast
 from .._cuda.flag import flag
 from .._kernels import STAND_INS
+from .._kernels.registry import Plan
 from .._model import containers, failures
 from .._model.calls import Call
-from .._model.ops import Function
+from .._model.ops import Args, Function, Kwargs, Op
 from .._state.process import state, thread
 from . import autocast
 from .cpu import Attempt, Outcome
 
 
-def find(call: Call) -> Optional[Callable[[], Any]]:
-    """A function that computes the call's result, if a stand-in can serve it."""
-    stand_in = STAND_INS.get(call.op.qualified)
-    if stand_in is None or "out" in call.kwargs or call.key in state.decisions.failed_stand_ins:
-        return None
+def plans_for(op: Op, args: Args, kwargs: Kwargs) -> List[Plan]:
+    make = op.plans or STAND_INS.get(op.qualified)
+    if make is None or "out" in kwargs:
+        return []
     try:
-        compute = stand_in(*call.args, **call.kwargs)
+        plans = make(*args, **kwargs)
     except (TypeError, ValueError, AttributeError):  # The op itself will say what is wrong.
-        return None
-    if compute is None or autocast_dtype() is None:
-        return compute
+        return []
+    if autocast_dtype() is None:
+        return plans
 
-    def after_casts() -> Any:
-        args, kwargs = autocast.cast(call.op, call.args, call.kwargs)
+    def after_casts(place: int) -> Any:
+        cast_args, cast_kwargs = autocast.cast(op, args, kwargs)
         with without_autocast():
-            return stand_in(*args, **kwargs)()
+            return make(*cast_args, **cast_kwargs)[place]()
 
-    return after_casts
+    return [functools.partial(after_casts, place) for place in range(len(plans))]
 
 
-def run(call: Call, compute: Callable[[], Any]) -> Optional[Outcome]:
-    """None if it fails too. Bad arguments then get torch's own message from the CPU route."""
+def find(call: Call) -> Dict[int, Plan]:
+    """The ways to compute the call's result that have not been refused, each under its place."""
+    plans, failed = plans_for(call.op, call.args, call.kwargs), state.decisions.failed_stand_ins
+    return {place: plan for place, plan in enumerate(plans) if (call.key, place) not in failed}
+
+
+def run(call: Call, plans: Dict[int, Plan]) -> Optional[Outcome]:
+    """None if they fail too. Bad arguments then get torch's own message from the CPU route."""
     began = time.perf_counter()
-    try:
-        result = thread.call(compute, suspended=True)
-    except Exception as error:
-        failure = failures.rescuable(error, failures.OPTIONAL_KINDS)
-    else:
-        failure = flag.take(failures.OPTIONAL_KINDS) if flag.is_set else None
-        if failure is None:
-            return Outcome(result, route="gpu", compute_seconds=time.perf_counter() - began)
-    if failure and failure.kind not in failures.SIZE_DEPENDENT:
-        state.decisions.failed_stand_ins.add(call.key)
+    for place, plan in plans.items():
+        try:
+            result = thread.call(plan, suspended=True)
+        except Exception as error:
+            failure = failures.rescuable(error, failures.OPTIONAL_KINDS) or failures.vague(error)
+            failure = flag.take(failures.OPTIONAL_KINDS) or failure if flag.is_set else failure
+        else:
+            failure = flag.take(failures.OPTIONAL_KINDS) if flag.is_set else None
+            if failure is None:
+                return Outcome(result, route="gpu", compute_seconds=time.perf_counter() - began)
+        if failure and failure.kind not in failures.SIZE_DEPENDENT:
+            state.decisions.failed_stand_ins.add((call.key, place))
     return None
 
 

@@ -3,7 +3,9 @@
 import contextlib
 import json
 import os
+import re
 import stat
+import textwrap
 import time
 from typing import Any, Dict, Iterable, Iterator, List, Tuple
 
@@ -13,6 +15,8 @@ FORMAT = "fallbackguard-decisions"
 VERSION = 1
 MAX_BYTES = 2**20
 LOCK_SECONDS = 10
+_MARK = "\ufeff"
+_EMPTY = json.dumps({"format": FORMAT, "version": VERSION, "decisions": []}, indent=1) + "\n"
 _REASONS = (LAUNCH, "no_kernel", PATTERN)
 _FIELDS = (("op", str), ("dtype", str), ("options", list), ("reason", str), ("environment", dict))
 
@@ -52,30 +56,53 @@ def _check(document: Any) -> None:
             raise ValueError(f'decision {number}\'s "reason" must be one of {", ".join(_REASONS)}')
 
 
-def read(path: str) -> Dict[str, Any]:
+def read_text(path: str) -> Tuple[str, str]:
+    """The file's text, with any byte order mark, and its encoding."""
+    data = b""
+    with contextlib.suppress(FileNotFoundError):
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise ValueError("it is not a regular file")
+        with open(path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"it is over the limit of {MAX_BYTES} bytes")
+    encoding = json.detect_encoding(data).replace("-sig", "")
+    if encoding in ("utf-16", "utf-32"):
+        encoding += "-le" if data.startswith(b"\xff") else "-be"
+    return data.decode(encoding, "surrogatepass"), encoding
+
+
+def _load(path: str) -> Tuple[Dict[str, Any], str, str]:
     try:
-        data = b""
-        with contextlib.suppress(FileNotFoundError):
-            if not stat.S_ISREG(os.stat(path).st_mode):
-                raise ValueError("it is not a regular file")
-            with open(path, "rb") as file:
-                data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise ValueError(f"it is over the limit of {MAX_BYTES} bytes")
-        if not data.strip():
-            return {"format": FORMAT, "version": VERSION, "decisions": []}
-        # Given bytes, json finds UTF-8, UTF-16 and byte order marks by itself.
-        document = json.loads(data, object_pairs_hook=_without_repeats)
+        text, encoding = read_text(path)
+        text = text if text.strip(_MARK + " \t\r\n") else _EMPTY
+        document = json.loads(text.lstrip(_MARK), object_pairs_hook=_without_repeats)
         _check(document)
-        return document
+        return document, text, encoding
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UnusableFile(f"Cannot use {path}: it is not valid JSON ({error}).") from None
     except (OSError, ValueError) as error:
         raise UnusableFile(f"Cannot use {path}: {error}.") from None
 
 
+def read(path: str) -> Dict[str, Any]:
+    return _load(path)[0]
+
+
+def _with_entries(text: str, entries: List[Dict[str, Any]]) -> str:
+    """Every character of the user's stays: a parser would turn 4.10 into 4.1."""
+    decode, name, at = json.JSONDecoder().raw_decode, None, text.index("{")
+    while name != "decisions":
+        name, at = decode(text, text.index('"', at))
+        _, at = decode(text, at + len(re.split(r"[^\s:]", text[at:], maxsplit=1)[0]))
+    head, tail = text[: at - 1].rstrip(), text[at - 1 :]
+    added = ",\n".join(textwrap.indent(json.dumps(entry, indent=1), "  ") for entry in entries)
+    added = f"{'' if head.endswith('[') else ','}\n{added}\n " if entries else ""
+    return head + (added.replace("\n", "\r\n") if "\r\n" in text else added) + tail
+
+
 @contextlib.contextmanager
-def _locked(folder: str) -> Iterator[int]:
+def locked(folder: str) -> Iterator[int]:
     """Lock the folder: the file itself is replaced, and a killed process's flock ends with it."""
     import fcntl
 
@@ -98,22 +125,38 @@ def _locked(folder: str) -> Iterator[int]:
         os.close(descriptor)
 
 
-def _replace(path: str, data: bytes) -> None:
+def _keeps_owner(descriptor: int, before: os.stat_result) -> bool:
+    try:
+        os.fchown(descriptor, before.st_uid, before.st_gid)
+    except OSError:
+        return os.fstat(descriptor)[4:6] == before[4:6]
+    return True
+
+
+def replace(path: str, data: bytes, syncs: bool = True) -> None:
+    """In one step, unless only writing in place can keep the file's owner."""
     folder, name = os.path.split(path)
     draft = os.path.join(folder, f".{name}.tmp")  # One name, so that kills leave no pile behind.
+    before = os.stat(path) if os.path.exists(path) else None
+    if before and not before.st_mode & 0o222:
+        raise PermissionError("it is read-only")
     try:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(draft)
         with open(draft, "xb") as file:
-            with contextlib.suppress(FileNotFoundError):
-                mode = stat.S_IMODE(os.stat(path).st_mode)
-                if not mode & 0o222:
-                    raise PermissionError("it is read-only")
-                os.fchmod(file.fileno(), mode)
-            file.write(data)
+            in_place = before and not _keeps_owner(file.fileno(), before)
+            if before:
+                os.fchmod(file.fileno(), stat.S_IMODE(before.st_mode))
+            file.write(data)  # In either case, since it shows that the disk has room.
             file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
+            if syncs:
+                os.fsync(file.fileno())
+        if not in_place:
+            return os.replace(draft, path)
+        os.unlink(draft)
+        with open(path, "r+b") as file:
+            file.write(data)
+            file.truncate()
     except OSError:
         with contextlib.suppress(OSError):
             os.unlink(draft)
@@ -124,17 +167,16 @@ def add(path: str, entries: Iterable[Dict[str, Any]]) -> None:
     target = os.path.realpath(path)
     try:
         os.makedirs(os.path.dirname(target), exist_ok=True)
-        with _locked(os.path.dirname(target)) as folder:
-            document = read(path)
-            stored = document["decisions"]
-            before = len(stored)
-            stored.extend(entry for entry in entries if entry not in stored)
-            if len(stored) == before and os.path.exists(target):
+        with locked(os.path.dirname(target)) as folder:
+            document, text, encoding = _load(path)
+            new: List[Dict[str, Any]] = []
+            new.extend(entry for entry in entries if entry not in document["decisions"] + new)
+            if not new and os.path.exists(target):
                 return
-            data = (json.dumps(document, indent=1) + "\n").encode()
+            data = _with_entries(text, new).encode(encoding, "surrogatepass")
             if len(data) > MAX_BYTES:
                 raise OSError(f"it would pass the limit of {MAX_BYTES} bytes")
-            _replace(target, data)
+            replace(target, data)
             os.fsync(folder)
     except (OSError, ImportError) as error:
         raise UnusableFile(f"Cannot write {path}: {error}.") from None

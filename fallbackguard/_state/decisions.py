@@ -5,7 +5,7 @@ from typing import Any, Dict, List, Mapping, Optional, Set, Tuple
 
 from .._model.calls import Key
 from .._model.failures import Failure
-from . import decision_file
+from . import decision_file, near_misses
 from .log import warn
 
 
@@ -26,6 +26,8 @@ class Store:
         self.path = path
         self.by_op: Dict[str, List[Dict[str, Any]]] = {}
         self._stamp: Optional[Tuple[int, ...]] = ()
+        self._entries: List[Dict[str, Any]] = []
+        self._trouble = ""
         self._complaints: Set[str] = set()
 
     def refresh(self) -> None:
@@ -38,10 +40,12 @@ class Store:
             return
         by_op: Dict[str, List[Dict[str, Any]]] = {}
         try:
-            for stored in decision_file.read(self.path)["decisions"]:
-                by_op.setdefault(stored["op"], []).append(stored)
+            self._entries, self._trouble = decision_file.read(self.path)["decisions"], ""
         except decision_file.UnusableFile as error:
+            self._entries, self._trouble = [], f"that is unusable ({error})"
             self._complain(error)
+        for stored in self._entries:
+            by_op.setdefault(stored["op"], []).append(stored)
         self.by_op, self._stamp = by_op, stamp
 
     def names(self) -> Set[str]:
@@ -61,6 +65,22 @@ class Store:
         """Whether it has an entry for any call of this op."""
         return any(stored["environment"] == environment for stored in self.by_op.get(qualified, ()))
 
+    def why_not(self, key: Key, environment: Mapping[str, str], every_kind: bool) -> Optional[str]:
+        """Why no entry applies. Without `every_kind`, only if that looks like a mistake."""
+        if self._stamp is None:
+            reason, plain = near_misses.of_path(self.path), "it does not exist"
+        else:
+            reason = near_misses.of_entries(self._entries, key, environment, every_kind)
+            plain = self._trouble or f"it has no entry for {key.op}"
+        reason = reason or (plain if every_kind else None)
+        return f"The decisions file is {self.path!r}, and {reason}." if reason else None
+
+    def tell_of_near_miss(self, key: Key, environment: Mapping[str, str]) -> None:
+        reason = self.why_not(key, environment, every_kind=False)
+        if reason and reason not in self._complaints:
+            self._complaints.add(reason)
+            warn("decisions_file", reason, path=self.path, error=reason)
+
     def save(self, key: Key, failure: Failure, environment: Mapping[str, str]) -> None:
         try:
             decision_file.add(self.path, [entry(key, failure, environment)])
@@ -78,7 +98,7 @@ class Decisions:
     def __init__(self) -> None:
         self.failures: Dict[Key, Failure] = {}
         self.names: Set[str] = set()  # Of the ops in `failures`.
-        self.failed_stand_ins: Set[Key] = set()
+        self.failed_stand_ins: Set[Tuple[Key, int]] = set()
         self.without_cpu: Set[str] = set()  # Extension ops whose rerun failed, by qualified name.
         self.stores: Dict[str, Store] = {}
         self.saved: Set[Tuple[str, Key]] = set()

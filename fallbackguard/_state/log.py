@@ -1,5 +1,6 @@
 """The log."""
 
+import functools
 import sys
 from typing import Any
 
@@ -13,12 +14,17 @@ _NOT_THE_USER = frozenset(
 )
 
 
+@functools.lru_cache(maxsize=None)
+def _package(module: Any) -> str:
+    return str(module).partition(".")[0]
+
+
 def users_line() -> str:
     """The nearest frame outside the libraries; failing that, the nearest outside this one."""
     frame: Any = sys._getframe()
     nearest = None
     while frame is not None:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        package = _package(frame.f_globals.get("__name__"))
         if package not in _NOT_THE_USER:
             break
         if nearest is None and package != "fallbackguard":

@@ -61,13 +61,13 @@ def _launch(__op: Op, *args: Any, **kwargs: Any) -> Any:
 
 
 def _refusable(op: Op) -> Op:
-    return op if op.below_autograd else op.but(fn=functools.partial(_launch, op))
+    is_dispatched = op.takes_guards_name  # The mode below refuses those.
+    return op if is_dispatched else op.but(fn=functools.partial(_launch, op))
 
 
 def _each_op(mode: Any, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
     fn = getattr(func, "_op", func)
-    launches = fn is not func and not getattr(func, "is_view", False)
-    op = op_for(func._schema.name, fn) if launches else None
+    op = op_for(func._schema.name, fn) if dispatch.launches(func) else None
     return _launch(op, *args, **kwargs or {}) if op else fn(*args, **kwargs or {})
 
 

@@ -131,3 +131,10 @@ def test_the_cure_suits_torch_cluster_s_version(op, version, words):
 def test_a_probe_that_lacked_memory_is_no_reason_to_rebuild(status, detail):
     cure = cure_for("conv2d", "torch", "1.10.0", status, detail)
     assert "free some memory" in cure and "rebuild" not in cure
+
+
+def test_without_torch_it_says_so(tmp_path):
+    write(tmp_path / "torch.py", "raise ImportError('no torch here')")
+    done = python("-m", "fallbackguard", "doctor", cwd=tmp_path)
+    assert done.returncode == 1 and "torch does not import" in done.stderr
+    assert "Traceback" not in done.stderr

@@ -149,7 +149,8 @@ def test_preload_sets_guards_before_the_script_and_in_its_workers(tmp_path):
     write(
         tmp_path / "guards.py",
         """
-        import fallbackguard, layers
+        import fallbackguard, layers, sys
+        assert sys.argv[1:] in (['--preload'], ['--multiprocessing-fork'])
         layers.scale = fallbackguard.guard(layers.scale, cpu=lambda x: 2 * x, force=True)
         """,
     )
@@ -174,3 +175,39 @@ def test_the_script_does_not_run_without_its_preload(tmp_path, source, words):
     script = write(tmp_path / "main.py", "print('ran')")
     done = python("-m", "fallbackguard", "run", "--preload", preload, script)
     assert done.returncode and not done.stdout and words in done.stderr
+
+
+def test_the_report_file_is_current_while_the_program_runs(tmp_path):
+    script = """
+        import json, sys, time, torch, fallbackguard
+        x = torch.ones(2).to(fallbackguard.testing.device())
+        for calls in (1, 2):
+            -x
+            for _ in range(600):
+                time.sleep(0.1)
+                records = json.load(open(sys.argv[1]))["records"]
+                if records and records[0]["calls"] == calls:
+                    print(calls)
+                    break
+        with fallbackguard.testing.refuse("relu"):
+            x.relu()
+    """
+    path = tmp_path / "report.json"
+    flags = ["--strict", "--force", "neg", "--report", path]
+    done = python("-m", "fallbackguard", "run", *flags, write(tmp_path / "main.py", script), path)
+    assert done.stdout == "1\n2\n" and "NOT RESCUED: relu, once" in done.stderr
+    assert [failure["op"] for failure in json.loads(path.read_text())["failures"]] == ["relu"]
+
+
+@pytest.mark.parametrize("victim", ["main.py", "guards.py", "board.json", "in_code.json"])
+@pytest.mark.parametrize("link", [os.symlink, os.link], ids=["symlink", "hard link"])
+def test_the_report_overwrites_no_other_file(tmp_path, victim, link):
+    texts = {"main.py": "1", "guards.py": "2", "board.json": ""}
+    texts["in_code.json"] = '{"format": "fallbackguard-decisions", "version": 1, "decisions": []}'
+    for name, text in texts.items():
+        write(tmp_path / name, text)
+    link(str(tmp_path / victim), str(tmp_path / "report.json"))
+    flags = ["--decisions", "board.json", "--preload", "guards.py", "--report", "report.json"]
+    done = python("-m", "fallbackguard", "run", *flags, "main.py", cwd=tmp_path)
+    assert done.returncode == 2 and "would overwrite" in done.stderr
+    assert (tmp_path / victim).read_text() == texts[victim]

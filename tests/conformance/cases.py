@@ -3,6 +3,7 @@
 import copy
 import functools
 import random
+import re
 from typing import Any, Callable, NamedTuple
 
 import torch
@@ -10,11 +11,19 @@ from torch.testing._internal import common_methods_invocations as invocations
 from torch.testing._internal import common_modules
 from torch.utils._pytree import tree_leaves, tree_map
 
-HAS_STAND_IN = (
-    "nn.functional.interpolate.bilinear",
-    "nn.functional.unfold",
-    "nn.functional.conv2d",
+HAS_STAND_IN = re.compile(
+    r"nn\.functional\.(interpolate\.bilinear|unfold|conv2d|(avg|max)_pool2d|max_unpool[23]d"
+    r"|layer_norm|grid_sample)$|grid_sampler_2d"
 )
+# Their first stand-in calls the op itself in another way, so the second must be made to run too.
+HAS_SECOND_STAND_IN = re.compile("conv2d|layer_?norm", re.IGNORECASE)
+
+
+def backward_forms(name):
+    return ["backward", "backward stand-in"] + ["backward, second stand-in"] * bool(
+        HAS_SECOND_STAND_IN.search(name)
+    )
+
 
 # torch reseeds around each random op. We want to see its distribution, so we seed for ourselves.
 invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
@@ -26,7 +35,7 @@ ENTRIES.update({f"module {module.name}": module for module in common_modules.mod
 class Case(NamedTuple):
     entry: str
     dtype: torch.dtype
-    form: str  # "backward" refuses only that pass. The others refuse both.
+    form: str  # Those that begin with "backward" refuse only that pass. The others refuse both.
     fn: Callable
     args: Any
     kwargs: Any
@@ -117,8 +126,8 @@ def _op_cases(name, op, device, dtype, limit):
         )
         yield case("function", fn)
         if differentiable:
-            yield case("backward", fn)
-        if name in HAS_STAND_IN:
+            yield from (case(form, fn) for form in backward_forms(name))
+        if HAS_STAND_IN.match(name):
             yield case("stand-in", fn)
         if home == "cuda" and dtype in (torch.float32, torch.float16):
             yield case("autocast", functools.partial(_under_autocast, fn))
@@ -177,7 +186,7 @@ def _module_cases(name, info, device, dtype, limit):
             module = info.module_cls(*made.args, **made.kwargs).to(device, dtype).train(training)
             if info.is_lazy:
                 module(*given.forward_input.args, **given.forward_input.kwargs)
-            for form in ("module", "backward"):
+            for form in ("module", *backward_forms(name)):
                 args = (module, *given.forward_input.args)
                 yield Case(
                     name,

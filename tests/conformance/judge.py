@@ -1,5 +1,6 @@
 """Running one case healthy and rescued, and saying how it ended."""
 
+import collections
 import contextlib
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import fallbackguard
 from fallbackguard import FallbackError
+from fallbackguard._kernels import STAND_INS
 
 from ..gpu import rig
 from . import properties
@@ -156,14 +158,25 @@ def _describe(case, found, healthy):
     return text
 
 
+WITH_STAND_IN = [name[len("aten::") :] for name in STAND_INS if name.startswith("aten::")]
+
+
 @contextlib.contextmanager
 def _refused(case, how):
-    refusal = rig.refusing(".") if how == "driver" else fallbackguard.testing.refuse("*")
-    with fallbackguard.enabled(prefer="gpu" if case.form == "stand-in" else "cpu"):
-        if case.form == "stand-in":
-            refusal = fallbackguard.testing.refuse("upsample_bilinear2d", "im2col", "conv2d")
-        with refusal:
+    if case.form == "backward stand-in":
+        with fallbackguard.enabled(prefer="gpu", force=WITH_STAND_IN):
             yield
+    elif "stand-in" in case.form:
+        with fallbackguard.enabled(prefer="gpu"), fallbackguard.testing.refuse(*WITH_STAND_IN):
+            yield
+    else:
+        refusal = rig.refusing(".") if how == "driver" else fallbackguard.testing.refuse("*")
+        with fallbackguard.enabled(prefer="cpu"), refusal:
+            yield
+
+
+def _stand_ins():
+    return collections.Counter({r.op: r.calls for r in fallbackguard.report() if r.route == "gpu"})
 
 
 def _rescues():
@@ -177,7 +190,9 @@ def judge(case):
     except Exception:
         return None
     # The driver cannot refuse cuBLAS, cuDNN or an op that launches nothing.
-    for how in ["driver", "simulated"] if rig.LOADED and case.form != "stand-in" else ["simulated"]:
+    for how in (
+        ["driver", "simulated"] if rig.LOADED and "stand-in" not in case.form else ["simulated"]
+    ):
 
         def refused(how=how):
             return _refused(case, how)
@@ -185,12 +200,12 @@ def judge(case):
         def rescue(seed=0, refused=refused):
             return execute(
                 case,
-                contextlib.nullcontext if case.form == "backward" else refused,
+                contextlib.nullcontext if case.form.startswith("backward") else refused,
                 refused,
                 seed=seed,
             )
 
-        before = _rescues()
+        before, stand_ins = _rescues(), _stand_ins()
         try:
             found = rescue()
         except FallbackError as error:
@@ -199,6 +214,7 @@ def judge(case):
             return "wrong", how, f"raised {type(error).__name__}: {error}"[:300]
         if _rescues() == before:
             continue
+        how = " ".join([how, *sorted(_stand_ins() - stand_ins)])
         if found.facts == healthy.facts:
             pairs = list(zip(found.values(), healthy.values()))
             equal = all(close(case, a, b) for a, b in pairs)

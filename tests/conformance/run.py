@@ -11,7 +11,7 @@ import warnings
 DTYPES = ("float32", "float16", "bfloat16", "int64")
 
 
-def run_entry(name, samples, dtypes=DTYPES):
+def run_entry(name, samples, dtypes=DTYPES, forms=""):
     """(entry, dtype, form, outcome, how it was refused, detail) for each case with a rescue."""
     import torch
     from loguru import logger
@@ -30,7 +30,7 @@ def run_entry(name, samples, dtypes=DTYPES):
             for number, case in enumerate(cases_of(name, device, dtypes, samples)):
                 if number % 3 == 0:  # Some cases meet a first failure, and some a decision.
                     fallbackguard.reset()
-                verdict = judge(case)
+                verdict = judge(case) if forms in case.form else None
                 if verdict:
                     rows.append((name, str(case.dtype)[6:], case.form, *verdict))
     finally:
@@ -38,7 +38,7 @@ def run_entry(name, samples, dtypes=DTYPES):
     return rows
 
 
-def _in_worker(task, samples):
+def _in_worker(task, samples, forms):
     import traceback
 
     import torch
@@ -46,7 +46,7 @@ def _in_worker(task, samples):
     torch.set_num_threads(1)
     name, dtype = task
     try:
-        return run_entry(name, samples, [dtype])
+        return run_entry(name, samples, [dtype], forms)
     except Exception:
         return [(name, "", "", "wrong", "", "the harness failed: " + traceback.format_exc()[-500:])]
 
@@ -64,6 +64,7 @@ def summarise(rows):
         print(f"{title}: {len({r[0] for r in part})} entries, {len(part)} cases", end="; ")
         print(f"refused by the driver: {len({r[0] for r in driver})} entries, {len(driver)} cases")
         print("  ", dict(collections.Counter(row[3] for row in part)))
+    print("stand-ins:", dict(collections.Counter(op for row in rows for op in row[4].split()[1:])))
     exceptions = collections.defaultdict(collections.Counter)
     for name, _, _, outcome, _, detail in rows:
         if outcome != "equal":
@@ -76,6 +77,7 @@ def main():
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("entries", nargs="*")
     parser.add_argument("--samples", type=int, default=0, help="for each entry and dtype (0: all)")
+    parser.add_argument("--forms", default="", help="only forms with these words, such as stand-in")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--minutes", type=float, default=600, help="give up after this long")
     parser.add_argument("--json", help="write every case's outcome there")
@@ -84,7 +86,8 @@ def main():
     with multiprocessing.get_context("spawn").Pool(given.workers) as pool:
         names = given.entries or pool.apply(_entry_names)
         tasks = [(name, dtype) for name in names for dtype in DTYPES]
-        results = pool.imap_unordered(functools.partial(_in_worker, samples=given.samples), tasks)
+        work = functools.partial(_in_worker, samples=given.samples, forms=given.forms)
+        results = pool.imap_unordered(work, tasks)
         try:
             for _ in tasks:
                 rows += results.next(max(0, deadline - time.time()))

@@ -1,5 +1,6 @@
 """Reading kernels out of libraries, on what nvcc really makes and on damaged files."""
 
+import contextlib
 import shutil
 import subprocess
 
@@ -101,3 +102,17 @@ def test_a_damaged_file_is_unreadable_and_nothing_worse(tmp_path_factory, data):
         assert "add_kernel" in ptx.find(Binary(str(path)).images(), "_Z10add_kernelPPv", 53).name
     except (Unreadable, ptx.Unfit) as reason:
         assert str(reason)
+
+
+@pytest.mark.parametrize(
+    "old, new, text, is_fit",
+    [
+        (37, 53, toy.PTX, True),
+        (37, 53, toy.PTX.replace(b"st.", b"ld."), False),
+        (75, 90, toy.PTX, False),
+    ],
+)
+def test_ptx_that_may_lack_the_refused_code_is_not_used(old, new, text, is_fit):
+    found = list(images(toy.fat_binary((1, old, text), (2, new, b"cubin"))))
+    with contextlib.ExitStack() if is_fit else pytest.raises(ptx.Unfit, match="may lack"):
+        assert ptx.find(found, "_Z10add_kernelPPv", new).name

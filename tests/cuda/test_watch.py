@@ -4,6 +4,7 @@ import concurrent.futures
 import ctypes
 import json
 import signal
+import sys
 import threading
 
 import pytest
@@ -12,6 +13,7 @@ import torch
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
 from fallbackguard._cuda import driver, hook
+from fallbackguard._cuda.extension import may_be_an_extension
 from fallbackguard._routes import relaunch
 
 from ..support import REFUSED, assert_same, python, write
@@ -50,13 +52,23 @@ def no_relaunch(monkeypatch):
     monkeypatch.setattr(relaunch, "_source", lambda *_: "the library has no PTX for this GPU")
 
 
+@pytest.fixture
+def debugger(monkeypatch):
+    monkeypatch.setattr(sys, "gettrace", lambda: print)
+
+
 def refuse(kernel="add_kernel"):
     toy.runtime().toy_needs(kernel.encode(), 40)
 
 
 def functions(ext):
     names = ("ignores", "prints", "exits", "waits", "without_gil", "catches")
-    return [*(getattr(ext, name) for name in names), ext.inner.nested, ext.Layer().method]
+    return [
+        *(getattr(ext, name) for name in names),
+        ext.inner.nested,
+        ext.Layer().method,
+        ext.Layer(),
+    ]
 
 
 def test_unguarded_the_toy_gives_garbage(ext, capfd):
@@ -69,7 +81,7 @@ def test_unguarded_the_toy_gives_garbage(ext, capfd):
 
 def test_healthy_calls_and_other_errors_are_left_alone(ext):
     with enabled():
-        assert [value_after(each) for each in functions(ext)] == [4] * 8
+        assert [value_after(each) for each in functions(ext)] == [4] * 9
         assert ext.has_no_threads(0) == 9
     assert not fallbackguard.report()
 
@@ -78,7 +90,7 @@ def test_healthy_calls_and_other_errors_are_left_alone(ext):
 def test_a_refused_kernel_is_relaunched_as_it_was_asked_for(ext, plain, kernel, capfd, log):
     refuse(kernel)
     with enabled():
-        assert [value_after(each) for each in functions(ext)] == [4] * 8
+        assert [value_after(each) for each in functions(ext)] == [4] * 9
         assert [value_after(plain(name)) for name in ("exits", "waits", "retries")] == [4] * 3
     assert not capfd.readouterr().out and not toy.runtime().cudaGetLastError()
     assert toy.variable("last_launch", ctypes.c_long * 8)[:] == [
@@ -112,19 +124,55 @@ def test_with_no_relaunch_the_call_raises_and_launches_no_more(ext, no_relaunch,
 
 
 @pytest.mark.parametrize("name", ["ignores", "prints", "exits", "waits_and_checks"])
-def test_through_ctypes_the_next_op_raises(plain, no_relaunch, name, device):
+def test_through_ctypes_the_caller_raises_as_soon_as_it_goes_on(plain, no_relaunch, name):
+    refuse()
+    function, place, reached = plain(name), ctypes.c_float(1), []
+    with enabled():
+        with pytest.raises(FallbackError, match="add_kernel"):
+            function(ctypes.addressof(place))
+            reached.append(True)
+        assert place.value == 1 and not reached and sys.gettrace() is None
+
+
+def test_under_a_debugger_the_next_op_raises(plain, no_relaunch, device, debugger):
     refuse()
     x = torch.ones(1).to(device)
     with enabled():
-        assert value_after(plain(name)) == 1
+        assert value_after(plain("exits")) == 1
         with pytest.raises(FallbackError, match="add_kernel"):
             x.cpu()
         assert x.sum().item() == 1
-    with pytest.raises(FallbackError, match="add_kernel"), enabled():
-        value_after(plain(name))
 
 
-def test_code_that_cannot_exit_is_told_of_the_error(tmp_path):
+def test_an_extension_s_own_thread_never_waits_for_the_gil(ext):
+    refuse()
+    with enabled():
+        ext.no_threads_in_a_thread(0)
+        for function in (ext.in_a_thread, ext.in_a_thread):
+            with pytest.raises(FallbackError, match="add_kernel"):
+                value_after(function)
+
+
+def test_no_exception_is_thrown_through_openmp(ext, no_relaunch):
+    refuse()
+    with enabled(), pytest.raises(FallbackError, match="add_kernel"):
+        value_after(ext.in_openmp)
+
+
+@pytest.mark.parametrize(
+    "path, is_watched",
+    [
+        ("/home/nvidia/triton/libnvops.so", True),
+        ("/opt/libcustom.so", True),
+        ("/x/site-packages/nvidia/cu13/lib/libother.so", False),
+        ("/usr/lib/libcudnn_ops_infer.so.8", False),
+    ],
+)
+def test_whose_libraries_are_watched(path, is_watched):
+    assert may_be_an_extension(path) == is_watched
+
+
+def test_code_that_cannot_exit_is_told_of_the_error(tmp_path, debugger):
     function = toy.through_ctypes(toy.library(images=NO_PTX), tmp_path)("returns")
     refuse()
     place = ctypes.c_float()
@@ -132,7 +180,7 @@ def test_code_that_cannot_exit_is_told_of_the_error(tmp_path):
         assert function(ctypes.addressof(place)) == 701
 
 
-def test_a_lost_launch_holds_back_only_its_own_thread(ext, plain, no_relaunch):
+def test_a_lost_launch_holds_back_only_its_own_thread(ext, plain, no_relaunch, debugger):
     refuse()
     found = []
     with pytest.raises(FallbackError), enabled():
@@ -143,7 +191,7 @@ def test_a_lost_launch_holds_back_only_its_own_thread(ext, plain, no_relaunch):
     assert found == [3]
 
 
-def test_a_launch_that_a_finished_thread_lost_is_raised(plain, no_relaunch):
+def test_a_launch_that_a_finished_thread_lost_is_raised(plain, no_relaunch, debugger):
     refuse()
     with pytest.raises(FallbackError, match="add_kernel"), enabled():
         other = threading.Thread(target=value_after, args=[plain("prints")])
@@ -333,7 +381,9 @@ def test_a_known_module_gets_its_twins(route, no_relaunch, tmp_path_factory, dev
     )
 
 
-def test_a_launch_that_an_idle_worker_lost_is_raised_when_the_scope_ends(plain, no_relaunch):
+def test_a_launch_that_an_idle_worker_lost_is_raised_when_the_scope_ends(
+    plain, no_relaunch, debugger
+):
     refuse()
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         with pytest.raises(FallbackError, match="add_kernel"), enabled():

@@ -37,9 +37,11 @@ PTX = b"""
 .entry _Z10add_kernelPPv(.param .u64 place)
 {
 	mov.u64 %rd1, $str;  // It does not use factor.
+	st.global.f32 [%rd2], %f1;
 }
 .entry _ZN14_GLOBAL__N__ab13double_kernelEPPv(.param .u64 place)
 {
+	st.global.f32 [%rd2], %f1;
 	ret;
 }
 .visible .entry _Z12scale_kernelPPv(.param .u64 place)
@@ -91,7 +93,7 @@ def library(*flags, images=None):
 
 def module():
     headers = [sysconfig.get_path("include"), os.path.join(torch.__path__[0], "include")]
-    return _extension("-std=c++17", *[f"-I{folder}" for folder in headers])
+    return _extension("-std=c++17", "-pthread", "-fopenmp", *[f"-I{folder}" for folder in headers])
 
 
 def _extension(*flags, images=None):

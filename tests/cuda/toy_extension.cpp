@@ -69,17 +69,25 @@ void exits(long place) {
 
 #ifndef PLAIN
 #include <pybind11/pybind11.h>
+#include <thread>
 namespace py = pybind11;
 
 struct Layer {};
+static void method(Layer &, long place) { exits(place); }
 
 PYBIND11_MODULE(toy, m) {
   m.def("ignores", ignores).def("prints", prints).def("exits", exits).def("waits", waits);
   m.def("shares", shares).def("has_no_threads", has_no_threads);
   m.def("without_gil", exits, py::call_guard<py::gil_scoped_release>());
   m.def("catches", [](long place) { try { ignores(place); } catch (...) {} });
+  m.def("in_a_thread", [](long place) { std::thread(prints, place).join(); });
+  m.def("no_threads_in_a_thread", [](long place) { std::thread(has_no_threads, place).join(); });
+  m.def("in_openmp", [](long place) {
+#pragma omp parallel num_threads(1)
+    exits(place);
+  });
   m.def_submodule("inner").def("nested", exits);
-  py::class_<Layer>(m, "Layer").def(py::init<>()).def("method", [](Layer &, long place) { exits(place); });
+  py::class_<Layer>(m, "Layer").def(py::init<>()).def("method", method).def("__call__", method);
 }
 
 template <typename... Arguments>

@@ -131,7 +131,9 @@ def test_each_kernel_in_turn(make, count, way, monkeypatch, capfd):
     run = make()
     healthy = run()
     with enabled():
-        texts = [image.text() for each in watch.extensions for image in each.images()]
+        texts = [
+            image.text() for each in watch.extensions for image in each.images() if image.is_ptx
+        ]
     kernels = [k for k in kernels_of(run) if any(f".entry {k}(" in text for text in texts)]
     kernels = [k for k in kernels if not k.startswith("_ZN2at")]  # torchvision has copies of these.
     assert len(kernels) == count, kernels

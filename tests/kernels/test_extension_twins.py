@@ -23,9 +23,9 @@ def both_ways(device, qualified, *args):
     there = [arg.to(device) if torch.is_tensor(arg) else arg for arg in args]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(registry, "CHUNK", 40)
-        again = STAND_INS[qualified](*there)()
+        again = STAND_INS[qualified](*there)[0]()
     for one, other in zip(*[x if isinstance(x, list) else [x] for x in (found, again)]):
-        assert one.is_contiguous() and other.is_contiguous()
+        assert one.is_contiguous() and other.is_contiguous() and other._base is None
         assert_same(
             *[
                 each.cpu().clamp(max=1e30) if each.is_floating_point() else each.cpu()

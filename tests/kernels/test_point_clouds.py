@@ -85,11 +85,17 @@ def test_radius(batch, r, cap, version, tile):
         has_half = hasattr(torch, "compile")
         fused = radius_on_gpu._addcmul_is_fused(torch.device("cpu"), torch.float64)
         if {np.float16: has_half, np.float32: True, np.float64: fused}[kind]:
-            assert radius_on_gpu.on_gpu(*tensors(batch), r, cap)().t().tolist() == expected
+            assert radius_on_gpu.on_gpu(*tensors(batch), r, cap)[0]().t().tolist() == expected
 
 
-@given(batches(), st.integers(1, 5))
-def test_knn_and_nearest(batch, k):
+@given(batches(), st.integers(1, 5), st.sampled_from([0, 2**16]))
+def test_knn_and_nearest(batch, k, tree_pairs):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(knn, "_FEWEST_TREE_PAIRS", tree_pairs)
+        check_knn_and_nearest(batch, k)
+
+
+def check_knn_and_nearest(batch, k):
     found = list(pairs_of(*batch))
     expected = [[row, c] for row, all_ in found for _, c in sorted(all_)[:k]]
     x, y, ptr_x, ptr_y = tensors(batch)
@@ -213,3 +219,27 @@ def test_random_walk_s_kernel_is_the_same_from_1_5_8(version, monkeypatch):
     ring = (torch.tensor([0, 1, 2]), torch.tensor([1, 0]), torch.tensor([0]))
     walk = TWINS["torch_cluster::random_walk"](CPU, *ring, 3, 1, 1)
     assert walk is NotImplemented if version < (1, 5, 8) else walk[0].tolist() == [[0, 1, 0, 1]]
+
+
+@needs("scipy")
+def test_knn_measures_few_pairs_of_a_large_cloud(monkeypatch):
+    x = (torch.rand(3000, 3) * 40).round()
+    monkeypatch.setattr(knn, "_FEWEST_TREE_PAIRS", 10**9)
+    expected, measured, measure = knn.knn(CPU, x, x, None, None, 6), [], clouds.squared_distance
+    monkeypatch.undo()
+    monkeypatch.setattr(clouds, "Product", None)
+    monkeypatch.setattr(
+        clouds, "squared_distance", lambda a, b: measured.append(a.shape[1]) or measure(a, b)
+    )
+    assert torch.equal(knn.knn(CPU, x, x, None, None, 6), expected)
+    assert 0 < sum(measured) < 30 * len(x)
+
+
+@pytest.mark.parametrize("scale, shift", [(1, 0), (1e-3, 1000), (1e-20, 0), (100, 0)])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
+def test_fps_skips_no_point_that_a_pick_brings_nearer(monkeypatch, scale, shift, dtype):
+    x, ptr = (torch.rand(600, 3).double() * scale + shift).to(dtype), torch.tensor([0, 200, 600])
+    monkeypatch.setattr(fps, "_TABLE_PAIRS", 0)
+    found, floors = fps.fps(CPU, x, ptr, torch.tensor(0.5), False), fps._floors
+    monkeypatch.setattr(fps, "_floors", lambda points: [each * np.nan for each in floors(points)])
+    assert torch.equal(found, fps.fps(CPU, x, ptr, torch.tensor(0.5), False))

@@ -6,32 +6,39 @@ from hypothesis import strategies as st
 
 import fallbackguard
 from fallbackguard import enabled
+from fallbackguard._kernels import registry
 from fallbackguard._kernels import resize as resize_route
-from fallbackguard._kernels import unfold as unfold_route
 from fallbackguard.testing import refuse
 
-from ..support import RESIZE, assert_same, image, needs_torch, resize
+from ..support import RESIZE, assert_same, has_modes, image, needs_torch, resize
 
 sides, steps = st.integers(1, 9), st.tuples(st.integers(1, 3), st.integers(1, 3))
 chunks = st.sampled_from([2**22, 150, 1])
 
 
-def check(op, fn, inputs, route, chunk):
+def check(op, fn, inputs, chunk=2**22, has_backward=True):
     def run():
         out = fn(*inputs)
         return [out, *torch.autograd.grad(out.pow(2).sum(), inputs)]
 
-    healthy, before = run(), route.CHUNK
-    fallbackguard.reset()
-    route.CHUNK = chunk
-    try:
-        with enabled(force=[op], prefer="gpu"):
+    healthy = run()
+    # The forward op, and the backward pass alone. Old torch's is named after the forward op.
+    backward = {
+        "conv2d": "convolution",
+        "layer_norm": "native_layer_norm",
+        "max_pool2d": "max_pool2d_with_indices",
+        "grid_sampler": "grid_sampler_2d",
+    }
+    name = f"{backward.get(op, op) if has_modes() else op}_backward"
+    for forced in [[op], [name, f"cudnn_{op}_backward"]][: 1 + has_backward]:
+        fallbackguard.reset()
+        with pytest.MonkeyPatch.context() as patch, enabled(force=forced, prefer="gpu"):
+            patch.setattr(registry, "CHUNK", chunk)
+            patch.setattr(resize_route, "CHUNK", chunk)
             result = run()
-    finally:
-        route.CHUNK = before
-    assert_same(result, healthy, 2e-4)
-    assert result[0].is_contiguous() == healthy[0].is_contiguous()
-    assert [(r.route, r.bytes_moved) for r in fallbackguard.report()] == [("gpu", 0)]
+        assert_same(result, healthy, 2e-4)
+        assert result[0].is_contiguous() == healthy[0].is_contiguous()
+        assert [(r.route, r.bytes_moved) for r in fallbackguard.report()] == [("gpu", 0)]
 
 
 @given(
@@ -50,7 +57,7 @@ def test_resize(device, height, width, target, align, chunk):
     def fn(x):
         return F.interpolate(x, mode="bilinear", align_corners=align, **how)
 
-    check(RESIZE, fn, [image(device, 2, 3, height, width, grad=True)], resize_route, chunk)
+    check(RESIZE, fn, [image(device, 2, 3, height, width, grad=True)], chunk)
 
 
 @needs_torch(torch, "amax")
@@ -75,7 +82,7 @@ def test_unfold(device, kernel, dilation, stride, padding):
     def fn(x):
         return F.unfold(x, kernel, dilation, padding, stride)
 
-    check("im2col", fn, [image(device, 2, 3, 8, 9, grad=True)], unfold_route, 2**22)
+    check("im2col", fn, [image(device, 2, 3, 8, 9, grad=True)], has_backward=False)
 
 
 @given(
@@ -91,13 +98,108 @@ def test_dilated_convolution(device, kernel, dilation, stride, groups, bias, chu
         return F.conv2d(x, weight, bias, stride, (1, 2), dilation, groups)
 
     shapes = [(2, 4, 8, 9), (8, 4 // groups, *kernel), (8,)][: 2 + bias]
-    check("conv2d", fn, [image(device, *shape, grad=True) for shape in shapes], unfold_route, chunk)
+    check("conv2d", fn, [image(device, *shape, grad=True) for shape in shapes], chunk, False)
+
+
+@given(steps, steps, steps, st.sampled_from([1, 2]), st.booleans())
+def test_depthwise_convolution(device, kernel, dilation, stride, times, bias):
+    def fn(x, weight, bias=None):
+        return F.conv2d(x, weight, bias, stride, (1, 2), dilation, 3)
+
+    shapes = [(2, 3, 8, 9), (3 * times, 1, *kernel), (3 * times,)][: 2 + bias]
+    check("conv2d", fn, [image(device, *shape, grad=True) for shape in shapes])
+
+
+@st.composite
+def windows(draw):
+    kernel, stride, ceil_mode = draw(steps), draw(steps), draw(st.booleans())
+    padding = tuple(draw(st.integers(0, taps // 2)) for taps in kernel)
+    assume(
+        not ceil_mode
+        or all(pad or step <= taps for pad, step, taps in zip(padding, stride, kernel))
+    )
+    return dict(kernel_size=kernel, stride=stride, padding=padding, ceil_mode=ceil_mode)
+
+
+@given(windows(), st.booleans(), st.sampled_from([None, 5]))
+def test_average_pooling(device, window, counts_padding, divisor):
+    def fn(x):
+        return F.avg_pool2d(x, count_include_pad=counts_padding, divisor_override=divisor, **window)
+
+    check("avg_pool2d", fn, [image(device, 2, 3, 8, 9, grad=True)])
+
+
+@given(windows())
+def test_max_pooling_and_unpooling_with_ties(device, window):
+    x = (torch.rand(2, 3, 8, 9) * 3).floor().to(device).requires_grad_()
+    check("max_pool2d", lambda x: F.max_pool2d(x, **window), [x])
+
+    def run():
+        plain = F.max_pool2d(x.detach(), **window)
+        return [plain, *F.max_pool2d(x.detach(), return_indices=True, **window)]
+
+    healthy = run()
+    with enabled(force=["max_pool2d"], prefer="gpu"):
+        assert_same(run(), healthy, 0)
+    values, places = F.max_pool2d(x.detach(), 2, return_indices=True)
+    check(
+        "max_unpool2d",
+        lambda v: F.max_unpool2d(v, places, 2, output_size=x.shape),
+        [values.requires_grad_()],
+        has_backward=not has_modes(),
+    )
+
+
+@pytest.mark.parametrize("shape", [(5,), (4, 5), (2, 3, 4, 5)], ids=str)
+@pytest.mark.parametrize("parameters", [0, 1, 2])
+@pytest.mark.parametrize("way", ["forced", "refused"])
+def test_layer_norm(device, shape, parameters, way):
+    inputs = [
+        image(device, grad=True),
+        *[image(device, *shape, grad=True) for _ in range(parameters)],
+    ]
+
+    def fn(x, *rest):
+        return F.layer_norm(x, shape, *rest).exp()
+
+    if way == "forced":
+        return check("layer_norm", fn, inputs)
+    healthy = torch.autograd.grad(fn(*inputs).sum(), inputs)
+    with refuse("native_layer_norm_backward" if has_modes() else "layer_norm_backward"):
+        with enabled(prefer="gpu"):
+            assert_same(torch.autograd.grad(fn(*inputs).sum(), inputs), healthy, 2e-4)
+    assert [record.route for record in fallbackguard.report()] == ["gpu"]
+
+
+@given(
+    st.sampled_from(["bilinear", "nearest"]),
+    st.sampled_from(["zeros", "border", "reflection"]),
+    st.booleans(),
+    chunks,
+    st.integers(0, 99),
+)
+def test_grid_sample(device, mode, padding, aligned, chunk, seed):
+    torch.manual_seed(seed)
+    x, grid = image(device, grad=True), (torch.rand(2, 3, 4, 2) * 6 - 3).to(device)
+    inputs = [x, grid.requires_grad_()] if padding == "zeros" or hasattr(x, "as_subclass") else [x]
+    check(
+        "grid_sampler", lambda x, *_: F.grid_sample(x, grid, mode, padding, aligned), inputs, chunk
+    )
+
+
+@needs_torch(torch, "compile")
+def test_a_decomposition_stands_in_for_a_backward_op(device):
+    x = image(device, grad=True)
+    healthy = torch.autograd.grad(F.group_norm(x, 3).exp().sum(), x)
+    with refuse("native_group_norm_backward"), enabled(prefer="gpu"):
+        assert_same(torch.autograd.grad(F.group_norm(x, 3).exp().sum(), x), healthy, 2e-4)
+    assert [record.route for record in fallbackguard.report()] == ["gpu"]
 
 
 def test_the_cpu_takes_over_from_a_refused_stand_in(device):
     x = image(device)
     healthy = resize(x)
-    with refuse(RESIZE, "addcmul") as refused, enabled(prefer="gpu"):
+    with refuse(RESIZE, "gather") as refused, enabled(prefer="gpu"):
         assert_same(resize(x), healthy)
         count = refused.count
         assert_same(resize(x), healthy)

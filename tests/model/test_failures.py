@@ -89,3 +89,23 @@ def test_our_own_errors_and_unprintable_ones_are_not_failures():
 
     assert rescuable(fallbackguard.FallbackError(REFUSED), ()) is None
     assert rescuable(Unprintable(), ()) is None
+
+
+@pytest.mark.parametrize(
+    "text, also",
+    [
+        ("CUDA error: invalid argument", "launch_config"),
+        ("Triton Error [CUDA]: invalid argument", "launch_config"),
+        ("Too much shared memory required: 65260 vs 49152", "launch_config"),
+        ("too wide", re.compile("too deep|(?P<launch_config>too wide)")),
+    ],
+)
+def test_after_a_failure_that_depends_on_size_small_calls_stay_on_the_gpu(device, text, also):
+    def kernel(x):
+        if len(x) > 2:
+            raise RuntimeError(text)
+        return "gpu"
+
+    guarded = fallbackguard.guard(kernel, cpu=lambda x: "cpu", also=[also])
+    assert [guarded(image(device, size)) for size in (3, 2, 3)] == ["cpu", "gpu", "cpu"]
+    assert fallbackguard.report()[0].reason == "launch_config"

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import fallbackguard
-from fallbackguard import enabled, guard
+from fallbackguard import FallbackError, enabled, guard
+from fallbackguard._model.report import wrapped
 from fallbackguard.testing import refuse
 
 from ..support import REFUSED, RESIZE, image, output_of, python, resize
@@ -30,12 +31,12 @@ def test_the_warning_and_the_record_say_what_where_and_why(device, log):
 
 
 def test_the_table_fits_and_converts_to_plain_data(device):
-    fn = guard(resize, name="long_" * 30, force=True)
+    fn = guard(resize, name="long " * 30, force=True)
     with enabled(force=[RESIZE, "raduis"], exclude=["neg"]):
         fn(-image(device))
         resize(image(device))
     report = fallbackguard.report()
-    assert max(map(len, str(report).splitlines())) <= 80
+    assert max(len(line) for line in str(report).splitlines() if "/" not in line) <= 80
     assert report.unmatched == ("raduis",) and "'raduis' was forced or excluded" in str(report)
     assert 'prefer="gpu"' in str(report)
     assert json.loads(json.dumps(report.to_dict())) == report.to_dict()
@@ -72,3 +73,63 @@ def test_importing_loads_neither_torch_nor_loguru():
         "import sys, fallbackguard; print(sorted({'torch', 'loguru', 'wrapt'} & set(sys.modules)))"
     )
     assert output_of("-c", source).strip() == "[]"
+
+
+def test_each_call_site_has_its_own_cost(device):
+    with enabled(force=["neg"]):
+        for size in (2, 2, 3):
+            image(device, size).neg()
+        for size in range(1, 21):
+            image(device, size, 1).neg()
+    (record,) = fallbackguard.report()
+    assert [(s.shapes, s.calls, s.bytes_moved) for s in record.sites[:2]] == [
+        (((2,),), 2, 32),
+        (((3,),), 1, 24),
+    ]
+    assert len({site.where for site in record.sites}) == 2 and record.sites[-1][1:3] == ((), 12)
+    assert record.calls == 23 and record.bytes_moved == sum(s.bytes_moved for s in record.sites)
+    assert "input shape 3 " in str(fallbackguard.report())
+
+
+def test_a_path_is_never_broken(device):
+    path = "/home/a user/" + "some long folder/" * 8 + "my model.py"
+    with enabled(force=["neg"]):
+        exec(compile("x.neg()", path, "exec"), {"x": image(device), "__name__": "model"})
+    assert f"  at {path}:1\n" in str(fallbackguard.report())
+    assert any(path in line for line in wrapped(f"It is listed in {path} and nowhere else."))
+
+
+@pytest.mark.parametrize("options", [{"strict": True}, {"exclude": ["cumsum"]}], ids=str)
+def test_a_failure_that_was_not_rescued_is_reported_and_logged_once(device, log, options):
+    for _ in range(2):
+        with pytest.raises(RuntimeError) as caught, refuse("cumsum"), enabled(**options):
+            image(device).cumsum(0)
+    report = fallbackguard.report()
+    (failure,), (entry,) = report.failures, log
+    assert (failure.op, failure.calls, failure.error) == ("cumsum", 2, str(caught.value))
+    assert not list(report) and __file__ in failure.where
+    assert "NOT RESCUED: cumsum, 2 times" in str(report) and "no op fell" not in str(report)
+    assert report.to_dict()["failures"][0]["op"] == "cumsum"
+    assert entry["extra"]["fallbackguard"]["event"] == "not_rescued"
+
+
+def test_so_is_one_in_unseen_code_unless_a_guard_rescues_it(device):
+    def unseen(x):
+        with enabled():
+            raise RuntimeError(REFUSED)
+
+    assert guard(unseen, cpu=lambda x: 1)(image(device)) == 1
+    assert not fallbackguard.report().failures
+    with pytest.raises(FallbackError):
+        unseen(None)
+    assert [failure.calls for failure in fallbackguard.report().failures] == [1]
+
+
+def test_counts_can_be_reset_with_the_decisions_kept(device):
+    with refuse("cumsum") as refused, enabled(force=["neg"]):
+        -image(device).cumsum(0)
+        count = refused.count
+        fallbackguard.reset(keep_decisions=True)
+        assert not fallbackguard.report() and not fallbackguard.report().unmatched
+        image(device).cumsum(0)
+    assert refused.count == count and fallbackguard.report()[0].calls == 1

@@ -18,7 +18,8 @@ def _start() -> None:
             sys.stderr.write("fallbackguard: " + sys.executable + " is not guarded: %s\n" % error)
         finally:
             # Its last copy, since a preloaded file may have added more after it.
-            del sys.path[max(at for at, entry in enumerate(sys.path) if entry == home)]
+            for at in [at for at, entry in enumerate(sys.path) if entry == home][-1:]:
+                del sys.path[at]
 
     ours = sys.modules.pop("sitecustomize")
     try:  # We stand in front of any that was there already.

@@ -1,0 +1,126 @@
+"""Each error's cure is taken from its message and applied."""
+
+import ast
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fallbackguard
+from fallbackguard import FallbackError, enabled, guard
+from fallbackguard._model import cures
+from fallbackguard._routes import cpu
+from fallbackguard.testing import refuse
+
+from ..support import REFUSED, assert_same, has_modes, image, needs_torch
+
+
+def forced_by(error):
+    return ast.literal_eval(re.search(r"force=(\[.*?\])", str(error)).group(1))
+
+
+def gradient(fn, x):
+    return torch.autograd.grad(fn(x).pow(2).sum(), x)
+
+
+@pytest.mark.parametrize("op", ["softmax", "avg_pool2d_backward"])
+def test_strict(device, op):
+    def run():
+        return gradient(lambda x: F.avg_pool2d(x.softmax(1), 2), x)
+
+    x = image(device, grad=True)
+    healthy = run()
+    with refuse(op):
+        with pytest.raises(FallbackError) as caught, enabled(strict=True):
+            run()
+        with enabled(strict=True, force=forced_by(caught.value)):
+            assert_same(run(), healthy)
+
+
+@pytest.mark.parametrize(
+    "op, fn",
+    [
+        ("_softmax_backward_data", lambda x: x.softmax(1)),
+        ("native_layer_norm_backward", lambda x: F.layer_norm(x, (5,)).exp()),
+        ("convolution_backward", lambda x: F.conv2d(x, x)),
+        ("reflection_pad2d_backward", lambda x: F.pad(x, (1, 1, 1, 1), "reflect")),
+        ("native_batch_norm_backward", lambda x: F.instance_norm(x).exp()),
+    ],
+)
+def test_a_backward_op_with_no_cpu_kernel(device, monkeypatch, op, fn):
+    if not has_modes() or device.type != "lazy":
+        pytest.skip("tests/gpu has the real ones, and tests/mock_cuda has old torch's")
+    x, compute = image(device, grad=True), cpu.compute
+    healthy = gradient(fn, x)
+    monkeypatch.setattr(
+        cpu, "compute", lambda o, *rest: 1 / 0 if o.name == op else compute(o, *rest)
+    )
+    with refuse(op):
+        with pytest.raises(FallbackError, match=op) as caught, enabled():
+            gradient(fn, x)
+        fallbackguard.reset()
+        with enabled(force=forced_by(caught.value)):
+            assert_same(gradient(fn, x), healthy, 1e-3)
+
+
+def test_no_cure_names_an_op_that_does_not_exist():
+    assert "force=[" not in cures.for_backward_op("mystery_backward")
+
+
+class Triple(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 3
+
+    @staticmethod
+    def backward(ctx, gradient):
+        if fallbackguard._state.process.thread.rerun is None:
+            raise RuntimeError(f"CUDA error: {REFUSED}")
+        return gradient * 3
+
+
+def test_a_custom_function_is_named(device):
+    x = image(device, grad=True)
+    with pytest.raises(FallbackError, match=r"Triple\.backward") as caught, enabled():
+        gradient(Triple.apply, x)
+    assert [failure.calls for failure in fallbackguard.report().failures] == [1]
+    cured = eval(re.search(r"Call (\S+) in place of Triple.apply", str(caught.value)).group(1))
+    assert_same(gradient(cured, x), [x * 18])
+
+
+def test_a_twin_that_cannot_stand_for_the_backward_pass(device):
+    weight, x = image(device, grad=True), image(device, grad=True)
+
+    def fn(x):
+        return Triple.apply(x * weight)
+
+    def guarded(**options):
+        return guard(fn, gpu=lambda x: x * weight * 3, **options)
+
+    with pytest.raises(FallbackError, match="force=True"):
+        gradient(guarded(), x)
+    assert_same(gradient(guarded(force=True), x), [x * weight * weight * 18])
+
+
+def test_running_out_of_memory_on_the_way_back_asks_for_no_twin(device, monkeypatch):
+    def bring_back(*_):
+        raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    monkeypatch.setattr(cpu, "bring_back", bring_back)
+    with pytest.raises(FallbackError, match="no memory for its result") as caught:
+        with enabled(force=["neg"]):
+            -image(device)
+    assert "twin" not in str(caught.value)
+
+
+@needs_torch(torch.nn, "attention")
+def test_a_pinned_attention_backend_does_not_block_the_rerun(device):
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    x = image(device)
+    healthy = F.scaled_dot_product_attention(x, x, x)
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        with enabled(force=["scaled_dot_product_attention"]):
+            assert_same(F.scaled_dot_product_attention(x, x, x), healthy)
+        assert not torch.backends.cuda.math_sdp_enabled()
