@@ -1,5 +1,6 @@
 """The benchmarks. Each yields (group, case, figure, [lower quartile, median, upper quartile])."""
 
+import compileall
 import ctypes
 import functools
 import gc
@@ -102,6 +103,7 @@ with fallbackguard.enabled():
     assert not torch.cuda.is_initialized()
 print(imported - began, time.perf_counter() - imported)
 """
+    compileall.compile_dir(fallbackguard.__path__[0], quiet=1)  # As pip would have.
     runs = [subprocess.check_output([sys.executable, "-c", source]).split() for _ in range(3)]
     for name, values in zip(
         ("import fallbackguard, after torch", "the first enabled()"), zip(*runs)

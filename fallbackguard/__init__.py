@@ -1,10 +1,26 @@
 """Rerun a PyTorch op on the CPU when its CUDA kernel cannot launch."""
 
+import sys
+from typing import TYPE_CHECKING, Any
+
 from . import testing
 from ._api import disable, enable, enabled, guard, report, reset
 from ._model.errors import FallbackError
-from ._model.report import Record, Report
 
+if TYPE_CHECKING or sys.version_info < (3, 7):
+    from ._model.report import Record, Report
+else:
+
+    def __getattr__(name: str) -> Any:
+        """Making these classes would take longer than all the rest of the import."""
+        if name not in ("Record", "Report"):
+            raise AttributeError(f"module 'fallbackguard' has no attribute {name!r}")
+        from ._model import report as module
+
+        return getattr(module, name)
+
+
+del TYPE_CHECKING, Any, sys
 __version__ = "0.2.0"
 __all__ = [
     "FallbackError",

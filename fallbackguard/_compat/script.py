@@ -35,4 +35,4 @@ def script_owner(method: Any) -> Any:
 
 def script_attribute(owner: Any, name: str) -> Any:
     value = owner.getattr(name)
-    return value._c if isinstance(value, torch.jit.ScriptModule) else value
+    return value._c if issubclass(type(value), torch.jit.ScriptModule) else value

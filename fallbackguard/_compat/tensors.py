@@ -59,6 +59,12 @@ def memory_of(tensor: Tensor) -> Optional[int]:
     return storage_key(tensor) if is_plain_memory(tensor) and tensor.numel() else None
 
 
+def identity_of(tensor: Tensor) -> int:
+    """Equal for tensors that share memory, and otherwise the tensor's own."""
+    with without_subclasses():
+        return memory_of(tensor) or id(tensor)
+
+
 def is_subclass(tensor: Tensor) -> bool:
     """Whether the tensor's class takes part in ops, and so must survive a copy."""
     kind = type(tensor)

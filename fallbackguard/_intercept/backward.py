@@ -124,7 +124,8 @@ class _Engine(EngineProxy):
                 function = cures.function_in(error)
                 name = f"{function.__name__}.backward" if function else name
                 cure = cures.for_function(function) if function else cures.ANY_STEP
-                what = f"A kernel launch was refused in {name}, where it could not be rescued."
+                place = f"the backward pass, in {name}" if function else name
+                what = f"A kernel launch was refused in {place}, where it could not be rescued."
                 raise unclaimed(failure, f"{what} {cure}") from error
             require_clear("in the backward pass", also)
         except Exception as error:

@@ -123,6 +123,7 @@ class Program:
         self.has_extensions = self.has_run = False
         self.fused_failure: Optional[Failure] = None  # Of a kernel that TorchScript made itself.
         self._steps: Optional[List[Step]] = None
+        self._constants: Dict[int, Any] = {}  # Those that no step can change.
         try:
             self._graph = script.graph.copy()
             torch._C._jit_pass_inline(self._graph)
@@ -169,6 +170,7 @@ class Program:
         given = frame.admit(
             containers.replaced(self._bind(script, args, kwargs), {}, copy_all=True)
         )
+        frame.values.update(self._constants)
         frame.values.update(zip(_ids(self._graph.inputs()), given))
         with torch.jit.optimized_execution(False):
             for step in self._steps or ():
@@ -188,9 +190,16 @@ class Program:
         return given
 
     def _compile(self, block: Any) -> List[Step]:
-        return [
-            self._step(node) for node in block.nodes() if list(node.blocks()) or _is_needed(node)
-        ]
+        steps = []
+        for node in filter(_is_needed, block.nodes()):
+            if (
+                node.kind() == "prim::Constant"
+                and type(node.output().toIValue()) in containers.ATOMS
+            ):
+                self._constants[node.output().unique()] = node.output().toIValue()
+            else:
+                steps.append(self._step(node))
+        return steps
 
     def _block(self, block: Any) -> Callable[..., List[Any]]:
         steps, inputs, outputs = self._compile(block), _ids(block.inputs()), _ids(block.outputs())
@@ -208,9 +217,12 @@ class Program:
         spreads = len(outputs) != 1 or node.kind().endswith(("::If", "::Loop", "Unpack"))
 
         def step(frame: _Frame) -> None:
-            result = evaluate(frame, *[frame.values[index] for index in inputs])
-            if outputs:
-                frame.values.update(zip(outputs, result if spreads else (result,)))
+            values = frame.values
+            result = evaluate(frame, *map(values.__getitem__, inputs))
+            if not spreads:
+                values[outputs[0]] = result
+            elif outputs:
+                values.update(zip(outputs, result))
 
         return step
 
@@ -219,8 +231,6 @@ class Program:
         kind, blocks = node.kind(), [self._block(block) for block in node.blocks()]
         if kind == "prim::Constant":
             value = node.output().toIValue()
-            if type(value) in containers.ATOMS:
-                return lambda frame: value
             if type(value) is list and containers.ATOMS.issuperset(map(type, value)):
                 return lambda frame: list(value)
             return lambda frame: frame.admit(containers.replaced(value, {}, copy_all=True))

@@ -48,7 +48,9 @@ def _cannot_rescue(failure: Failure, suspects: List[Any]) -> FallbackError:
     functions = [node._forward_cls for node in suspects if hasattr(node, "_forward_cls")]
     functions = [function for function in functions if function is not FallbackGuard]
     if functions:
-        what = f"A kernel launch was refused in {functions[0].__name__}.backward"
+        what = (
+            f"A kernel launch was refused in the backward pass, in {functions[0].__name__}.backward"
+        )
         return unclaimed(
             failure, f"{what}, where it could not be rescued. {cures.for_function(functions[0])}"
         )

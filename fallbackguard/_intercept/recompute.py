@@ -8,7 +8,14 @@ import torch
 from .._compat import modes
 from .._compat.autograd import leave_missing_gradients, nodes_under
 from .._compat.devices import is_accelerator
-from .._compat.tensors import is_plain_memory, is_subclass, memory_of, standalone, version
+from .._compat.tensors import (
+    identity_of,
+    is_plain_memory,
+    is_subclass,
+    memory_of,
+    standalone,
+    version,
+)
 from .._model import containers
 from .._model.errors import FallbackError
 from .._model.ops import Args, BackwardOp, Function, Kwargs, Op
@@ -57,7 +64,7 @@ def nodes_between(outputs: Any, inputs: Any, input_edges: Any) -> Optional[List[
     if not all(is_plain_memory(t) and not is_subclass(t) and t.grad_fn for t in outputs):
         return None
     # Outputs that are views of an input, or of each other, must stay so for autograd.
-    memories = [memory_of(tensor) or id(tensor) for tensor in outputs]
+    memories = [identity_of(tensor) for tensor in outputs]
     if len(set(memories)) < len(memories) or set(memories).intersection(map(memory_of, inputs)):
         return None
     nodes = []

@@ -125,20 +125,23 @@ def _taps(
         return tuple(tap.to(device) for tap in taps)
 
 
-def _blend(image: torch.Tensor, dim: int, taps: Tuple[torch.Tensor, ...]) -> torch.Tensor:
-    low, high, low_weight, high_weight = taps
-    if dim == 2:
-        low_weight, high_weight = low_weight.unsqueeze(1), high_weight.unsqueeze(1)
-    return (_pick(image, dim, low) * low_weight).addcmul_(_pick(image, dim, high), high_weight)
+@functools.lru_cache(maxsize=64)
+def _spread_taps(shape: Tuple[int, ...], dim: int, *settings: Any) -> Tuple[torch.Tensor, ...]:
+    """`_taps`, as views that fit an image. A small resize costs little but its calls."""
+    taps = _taps(shape[dim], *settings)
+    with outside_inference_mode():
+        weights = [weight.unsqueeze(1) if dim == 2 else weight for weight in taps[2:]]
+        return (*(_along(places, dim, shape) for places in taps[:2]), *weights)
 
 
-def _pick(image: torch.Tensor, dim: int, places: torch.Tensor) -> torch.Tensor:
-    """`index_select` has a slow kernel for the last dimension, and indexing is slow to call."""
-    return image.gather(dim, _along(places, dim, image))
+def _blend(image: torch.Tensor, dim: int, *settings: Any) -> torch.Tensor:
+    """`index_select` would take a slow kernel for the last dimension."""
+    low, high, low_weight, high_weight = _spread_taps(image.shape, dim, *settings)
+    return (image.gather(dim, low) * low_weight).addcmul_(image.gather(dim, high), high_weight)
 
 
-def _along(places: torch.Tensor, dim: int, like: torch.Tensor) -> torch.Tensor:
-    shape = (*like.shape[:dim], places.size(0), *like.shape[dim + 1 :])
+def _along(places: torch.Tensor, dim: int, shape: Any) -> torch.Tensor:
+    shape = (*shape[:dim], places.size(0), *shape[dim + 1 :])
     return (places.unsqueeze(1) if dim == 2 else places).expand(shape)
 
 
@@ -146,7 +149,7 @@ def _unblend(gradient: torch.Tensor, dim: int, taps: Any, size: int) -> torch.Te
     out = gradient.new_zeros((*gradient.shape[:dim], size, *gradient.shape[dim + 1 :]))
     for places, weights in zip(taps[:2], taps[2:]):
         shares = gradient * (weights.unsqueeze(1) if dim == 2 else weights)
-        out.scatter_add_(dim, _along(places, dim, gradient), shares)
+        out.scatter_add_(dim, _along(places, dim, gradient.shape), shares)
     return out
 
 
@@ -156,13 +159,12 @@ def _resize(
     count, channels, height, width = image.shape
     last = is_channels_last(image)
     work = torch.float32 if image.dtype in HALVES else image.dtype
-    rows = _taps(height, size[0], align, scales[0], work, image.device)
-    columns = _taps(width, size[1], align, scales[1], work, image.device)
+    rows, columns = ((size[axis], align, scales[axis], work, image.device) for axis in (0, 1))
 
     def piece(part: torch.Tensor) -> torch.Tensor:
         if size == (height, width):  # The kernel copies, whatever the scales say.
             return part.clone()
-        return _blend(_blend(part.to(work), 3, columns), 2, rows)
+        return _blend(_blend(widened(part), 3, *columns), 2, *rows)
 
     planes = max(1, CHUNK // (max(height, size[0]) * max(width, size[1])))
     if planes >= count * channels and not last:

@@ -8,7 +8,7 @@ import torch
 
 from .._compat.autograd import nodes_under
 from .._compat.devices import CPU, is_accelerator
-from .._compat.tensors import is_plain_memory, keeps_grad, memory_of, shape, version
+from .._compat.tensors import identity_of, is_plain_memory, keeps_grad, memory_of, shape, version
 from .._cuda import copies
 from .._model import containers
 from .._model.calls import Call
@@ -103,7 +103,7 @@ class HostArguments:
                 originals, CPU, not reads_between, call.op.may_write(call.kwargs)
             )
         self.bytes_moved = sum(map(size_in_bytes, hosts))
-        rerun.on_host.update({memory_of(tensor) or id(tensor): tensor for tensor in staying})
+        rerun.on_host.update({identity_of(tensor): tensor for tensor in staying})
 
         replacements: Dict[int, Any] = {
             id(v): CPU for v in reached if isinstance(v, torch.device) and is_accelerator(v)

@@ -6,7 +6,7 @@ import torch
 
 from .._compat.autograd import nodes_under
 from .._compat.devices import CPU, is_accelerator
-from .._compat.tensors import memory_of
+from .._compat.tensors import identity_of, memory_of
 from .._cuda import copies
 from .._model import containers
 from .._model.errors import FallbackError
@@ -29,7 +29,7 @@ def bring_back(
         if not isinstance(value, torch.Tensor):
             if is_users and held is None:
                 _require_no_hidden_tensors(value, rerun)
-        elif value.device == CPU and (memory_of(value) or id(value)) not in rerun.on_host:
+        elif value.device == CPU and identity_of(value) not in rerun.on_host:
             new.append(value)
 
     for copy in changed:
@@ -49,7 +49,7 @@ def bring_back(
 
 def _require_no_hidden_tensors(value: Any, rerun: Rerun) -> None:
     for tensor in containers.hidden_tensors(value):
-        if tensor.device == CPU and (memory_of(tensor) or id(tensor)) not in rerun.on_host:
+        if tensor.device == CPU and identity_of(tensor) not in rerun.on_host:
             kind = type(value).__name__
             raise FallbackError(f"it returns tensors inside a {kind}, where they cannot be moved")
 

@@ -1,7 +1,7 @@
 """What is known to fail: in this process's memory, and in decisions files."""
 
 import os
-from typing import Any, Dict, List, Mapping, Optional, Set, Tuple
+from typing import Any, Dict, Hashable, List, Mapping, Optional, Set, Tuple
 
 from .._model.calls import Key
 from .._model.failures import Failure
@@ -99,6 +99,7 @@ class Decisions:
         self.failures: Dict[Key, Failure] = {}
         self.names: Set[str] = set()  # Of the ops in `failures`.
         self.failed_stand_ins: Set[Tuple[Key, int]] = set()
+        self.relaunches: Dict[Hashable, Any] = {}  # See `_rescue.launches`.
         self.without_cpu: Set[str] = set()  # Extension ops whose rerun failed, by qualified name.
         self.stores: Dict[str, Store] = {}
         self.saved: Set[Tuple[str, Key]] = set()

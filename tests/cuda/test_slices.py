@@ -59,7 +59,8 @@ def test_little_is_moved_forward_backward_or_for_overlapping_slices(device):
 
     healthy = run()
     with enabled(force=["mul"]):
-        assert_same(run(), healthy)
+        found = run()
+    assert_same(found, healthy)
     assert 0 < sum(record.bytes_moved for record in fallbackguard.report()) < 20_000
 
 

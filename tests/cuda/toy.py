@@ -9,6 +9,7 @@ import platform
 import shutil
 import struct
 import subprocess
+import sys
 import sysconfig
 import tempfile
 
@@ -19,7 +20,8 @@ from ..support import ROOT
 
 HERE = os.path.dirname(os.path.abspath(__file__))
 # Under qemu the compiler runs on the host, and must be told whom it builds for.
-COMPILER = shutil.which(f"{platform.machine()}-linux-gnu-g++") or shutil.which("g++")
+_IS_EMULATED = os.path.basename(sys.executable) == "emulated"
+COMPILER = shutil.which(f"{platform.machine()}-linux-gnu-g++" if _IS_EMULATED else "g++")
 ON_THE_MOCK = hasattr(ctypes.CDLL(None), "take_launches")
 needs_compiler = pytest.mark.skipif(
     not COMPILER or hasattr(ctypes.CDLL(None), "seen_kernels"),

@@ -56,7 +56,7 @@ def test_a_fused_script_is_rescued_and_reported():
     names = [f"x{n}" for n in range(100)]
     steps = "".join(f"    y = y * {name} + {name}\n" for name in names + names[::-1])
     chain = torch.jit.CompilationUnit(
-        f"def chain({', '.join(names)}):\n    y = x0\n{steps}    return y"
+        f"def chain({', '.join(names)}):\n    y = x0\n{steps}    return y\n"
     ).chain
     inputs = list(torch.rand(100, 4096, dtype=torch.float64).unbind())
     with torch.jit.optimized_execution(False):

@@ -47,7 +47,7 @@ def test_erfnet(device, prefer):
     model, image = erfnet.make(device)
     check(lambda: erfnet.evaluate(model, image), "im2col|max_pool_forward", prefer)
     found = {(r.op, r.route): r.calls for r in fallbackguard.report()}
-    assert found == {("conv2d", prefer): 2 * 16, ("max_pool2d", "cpu"): 2 * 3}
+    assert found == {("conv2d", prefer): 2 * 16, ("max_pool2d", prefer): 2 * 3}
 
 
 @needs("torchvision")

@@ -10,7 +10,7 @@ import torch
 
 import fallbackguard
 
-from ..support import REFUSED, ROOT, needs, output_of, write
+from ..support import REFUSED, ROOT, assert_same, needs, output_of, write
 
 PAGES = [os.path.join(ROOT, "README.md")] + sorted(glob.glob(os.path.join(ROOT, "docs", "*.md")))
 BLOCK = re.compile(r"(?:<!-- recipe: (\w+) -->\n)?```python\n(.*?)```", re.DOTALL)
@@ -103,3 +103,13 @@ def test_a_cupy_kernel_that_really_needs_too_many_registers():
     healthy = cupy.concatenate([found.mix(part, 3) for part in cupy.split(rows, 8)])
     assert not fallbackguard.report()
     assert cupy.allclose(found.mix(rows, 3), healthy) and fallbackguard.report()[0].op == "mix"
+
+
+@needs("torch_cluster")
+def test_wrapping_radius(device):
+    radius, x = recipe("radius").radius, torch.rand(30, 3).to(device)
+    with fallbackguard.enabled(force=["radius"] if device.type == "cpu" else []):
+        healthy = radius(x, x, 0.4)
+    with fallbackguard.testing.refuse("radius"):
+        assert_same(radius(x, x, 0.4), healthy)
+    assert fallbackguard.report()[0].op == "radius"

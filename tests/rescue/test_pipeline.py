@@ -150,7 +150,7 @@ def test_a_callable_with_nothing_on_the_gpu_needs_a_twin():
 def test_a_stand_in_that_is_refused_too_is_tried_once(device):
     x = image(device)
     healthy = resize(x)
-    with refuse(RESIZE), refuse("addcmul") as second, enabled(prefer="gpu"):
+    with refuse(RESIZE), refuse("gather") as second, enabled(prefer="gpu"):
         assert_same([resize(x), resize(x)], [healthy] * 2)
     assert second.count == 1 and [record.route for record in fallbackguard.report()] == ["cpu"]
 
