@@ -93,6 +93,8 @@ def _run(parser: argparse.ArgumentParser, given: Any, argv: List[str]) -> None:
     for name, other in others.items() if report else ():
         if report_file.is_same_file(report, other):
             parser.error(f"--report would overwrite {name}")
+    if report and os.path.exists(report) and os.path.realpath(report).endswith(".py"):
+        parser.error(f"--report would overwrite the Python file {report}")
     if report and report_file.holds_decisions(report):
         parser.error("--report would overwrite a decisions file")
     if given.preload is not None and not os.path.isfile(given.preload):

@@ -147,7 +147,9 @@ def start() -> None:
         from .._api import enabled
 
         spool.follow(run["folder"])
-        enabled().__enter__()
+        scope = enabled()
+        scope.__enter__()
+        atexit.register(scope.report_an_uncaught_error)
 
     import wrapt
 

@@ -37,7 +37,7 @@ class _Writer:
         self._write(path, {"record": tally.record()})
 
     def failure(self, failure: Unrescued) -> None:
-        path, calls = self._own(("failure", *failure[:2]), [0])
+        path, calls = self._own(("failure", *failure.key()), [0])
         calls[0] += 1
         self._write(path, {"failure": failure._replace(calls=calls[0])})
 
@@ -84,7 +84,7 @@ def collect(folder: str, seconds: float) -> Report:
                 records[key] = records[key].plus(new) if key in records else new
             if "failure" in data:
                 failure = Unrescued(*data["failure"])
-                before = failures[failure[:2]].calls if failure[:2] in failures else 0
-                failures[failure[:2]] = failure._replace(calls=before + failure.calls)
+                before = failures[failure.key()].calls if failure.key() in failures else 0
+                failures[failure.key()] = failure._replace(calls=before + failure.calls)
     unmatched = [name for name in matched if not matched[name]]
     return Report(records.values(), unmatched, seconds, failures.values())

@@ -120,6 +120,10 @@ class SpareKey:
 
     def __init__(self) -> None:
         key = _C._dispatch_key_parse(self._NAME)
+        # `torch.cond` and its kin dispatch in Python, and must be told to pass the key by.
+        torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
+        for op in list(torch._ops._higher_order_ops.values()):
+            op.fallthrough(key)
         self.switch = functools.partial(_C._dispatch_tls_set_dispatch_key_included, key)
         self.is_on = functools.partial(_C._dispatch_tls_is_dispatch_key_included, key)
         self._libraries = {"_": torch.library.Library("_", "IMPL")}

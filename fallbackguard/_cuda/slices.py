@@ -32,7 +32,9 @@ def compact_strides(tensor: torch.Tensor) -> Optional[Tuple[int, ...]]:
     for dim in _dims(tensor):
         if tensor.stride(dim) < reach:
             return None
-        strides[dim] = packed + (tensor.stride(dim) != dense)
+        strides[dim] = packed
+        if tensor.stride(dim) != dense:  # An even stride stays even, for `view_as_complex`.
+            strides[dim] += 1 + (packed > 1 and (packed + 1 - tensor.stride(dim)) % 2)
         reach += (tensor.size(dim) - 1) * tensor.stride(dim)
         dense, packed = tensor.size(dim) * tensor.stride(dim), tensor.size(dim) * strides[dim]
     for dim in range(tensor.dim()):  # A dimension of size 1 keeps its place in the order.

@@ -138,7 +138,9 @@ class Watch:
                 error = cannot_rerun(failure, "in compiled code")
                 if thread.guard is None or thread.guard.op is None:  # Else that may yet be rerun.
                     state.ledger.fail(
-                        failure.kernel.name if failure.kernel else "an extension", error
+                        failure.kernel.name if failure.kernel else "an extension",
+                        state.users_line(),
+                        error,
                     )
                 raise error
 
@@ -152,7 +154,11 @@ class Watch:
         self.switch(False)
         for lost in list(self._lost.values()):
             name = lost.failure.kernel.name if lost.failure.kernel else "an extension"
-            state.ledger.fail(name, cannot_rerun(lost.failure, "before the program ended"))
+            state.ledger.fail(
+                name,
+                "the end of the program",
+                cannot_rerun(lost.failure, "before the program ended"),
+            )
 
     def _listen(self, extension: Extension, launcher: str, place: int, frame: Frame) -> None:
         """Nothing may be raised here: ctypes would swallow it, and the extension would go on."""

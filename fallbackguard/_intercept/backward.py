@@ -91,6 +91,7 @@ class _Engine(EngineProxy):
         started = BackwardPass(
             roots=args[0] if args else kwargs["tensors"],
             keeps_graph=args[2] if len(args) > 2 else kwargs["keep_graph"],
+            where=state.users_line(),
         )
 
         def run() -> Any:

@@ -7,7 +7,7 @@ import importlib.machinery
 import os
 import sys
 import types
-from typing import Any, Iterator, List, Tuple
+from typing import Any, Iterator, List, Optional, Tuple
 
 from .._compat import cpython
 from .._cuda.extension import Extension
@@ -64,14 +64,19 @@ class Loading:
     def switch(self, on: bool) -> None:
         watch.switch(on)
 
-    def look(self, module: Any = None) -> None:
+    def look(self, modules: Optional[List[Any]] = None) -> None:
+        """`modules` are those that have just been made, if we saw their libraries being loaded."""
         with state.lock():
+            known = len(watch.extensions) if modules is None else 0
             if watch.has_news():
                 watch.search()
-            # A module that was built on the fly is not always in `sys.modules`.
-            waiting = [e for e in watch.extensions if e.is_module and e not in self._adopted]
+            waiting = [
+                e for e in watch.extensions[known:] if e.is_module and e not in self._adopted
+            ]
             by_path = {os.path.realpath(extension.path): extension for extension in waiting}
-            for each in ([module] if module else gc.get_objects()) if waiting else ():
+            if modules is None:  # One that was built on the fly is not always in `sys.modules`.
+                modules = [*sys.modules.values(), *gc.get_objects()] if waiting else []
+            for each in modules:
                 path = vars(each).get("__file__") if type(each) is types.ModuleType else None
                 extension = by_path.get(os.path.realpath(path)) if isinstance(path, str) else None
                 if extension is not None:
@@ -83,7 +88,7 @@ def _after_import(native: Any) -> Any:
     @functools.wraps(native)
     def exec_module(loader: Any, module: Any) -> None:
         native(loader, module)
-        loading.look(module)
+        loading.look([module])
 
     return exec_module
 
@@ -93,7 +98,7 @@ def _after_dlopen(native: Any) -> Any:
     def init(library: Any, *args: Any, **kwargs: Any) -> None:
         native(library, *args, **kwargs)
         if not sys._getframe(1).f_globals.get("__name__", "").startswith("fallbackguard."):
-            patches.look_for_extensions()
+            loading.look([])
 
     return init
 

@@ -4,6 +4,7 @@ A dispatch mode sees them all, but most are views, and each costs a trip into Py
 pass switches on a spare dispatch key instead, at which only the ops that launch have a kernel.
 """
 
+import contextlib
 import functools
 import re
 import sys
@@ -19,23 +20,35 @@ from .table import table
 
 T = TypeVar("T")
 _NO_KERNEL = re.compile(r"aten::(empty|new_empty|_unsafe_view|sym_|is_|set_|resize_|record_stream)")
-_dispatched: Dict[int, Tuple[Any, Function, Any]] = {}  # By id: the op, its function, its key.
+_dispatched: Dict[int, Tuple[Any, ...]] = {}  # By id: the op, its function, its key, `_plainly`.
+
+
+def _plainly(name: str) -> Any:
+    """Autograd calls torch's own from C++, where no `__torch_function__` runs."""
+    return torch._C.DisableTorchFunction if name.startswith("aten") else contextlib.ExitStack
 
 
 def _each_op(mode: Any, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
     if id(func) not in _dispatched:
         fields = {"below_autograd": True, "takes_guards_name": True}
         op = op_for(func._schema.name, func._op, **fields) if dispatch.launches(func) else None
-        _dispatched[id(func)] = (func, getattr(func, "_op", func), table.add(op))
-    _, fn, key = _dispatched[id(func)]
+        _dispatched[id(func)] = (
+            func,
+            getattr(func, "_op", func),
+            table.add(op),
+            _plainly(str(func)),
+        )
+    _, fn, key, as_from_cpp = _dispatched[id(func)]
     if key is not None:
         fn = mode.handlers[key]
-    return fn(*args, **kwargs) if kwargs else fn(*args)
+    with as_from_cpp():
+        return fn(*args, **kwargs) if kwargs else fn(*args)
 
 
 def _kernel(name: str, switch: Callable[[bool], None]) -> Function:
     """`name` is "namespace::op.overload". The op is looked up when it is first called."""
     key: Any = None
+    as_from_cpp = _plainly(name)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         nonlocal key
@@ -44,7 +57,8 @@ def _kernel(name: str, switch: Callable[[bool], None]) -> Function:
             key = table.add(op_for(func._schema.name, func._op, takes_guards_name=True))
         switch(False)
         try:
-            return table.quick[key](*args, **kwargs)
+            with as_from_cpp():
+                return table.quick[key](*args, **kwargs)
         finally:
             switch(True)
 

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import os
 import re
-from typing import Any, Callable, Dict, List, Set, TypeVar
+from typing import Any, Callable, Dict, List, Set, Tuple, TypeVar
 
 import torch
 
@@ -21,7 +21,7 @@ from .._model import cures, failures
 from .._model.errors import FallbackError, unclaimed
 from .._model.failures import Failure
 from .._rescue.blame import vague_failure
-from .._state.process import thread
+from .._state.process import state, thread
 from .recompute import FallbackGuard, new_node
 from .table import table
 
@@ -45,27 +45,28 @@ def _op_of(node: Any) -> str:
 
 
 def _cannot_rescue(failure: Failure, suspects: List[Any]) -> FallbackError:
+    name, explanation = _explain(suspects)
+    error = unclaimed(failure, f"A kernel launch was refused in the backward pass, {explanation}")
+    error._op = name
+    return error
+
+
+def _explain(suspects: List[Any]) -> Tuple[str, str]:
     functions = [node._forward_cls for node in suspects if hasattr(node, "_forward_cls")]
     functions = [function for function in functions if function is not FallbackGuard]
     if functions:
-        what = (
-            f"A kernel launch was refused in the backward pass, in {functions[0].__name__}.backward"
-        )
-        return unclaimed(
-            failure, f"{what}, where it could not be rescued. {cures.for_function(functions[0])}"
-        )
+        name, cure = f"{functions[0].__name__}.backward", cures.for_function(functions[0])
+        return name, f"in {name}, where it could not be rescued. {cure}"
     names = sorted(set(map(_op_of, suspects)))
     # A node does not tell whether its op was the in-place one.
     known = {op.name for _, op in list(table.ops.values())}
     ops = [op for name in names for op in (name, name + "_") if op in known]
     cure = "fallbackguard.guard(fn, force=True) on the code that makes that step"
     if ops:
-        cure = f"force={ops}, or the op that calls it"
-    return unclaimed(
-        failure,
-        f"A kernel launch was refused in the backward pass, at the step of {' or '.join(names)}, "
-        f"which this torch cannot rescue. Run the forward op on the CPU, and its backward follows: "
-        f"{cure}. For scripted code, set PYTORCH_JIT=0 first.",
+        cure = f"force={cures.among(ops, state.ops_seen)}, or the op that calls it"
+    return " or ".join(f"{name}_backward" for name in names), (
+        f"at the step of {' or '.join(names)}, which this torch cannot rescue. Run the forward op "
+        f"on the CPU, and its backward follows: {cure}. For scripted code, set PYTORCH_JIT=0 first."
     )
 
 

@@ -90,12 +90,12 @@ class Patches:
             while True:  # A guard can be collected at any moment, and that calls us again.
                 wanted = max(state.levels.values(), default=DORMANT if state.leases else OFF)
                 if wanted == self._level:
-                    return self.look_for_extensions()
+                    return self._look_for_extensions()
                 before, self._level = self._level, None
                 self._switch(before, wanted)
                 self._level = wanted
 
-    def look_for_extensions(self) -> None:
+    def _look_for_extensions(self) -> None:
         if self._level and watch.has_news():
             self.find_extensions()
 

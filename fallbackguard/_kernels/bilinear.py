@@ -30,6 +30,10 @@ class Samples:
                 parts = (part.unsqueeze(2) for part in (pixel, missing, tall, wide))
                 self._corners.append((*parts, y_sign, x_sign))
 
+    def keep_one_corner(self) -> None:
+        """For places that lie on pixels. A weight of 0 would still let a neighbour's NaN in."""
+        del self._corners[1:]
+
     @staticmethod
     def _pick(image: Tensor, pixel: Tensor, missing: Tensor) -> Tensor:
         return image.gather(1, pixel.expand(-1, -1, image.size(2))).masked_fill_(missing, 0)

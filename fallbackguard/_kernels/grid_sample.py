@@ -6,12 +6,15 @@ from typing import Any, List, Tuple
 import torch
 from torch import Tensor
 
+from .._compat.cpython import native
+from .._compat.devices import CPU
 from .bilinear import Samples
 from .registry import STAND_INS, TWINS, Plan, pieces
 from .windows import is_ordinary, widened
 
 _BILINEAR, _NEAREST = 0, 1
 _ZEROS, _BORDER, _REFLECTION = 0, 1, 2
+_grid_sampler = native(torch.grid_sampler)
 # In torch 1.4 a place just on the border still has a gradient.
 _BORDER_IS_FLAT = hasattr(Tensor, "as_subclass")
 
@@ -36,21 +39,36 @@ def _samples(input: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool
     """For a grid of (images, places, 2), its samples and their derivatives by x and y."""
     sides = zip(widened(grid.detach()).unbind(2), (input.size(3), input.size(2)))
     (x, by_x), (y, by_y) = (_pixel_places(*side, padding, aligned) for side in sides)
+    x, y = (x.round(), y.round()) if mode == _NEAREST else (x, y)
+    samples = Samples(y, x, input.size(2), input.size(3), has_edge_slope=True)
     if mode == _NEAREST:
-        x, y, by_x, by_y = x.round(), y.round(), 0, 0
-    return Samples(y, x, input.size(2), input.size(3), has_edge_slope=True), (by_x, by_y)
+        samples.keep_one_corner()
+    return samples, (by_x, by_y)
 
 
 def _gradients(gradient: Tensor, input: Tensor, grid: Tensor, *settings: Any) -> Tuple[Tensor, ...]:
     image, given = (widened(each).flatten(2).transpose(1, 2) for each in (input, gradient))
-    to_image, to_grid = image.new_zeros(image.shape), image.new_empty(grid.shape).flatten(1, 2)
+    to_image, to_grid = image.new_zeros(image.shape), image.new_zeros(grid.shape).flatten(1, 2)
     for some in pieces(given.size(1), len(input) * input.size(1)):
         samples, scales = _samples(input, grid.flatten(1, 2)[:, some], *settings)
         samples.spread(given[:, some], to_image)
+        if settings[0] == _NEAREST:
+            continue
         _, by_y, by_x = samples.slopes(image, given[:, some])
         to_grid[:, some] = torch.stack([by_x * scales[0], by_y * scales[1]], 2)
     to_input = to_image.transpose(1, 2).contiguous().view(input.shape)
     return to_input.to(input.dtype), to_grid.view(grid.shape).to(grid.dtype)
+
+
+def _gradients_with_a_graph(gradient: Tensor, input: Tensor, grid: Tensor, *settings: Any) -> Any:
+    """For a second derivative, which is left to the CPU's own kernel."""
+    hosts = [
+        each if each.requires_grad else each.detach().requires_grad_() for each in (input, grid)
+    ]
+    hosts = [widened(each.to(CPU)).clone() for each in hosts]
+    out = _grid_sampler(hosts[0], hosts[1], *settings)
+    found = torch.autograd.grad(out, hosts, gradient.to(out), create_graph=True)
+    return [each.to(input) for each in found]
 
 
 class _Sampled(torch.autograd.Function):
@@ -68,9 +86,9 @@ class _Sampled(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return (*_gradients(gradient, *ctx.saved_tensors, *ctx.settings), None, None, None)
+        find = _gradients_with_a_graph if torch.is_grad_enabled() else _gradients
+        return (*find(gradient, *ctx.saved_tensors, *ctx.settings), None, None, None)
 
 
 def _serves(input: Tensor, grid: Tensor, mode: int, padding: int) -> bool:

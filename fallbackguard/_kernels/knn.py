@@ -75,14 +75,28 @@ class _Search:
         pairs = sum(len(cloud.points) * len(cloud.queries) for cloud in every)
         is_large = pairs > _FEWEST_TREE_PAIRS * len(every) and self.xs.shape[1] <= _MOST_TREE_DIMS
         is_tame = is_large and all((abs(part) < 1e17).all() for part in (self.points, self.queries))
-        return is_tame and importlib.util.find_spec("scipy") is not None
+        may_overflow = self.measure is _cosine_distance and self.xs.itemsize == 2
+        return is_tame and not may_overflow and importlib.util.find_spec("scipy") is not None
+
+    def _without_spare_copies(self, cloud: Cloud) -> Array:
+        """Places in the cloud. Only k copies of a repeated point, such as padding, can win."""
+        points, places = (
+            self.xs[cloud.points.start : cloud.points.stop],
+            np.arange(len(cloud.points)),
+        )
+        ordered = np.sort(points[:, 0])
+        if not (ordered[self.k :] == ordered[: -self.k]).any():
+            return places
+        order = np.lexsort((places % self.threads, *points.T))
+        is_spare = (points[order[self.k :]] == points[order[: -self.k]]).all(1)
+        return np.delete(places, order[self.k :][is_spare])
 
     @clouds.quietly
     def by_tree(self, cloud: Cloud) -> Array:
         from scipy.spatial import cKDTree
 
-        first, size = cloud.points.start, len(cloud.points)
-        tree = cKDTree(self.points[first : cloud.points.stop], balanced_tree=False)
+        first, kept = cloud.points.start, self._without_spare_copies(cloud)
+        tree, size = cKDTree(self.points[first + kept], balanced_tree=False), len(kept)
         rows, wanted = np.arange(cloud.queries.start, cloud.queries.stop), min(self.k, size)
         found = np.full((len(rows), wanted), -1)
         count = min(wanted + 1, size)
@@ -90,7 +104,7 @@ class _Search:
             step, again = max(1, _PAIRS // count), []
             for some in (rows[at : at + step] for at in range(0, len(rows), step)):
                 gaps, near = (a.reshape(-1, count) for a in tree.query(self.queries[some], count))
-                gaps *= gaps
+                gaps, near = gaps * gaps, kept.take(near)
                 reach = self._reach(gaps)
                 is_sure = (gaps[:, 1:] > reach[:, :-1]).all(1) & (
                     reach[:, -1] < min(self.too_far, 6e4)

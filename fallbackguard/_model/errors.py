@@ -14,6 +14,7 @@ class FallbackError(RuntimeError):
     __module__ = "fallbackguard"
 
     _unclaimed: Any = None
+    _op = ""  # What the report calls it, where the code that counts it cannot know.
     _is_complete = False  # It names both the cause and the cure, and needs no wrapping.
 
 
@@ -56,3 +57,11 @@ def let_through(error: BaseException) -> None:
 
 def is_settled(error: BaseException) -> bool:
     return isinstance(error, FallbackError) or "_fallbackguard_excluded" in vars(error)
+
+
+def is_rewrapped(error: BaseException) -> bool:
+    """Whether the program has put an error that we are done with inside one of its own."""
+    inner = error.__cause__ or error.__context__
+    if inner is None or str(inner).strip() not in str(error):
+        return False
+    return is_settled(inner) or is_rewrapped(inner)

@@ -1,5 +1,6 @@
 """The records of what fell back and of what could not, and their table."""
 
+import re
 import textwrap
 from typing import Any, Dict, Iterable, Iterator, List, NamedTuple, Tuple
 
@@ -80,6 +81,10 @@ class Unrescued(NamedTuple):
     where: str
     error: str  # The exception's message, with its cure.
     calls: int = 1
+
+    def key(self) -> Tuple[str, ...]:
+        """Equal for the same trouble, though sizes and counts in its message differ."""
+        return (self.op, self.where, re.sub(r"\d+", "", self.error))
 
 
 Record.__module__ = "fallbackguard"
@@ -209,7 +214,7 @@ class Report:
         yield from wrapped(": ".join(filter(None, (record.reason, record.error))), "  ")
         yield from wrapped(record.inputs(), "  ")
         where = None
-        for site in record.sites:
+        for site in record.sites or [Site(record.where, record.shapes, 0, 0.0, 0.0, 0)]:
             if site.where != where:
                 where = site.where
                 yield f"  at {printable(where)}"
@@ -234,4 +239,6 @@ class Report:
                 lines += wrapped(line.strip(), "  ")
         for name in self.unmatched:
             lines += wrapped(f"{name!r} was forced or excluded, but no op of that name ran.")
+        if self.unmatched:
+            lines.append("  torch's ops inside a guarded function do not count: that is one op.")
         return "\n".join(lines)

@@ -10,6 +10,7 @@ from .._kernels import STAND_INS
 from .._kernels.registry import Plan
 from .._model import containers, failures
 from .._model.calls import Call
+from .._model.errors import FallbackError
 from .._model.ops import Args, Function, Kwargs, Op
 from .._state.process import state, thread
 from . import autocast
@@ -65,5 +66,14 @@ def run_users(call: Call, attempt: Attempt) -> Outcome:
     args, kwargs = call.args, call.kwargs
     if attempt.substitutes:
         args, kwargs = containers.replaced((args, kwargs), attempt.substitutes)
-    result = stand_in(*args, **kwargs)
+    try:
+        result = stand_in(*args, **kwargs)
+    except Exception as error:
+        failure = failures.rescuable(error, state.options().also)
+        if failure is None:
+            raise
+        raise FallbackError(
+            f"{call.op.name} cannot run on the GPU, and neither can its gpu= version. Pass "
+            f'prefer="cpu" to its guard.\n  CUDA said: {failure.text}'
+        ) from error
     return Outcome(result, route="gpu", compute_seconds=time.perf_counter() - began)

@@ -5,7 +5,7 @@ from typing import Callable, Dict, Hashable, List, Optional
 
 from .._compat.interrupts import ProcessLock
 from .._model.report import Record, Report, Site, Tally, Unrescued, shapes_text
-from .log import users_line, warn
+from .log import warn
 
 _ROUTES = {"cpu": "the CPU", "gpu": "the GPU by another route", "relaunch": "the GPU, relaunched"}
 
@@ -63,15 +63,15 @@ class Ledger:
                 **record.to_dict(),
             )
 
-    def fail(self, op: str, error: BaseException) -> None:
+    def fail(self, op: str, where: str, error: BaseException) -> None:
         """Count an error that is on its way to the program. It may pass here several times."""
         if vars(error).get("_fallbackguard_counted"):
             return
         vars(error)["_fallbackguard_counted"] = True
-        failure = Unrescued(op, users_line(), str(error).strip()[:2000])
+        failure = Unrescued(op, where, str(error).strip()[:2000])
         with self._lock():
-            known = self._failures.get(failure[:2])
-            self._failures[failure[:2]] = (
+            known = self._failures.get(failure.key())
+            self._failures[failure.key()] = (
                 known._replace(calls=known.calls + 1) if known else failure
             )
             for listener in self.on_failure:

@@ -19,8 +19,8 @@ def _package(module: Any) -> str:
     return str(module).partition(".")[0]
 
 
-def users_line() -> str:
-    """The nearest frame outside the libraries; failing that, the nearest outside this one."""
+def users_line(otherwise: str = "") -> str:
+    """The nearest frame outside the libraries. Failing that, `otherwise` or one in them."""
     frame: Any = sys._getframe()
     nearest = None
     while frame is not None:
@@ -30,6 +30,8 @@ def users_line() -> str:
         if nearest is None and package != "fallbackguard":
             nearest = frame
         frame = frame.f_back
+    if frame is None and otherwise:
+        return otherwise
     frame = frame or nearest
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "the backward pass"
 

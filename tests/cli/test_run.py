@@ -211,3 +211,10 @@ def test_the_report_overwrites_no_other_file(tmp_path, victim, link):
     done = python("-m", "fallbackguard", "run", *flags, "main.py", cwd=tmp_path)
     assert done.returncode == 2 and "would overwrite" in done.stderr
     assert (tmp_path / victim).read_text() == texts[victim]
+
+
+def test_a_refusal_in_unseen_code_that_ends_the_program_is_reported(tmp_path):
+    script = write(tmp_path / "main.py", f"import torch\nraise RuntimeError({REFUSED!r})")
+    assert "NOT RESCUED: unseen code" in python("-m", "fallbackguard", "run", script).stderr
+    done = python("-m", "fallbackguard", "run", "--report", script, "-m", "main", cwd=tmp_path)
+    assert "would overwrite the Python file" in done.stderr

@@ -9,7 +9,7 @@ import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
 from fallbackguard._cuda import slices
 
-from ..support import assert_same
+from ..support import assert_same, needs_torch
 
 spans = st.builds(slice, st.integers(0, 2), st.integers(3, 6), st.integers(1, 3))
 cuts = st.tuples(*[spans | st.integers(0, 5) | st.just(slice(None))] * 2, spans)
@@ -69,3 +69,10 @@ def test_reshaping_a_slice_in_place_is_refused_and_harms_nothing(device):
     with pytest.raises(FallbackError, match="thin slice"):
         guard(lambda x: x.unsqueeze_(0), force=True)(big[:, 0])
     assert big.sum() == 9 * 99
+
+
+@needs_torch(torch, "view_as_complex")
+def test_pairs_can_still_be_viewed_as_complex(device):
+    big = torch.rand(9, 100).to(device)
+    found = guard(lambda x: torch.view_as_complex(x).abs(), force=True)(big[:, :2])
+    assert_same(found, big[:, :2].norm(dim=1))

@@ -216,3 +216,30 @@ def test_changing_a_saved_output_in_place_stays_an_error(device):
     out.unsqueeze_(0).add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
+
+
+@pytest.mark.skipif(
+    not hasattr(torch, "get_autocast_dtype"), reason="this torch.cond has no backward"
+)
+def test_a_higher_order_op_in_a_healthy_backward_pass():
+    x = torch.ones(2, requires_grad=True)
+    with enabled():
+        out = torch.cond(x.sum() > 0, lambda x: x * 3, lambda x: x * 5, (x,))
+        assert torch.autograd.grad(out.sum(), x)[0].tolist() == [3, 3]
+
+
+@pytest.mark.skipif(not hasattr(torch, "compile"), reason="needs torch 2")
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_autograd_s_own_ops_do_not_call_a_subclass_s_torch_function(create_graph):
+    class Noting(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            seen.append(str(func))
+            return super().__torch_function__(func, types, args, kwargs)
+
+    seen, x = [], torch.ones(2, requires_grad=True)
+    out = torch.mul(x, torch.ones(2).as_subclass(Noting)).as_subclass(torch.Tensor).sum()
+    with enabled():
+        del seen[:]
+        torch.autograd.grad(out, x, create_graph=create_graph)
+    assert not [name for name in seen if "aten" in name]

@@ -224,6 +224,7 @@ def test_random_walk_s_kernel_is_the_same_from_1_5_8(version, monkeypatch):
 @needs("scipy")
 def test_knn_measures_few_pairs_of_a_large_cloud(monkeypatch):
     x = (torch.rand(3000, 3) * 40).round()
+    x[::3] = 0  # Padding.
     monkeypatch.setattr(knn, "_FEWEST_TREE_PAIRS", 10**9)
     expected, measured, measure = knn.knn(CPU, x, x, None, None, 6), [], clouds.squared_distance
     monkeypatch.undo()

@@ -187,6 +187,33 @@ def test_grid_sample(device, mode, padding, aligned, chunk, seed):
     )
 
 
+def test_nearest_grid_sample_leaves_a_neighbour_s_nan_alone(device):
+    x = torch.tensor([[[[1.0, float("nan")], [float("inf"), 4]]]]).to(device)
+    grid = torch.tensor([[[[-1.0, -1], [1, 1]]]]).to(device)
+    with enabled(force=["grid_sample"], prefer="gpu"):
+        assert F.grid_sample(x, grid, "nearest", align_corners=True).tolist() == [[[[1, 4]]]]
+
+
+def test_grid_sample_s_second_derivative_is_torch_s(device):
+    x, grid = image(device, grad=True), image(device, 2, 3, 3, 2, grad=True)
+
+    def run():
+        out = F.grid_sample(x, grid, align_corners=False).pow(2).sum()
+        (first,) = torch.autograd.grad(out, x, create_graph=True)
+        return torch.autograd.grad(first.pow(2).sum() + x.sum(), x)
+
+    try:
+        healthy = run()
+    except RuntimeError:
+        with pytest.raises(RuntimeError, match="not implemented"):
+            with enabled(force=["grid_sample"], prefer="gpu"):
+                run()
+    else:
+        with enabled(force=["grid_sample"], prefer="gpu"):
+            found = run()
+        assert_same(found, healthy, 2e-4)
+
+
 @needs_torch(torch, "compile")
 def test_a_decomposition_stands_in_for_a_backward_op(device):
     x = image(device, grad=True)

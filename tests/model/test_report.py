@@ -133,3 +133,22 @@ def test_counts_can_be_reset_with_the_decisions_kept(device):
         assert not fallbackguard.report() and not fallbackguard.report().unmatched
         image(device).cumsum(0)
     assert refused.count == count and fallbackguard.report()[0].calls == 1
+
+
+def test_an_error_that_the_program_rewraps_is_its_own_and_is_counted_once(device):
+    with pytest.raises(RuntimeError, match="^frame 7"), refuse("relu"), enabled(strict=True):
+        try:
+            image(device).relu()
+        except RuntimeError as error:
+            raise RuntimeError(f"frame 7: {error}") from error
+    assert [failure.op for failure in fallbackguard.report().failures] == ["relu"]
+
+
+def test_a_refused_stand_in_of_the_user_s_is_reported_with_its_cure(device):
+    def refused(x):
+        raise RuntimeError(REFUSED)
+
+    with pytest.raises(FallbackError, match='prefer="cpu"'):
+        guard(refused, gpu=refused, cpu=len)(image(device))
+    assert [failure.op for failure in fallbackguard.report().failures] == ["refused"]
+    assert guard(refused, gpu=refused, cpu=len, prefer="cpu")(image(device)) == 2

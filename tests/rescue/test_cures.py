@@ -65,7 +65,7 @@ def test_a_backward_op_with_no_cpu_kernel(device, monkeypatch, op, fn):
 
 
 def test_no_cure_names_an_op_that_does_not_exist():
-    assert "force=[" not in cures.for_backward_op("mystery_backward")
+    assert "force=[" not in cures.for_backward_op("mystery_backward", set())
 
 
 class Triple(torch.autograd.Function):

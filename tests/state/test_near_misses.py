@@ -32,6 +32,8 @@ def rescue(device, path, **options):
         (str(torch.__version__), "0.1", "its \"torch\" is '0.1'", True),
         ('"float32"', '"float16"', "its \"dtype\" is 'float16'", False),
         ('"contiguous"', '"strided"', "lacks its \"options\" ['strided']", False),
+        ("aten::relu", "aten:relu", "its \"op\" is 'aten:relu'", True),
+        ("aten::relu", "aten::relu_", "no entry for aten::relu", False),
         ("aten::relu", "aten::tanh", "no entry for aten::relu", False),
     ],
 )
@@ -47,7 +49,7 @@ def test_an_entry(device, tmp_path, log, old, new, words, is_a_slip):
     assert any(words in entry["message"] for entry in log) == is_a_slip
 
 
-@pytest.mark.parametrize("name", ["board.json\r", "board.json ", "Board.json", "other"])
+@pytest.mark.parametrize("name", ["board.json\r", "board.json ", "baord.json", "board", "other"])
 def test_a_path(device, tmp_path, name):
     rescue(device, tmp_path / "board.json")
     with pytest.raises(FallbackError, match="does not exist") as caught:

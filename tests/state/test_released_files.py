@@ -57,3 +57,10 @@ def test_every_decision_applies_and_is_kept(device, tmp_path):
         guard(resize, **options)(x).sum().backward()
     assert len(fallbackguard.report()) == len(document["decisions"]) == 4
     assert json.loads(path.read_text())["decisions"][:4] == document["decisions"]
+
+
+def test_a_report_that_0_1_0_pickled():
+    with open(os.path.join(ROOT, "tests", "data", "0.1.0", "report.pickle"), "rb") as file:
+        report = pickle.load(file)
+    assert [(r.op, r.calls) for r in report] == [("neg", 1)] and "neg" in str(report)
+    assert report.to_dict()["failures"] == []

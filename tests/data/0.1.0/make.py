@@ -33,3 +33,9 @@ with testing.refuse(support.RESIZE + "_backward"):
     guard(support.resize, decisions=path)(x).sum().backward()
 with testing.refuse(support.RESIZE):
     guard(support.resize, decisions=path)(x.detach(), "bilinear")
+
+fallbackguard.reset()
+with fallbackguard.enabled(force=["neg"]):
+    x.detach().neg()
+with open(os.path.join(here, "report.pickle"), "wb") as file:
+    pickle.dump(fallbackguard.report(), file, protocol=2)
