@@ -12,6 +12,8 @@ from .interrupts import bracket
 T = TypeVar("T")
 _C: Any = torch._C
 
+_NO_KERNEL = re.compile(r"aten::(empty|new_empty|_unsafe_view|sym_|is_|set_|resize_|record_stream)")
+
 # From torch 2.0 a dispatch mode can watch a backward pass.
 has_modes = hasattr(torch.autograd, "set_multithreading_enabled")
 
@@ -91,7 +93,8 @@ def call_with_mode(mode: Any, wanted: bool, fn: Callable[[], T]) -> T:
 
 def launches(func: Any) -> bool:
     """Whether what a mode was given may launch a kernel. A view or a higher-order op does not."""
-    return hasattr(func, "_op") and not getattr(func, "is_view", False)
+    is_plain = hasattr(func, "_op") and not getattr(func, "is_view", False)
+    return is_plain and not _NO_KERNEL.match(func._schema.name)
 
 
 def all_overloads() -> Set[str]:
@@ -106,7 +109,7 @@ def overload(name: str) -> Any:
 def has_own_kernel(name: str) -> bool:
     """False for a view, and for an op that is only made of other ops."""
     has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
-    if has("CompositeImplicitAutograd") and not has("CUDA"):
+    if _NO_KERNEL.match(name) or has("CompositeImplicitAutograd") and not has("CUDA"):
         return False
     qualified, _, form = name.partition(".")
     aliases = [argument.alias_info for argument in _C._get_schema(qualified, form).arguments]

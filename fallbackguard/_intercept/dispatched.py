@@ -6,7 +6,6 @@ pass switches on a spare dispatch key instead, at which only the ops that launch
 
 import contextlib
 import functools
-import re
 import sys
 from typing import Any, Callable, Dict, Optional, Set, Tuple, TypeVar
 
@@ -19,7 +18,6 @@ from .._state.process import state
 from .table import table
 
 T = TypeVar("T")
-_NO_KERNEL = re.compile(r"aten::(empty|new_empty|_unsafe_view|sym_|is_|set_|resize_|record_stream)")
 _dispatched: Dict[int, Tuple[Any, ...]] = {}  # By id: the op, its function, its key, `_plainly`.
 
 
@@ -78,8 +76,7 @@ class _Kernels:
             return
         with state.lock():
             for name in dispatch.all_overloads() - self._seen:
-                is_wanted = not _NO_KERNEL.match(name) and op_for(name, bool) is not None
-                if is_wanted and dispatch.has_own_kernel(name):
+                if op_for(name, bool) is not None and dispatch.has_own_kernel(name):
                     kernel = _kernel(name, spare.switch)
                     hide_from_compiler(kernel)
                     spare.register(name, kernel)

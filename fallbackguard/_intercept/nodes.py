@@ -22,7 +22,7 @@ from .._model.errors import FallbackError, unclaimed
 from .._model.failures import Failure
 from .._rescue.blame import vague_failure
 from .._state.process import state, thread
-from .recompute import FallbackGuard, new_node
+from .recompute import new_node
 from .table import table
 
 T = TypeVar("T")
@@ -52,8 +52,9 @@ def _cannot_rescue(failure: Failure, suspects: List[Any]) -> FallbackError:
 
 
 def _explain(suspects: List[Any]) -> Tuple[str, str]:
-    functions = [node._forward_cls for node in suspects if hasattr(node, "_forward_cls")]
-    functions = [function for function in functions if function is not FallbackGuard]
+    functions = [
+        n._forward_cls for n in suspects if cures.is_users(getattr(n, "_forward_cls", None))
+    ]
     if functions:
         name, cure = f"{functions[0].__name__}.backward", cures.for_function(functions[0])
         return name, f"in {name}, where it could not be rescued. {cure}"

@@ -243,3 +243,12 @@ def test_autograd_s_own_ops_do_not_call_a_subclass_s_torch_function(create_graph
         del seen[:]
         torch.autograd.grad(out, x, create_graph=create_graph)
     assert not [name for name in seen if "aten" in name]
+
+
+@pytest.mark.skipif(not hasattr(torch, "compile"), reason="needs torch 2")
+def test_a_step_made_of_products_and_views_is_rescued_whatever_is_refused(device):
+    x = (torch.rand(2, 3, 3) + 3 * torch.eye(3)).to(device).requires_grad_()
+    healthy, out = torch.autograd.grad(x.inverse(), x, x), x.inverse()
+    with refuse("*"), enabled():
+        found = torch.autograd.grad(out, x, x)
+    assert_same(found, healthy)
