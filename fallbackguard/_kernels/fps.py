@@ -66,7 +66,7 @@ def _from_a_table(
     rows = np.arange(len(index)) * index.shape[1]
     picks = [first + rows]
     for after in history:
-        best = np.minimum(best, table.take(picks[-1], 0), after)
+        best = np.minimum(best, table.take(picks[-1], 0), out=after)
         picks.append(best.argmax(1) + rows)
     found, history = np.array(picks), history.reshape(steps - 1, index.size)
     winners = history[np.arange(steps - 1)[:, None], found[1:]]
