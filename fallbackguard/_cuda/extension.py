@@ -20,7 +20,7 @@ _NOT_EXTENSIONS = re.compile(
     r"-packages/(nvidia|jax_plugins)/|^/usr/local/cuda[^/]*/"
     r"|/lib(cu(da|dart|blas|blasLt|dnn(_\w+)?|fftw?|rand|solver(Mg)?|sparse(Lt)?|pti|file|tensor)"
     r"|nccl|npp[a-z]+|nv(rtc|infer(_\w+)?|jpeg|shmem_\w+|JitLink|idia-[\w-]+)|magma|mxnet"
-    r"|torch(_cuda\w*|_cpu|_python)?|c10(_cuda)?|caffe2\w*)(-[0-9a-f]{8})?\.so[^/]*$"
+    r"|torch(_cuda\w*|_cpu|_python)?|c10(_cuda)?|caffe2\w*)([-.][0-9a-f]{8})?\.so[^/]*$"
 )
 _ENDS_THE_PROCESS = {"exit", "_exit", "_Exit", "quick_exit", "abort", "__assert_fail"}
 _LOW = 0xFFFFFFFF

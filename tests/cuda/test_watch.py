@@ -165,6 +165,7 @@ def test_no_exception_is_thrown_through_openmp(ext, no_relaunch):
         ("/home/nvidia/triton/libnvops.so", True),
         ("/opt/libcustom.so", True),
         ("/x/site-packages/nvidia/cu13/lib/libother.so", False),
+        ("/x/torchvision.libs/libnvjpeg.36e11081.so.13", False),
         ("/usr/lib/libcudnn_ops_infer.so.8", False),
     ],
 )

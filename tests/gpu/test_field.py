@@ -75,3 +75,9 @@ def test_doctor_lists_extensions_and_finds_their_refused_kernels():
     assert all(each["rescue"] for each in report["kernels"] if each["status"] != "ok")
     able = {each["package"] for each in report["extensions"] if each["relaunched"]}
     assert {"pointnet2_ops", "torch_cluster", "MultiScaleDeformableAttention"} <= able
+
+
+@needs("torchvision")
+def test_the_usual_packages_give_no_warning_of_the_watch():
+    source = "import torchvision, torch_cluster, fallbackguard; fallbackguard.enable()"
+    assert "cannot be watched" not in python("-c", source).stderr

@@ -103,11 +103,12 @@ print("done")
 
 def test_the_import_table_is_left_as_it_was():
     source = """
-import gc, os, mock_cuda, torch, fallbackguard
-from fallbackguard._cuda.imports import import_slot
+import ctypes, os, mock_cuda, torch, fallbackguard
+from fallbackguard._cuda.libraries import Library
 path = os.path.join(os.path.dirname(torch.__file__), "lib", "libtorch_cuda.so")
-slot = import_slot(path, "cudaPeekAtLastError")
-assert import_slot(path, "noSuchFunction") is None and import_slot(__name__, "malloc") is None
+library = Library.if_loaded(path)
+slot = library and ctypes.c_void_p.from_address(dict(library.imports())["cudaPeekAtLastError"])
+assert Library.if_loaded(__name__) is None
 before = slot and slot.value
 with fallbackguard.enabled():
     assert not os.path.exists(path) or slot.value != before
