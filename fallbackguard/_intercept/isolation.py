@@ -37,7 +37,7 @@ _REFUSABLE = re.compile(
     r".*(upsample_|conv(_transpose|_dilated|_depthwise)?[123]d|pool[123]d|_pad[123]d|grid_sampler)"
     r"|.*(softmax|(layer|group|batch|instance|weight)_norm(_cuda_interface)?|convolution)$"
     r"|(nll|ctc|cross_entropy|multi_margin|multilabel_margin)_loss|(lstm|gru)(_cell)?$"
-    r"|(im2col|col2im|embedding|embedding_bag|prelu|flip|roll|rot90|cdist|pdist|renorm)$"
+    r"|(im2col|col2im|embedding|embedding_bag|prelu|pad|flip|roll|rot90|cdist|pdist|renorm)$"
     r"|masked_(select|scatter)$"
 )
 _NO_EDGE = torch.empty(0, device="cpu")

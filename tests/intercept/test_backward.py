@@ -245,10 +245,20 @@ def test_autograd_s_own_ops_do_not_call_a_subclass_s_torch_function(create_graph
     assert not [name for name in seen if "aten" in name]
 
 
-@pytest.mark.skipif(not hasattr(torch, "compile"), reason="needs torch 2")
 def test_a_step_made_of_products_and_views_is_rescued_whatever_is_refused(device):
+    if not has_modes():
+        pytest.skip("old torch rescues only some backward steps")
     x = (torch.rand(2, 3, 3) + 3 * torch.eye(3)).to(device).requires_grad_()
     healthy, out = torch.autograd.grad(x.inverse(), x, x), x.inverse()
     with refuse("*"), enabled():
         found = torch.autograd.grad(out, x, x)
     assert_same(found, healthy)
+
+
+def test_reflection_padding_is_isolated_whichever_builtin_it_ends_in(device):
+    if has_modes():
+        pytest.skip("only old torch isolates its own ops")
+    x = image(device, grad=True)
+    with enabled():
+        out = torch.nn.functional.pad(x, (1, 1, 1, 1), "reflect")
+    assert "FallbackGuard" in type(out.grad_fn).__name__
