@@ -11,6 +11,7 @@ from typing import Any, Dict, Set
 import torch
 from torch.utils._pytree import tree_map
 
+from .._compat import dispatch
 from .._compat.devices import CPU
 from .._kernels import TWINS
 from .._model import containers
@@ -82,9 +83,8 @@ def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
     name = op._schema.name.partition("::")[2]
     if name == "to":  # Run on the host tensor, it would alias where a real device copies.
         return op.decompose(*args, **kwargs)
-    launches = not (
-        name in _COPIES or op.is_view or torch.Tag.inplace_view in op.tags or "empty" in name
-    )
+    is_copy = name in _COPIES or torch.Tag.inplace_view in op.tags
+    launches = dispatch.launches(op) and not is_copy
     if launches and thread.rerun is None:
         _launches.check_launch([name])
     given: Dict[int, Any] = {}
