@@ -86,9 +86,9 @@ class Extension:
         self._call("cudaGetLastError")
 
     def is_in_parallel_region(self) -> bool:
-        """OpenMP ends the process if an exception leaves one."""
-        level = address_of("omp_get_level", self._library)
-        return bool(level and ctypes.CFUNCTYPE(ctypes.c_int)(level)())
+        """OpenMP ends the process if an exception leaves one. torch may bring a second OpenMP."""
+        levels = filter(None, (address_of("omp_get_level", home) for home in (None, self._library)))
+        return any(ctypes.CFUNCTYPE(ctypes.c_int)(level)() for level in levels)
 
     def describe(self, kernel: int) -> Tuple[str, int]:
         """The kernel's mangled name or "", and the registers that it wants or 0."""

@@ -1,6 +1,7 @@
 """Reading kernels out of libraries, on what nvcc really makes and on damaged files."""
 
 import contextlib
+import ctypes
 import shutil
 import subprocess
 
@@ -36,6 +37,10 @@ def built(request, tmp_path_factory):
     """With its PTX as it is, in LZ4 and in Zstandard."""
     if not shutil.which("nvcc") or b"compress-mode" not in subprocess.check_output(["nvcc", "-h"]):
         pytest.skip("needs nvcc 12.8 or later")
+    try:
+        ctypes.CDLL({"none": None, "speed": "liblz4.so.1", "size": "libzstd.so.1"}[request.param])
+    except OSError as error:
+        pytest.skip(str(error))
     folder = tmp_path_factory.mktemp("nvcc")
     options = ["-shared", "-Xcompiler", "-fPIC", "-arch=sm_80", f"--compress-mode={request.param}"]
     subprocess.check_call(["nvcc", *options, write(folder / "a.cu", SOURCE), "-o", folder / "a.so"])
