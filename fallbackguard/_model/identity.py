@@ -66,8 +66,10 @@ def identify(fn: Any, name: Optional[str], twin: Optional[Function]) -> Op:
     where = getattr(inner, "__qualname__", str(own))
     if own == "apply" and inspect.isclass(getattr(fn, "__self__", None)):
         own = where = fn.__self__.__name__
-    if "<lambda>" in where:
-        where += f":{inner.__code__.co_firstlineno}"
+    if "<lambda>" in where:  # A wrapper may have taken a lambda's name, and have no code.
+        code = getattr(inner, "__code__", None) or getattr(inspect.unwrap(inner), "__code__", None)
+        if code is not None:
+            where += f":{code.co_firstlineno}"
     module = str(getattr(inner, "__module__", None) or "builtins")
     name = name or str(own)
     settings = list(itertools.islice(_settings(fn), 10 * _MOST_SETTINGS))

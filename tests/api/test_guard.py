@@ -87,6 +87,7 @@ CALLABLES = {
     "function": lambda: bare,
     "with options": lambda: guard(name="mine")(doubled),
     "lambda": lambda: guard(lambda x: resize(x) * 2),
+    "wrapped lambda": lambda: guard(functools.lru_cache(maxsize=0)(lambda x: resize(x) * 2)),
     "partial": lambda: guard(functools.partial(doubled, gain=2)),
     "method": lambda: Holder(2).method,
     "method on the class": lambda: functools.partial(Holder.method, Holder(2)),
@@ -113,7 +114,7 @@ def test_each_kind_of_callable_is_rescued_and_then_skips_the_gpu(device, kind):
     assert [record.calls for record in fallbackguard.report()] == [2]
 
 
-@pytest.mark.parametrize("kind", [kind for kind in CALLABLES if kind != "lambda"])
+@pytest.mark.parametrize("kind", [kind for kind in CALLABLES if "lambda" not in kind])
 @pytest.mark.parametrize(
     "clone", [copy.copy, copy.deepcopy, lambda fn: pickle.loads(pickle.dumps(fn))]
 )
