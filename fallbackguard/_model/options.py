@@ -48,20 +48,30 @@ def unknown(what: str, given: Any, known: Iterable[str]) -> str:
     return f"unknown {what} {given!r}.{guess} Known: {', '.join(known)}."
 
 
+def _is_one_op(value: object) -> bool:
+    """Whether the value is a function. One of `torch.ops` is iterable too, over its overloads."""
+    return callable(value) and hasattr(value, "__name__")
+
+
 def _listed(option: str, value: Any) -> List[Any]:
     if value is None or value is False:
         return []
-    if isinstance(value, str) or hasattr(value, "search"):
+    if isinstance(value, str) or hasattr(value, "search") or _is_one_op(value):
         return [value]
     if not isinstance(value, Iterable):
         raise TypeError(f"{option}= takes a list, not {value!r}")
     return list(value)
 
 
+def _name_of(function: object) -> Optional[str]:
+    """The name by which a function is an op. An overload's is its op's, without the suffix."""
+    return getattr(getattr(function, "overloadpacket", function), "__name__", None)
+
+
 def op_names(option: str, value: Any) -> Dict[str, str]:
     names = {}
     for given in _listed(option, value):
-        spelling = getattr(given, "__name__", None) if callable(given) else given
+        spelling = _name_of(given) if callable(given) else given
         if not isinstance(spelling, str) or not spelling.strip():
             raise TypeError(f"{option}= takes op names such as 'radius', not {given!r}")
         names.update(dict.fromkeys(meanings(spelling.strip()), spelling))

@@ -23,6 +23,17 @@ def test_force_never_tries_the_gpu(device, name):
     assert not fallbackguard.report().unmatched
 
 
+@pytest.mark.parametrize("option", ["force", "exclude"])
+@pytest.mark.parametrize("function", ["torch.sin", "torch.ops.aten.sin", "overload"])
+def test_one_function_needs_no_list(device, option, function):
+    packet = torch.ops.aten.sin
+    given = getattr(packet, "default", packet) if function == "overload" else eval(function)
+    with enabled(**{option: given}):
+        image(device).sin()
+    assert not fallbackguard.report().unmatched
+    assert fallen() == ({"sin"} if option == "force" else set())
+
+
 def test_force_ends_with_its_scope(device):
     with enabled(force=RESIZE):
         resize(image(device))
