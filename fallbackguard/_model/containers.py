@@ -1,11 +1,9 @@
 """Finding and replacing tensors inside arguments and results, in time linear in their size."""
 
 import collections
-import collections.abc
 import contextlib
 import copy
 import copyreg
-import gc
 import sys
 import types
 import weakref
@@ -26,19 +24,37 @@ ATOMS = frozenset(
 _UNKEYED = (list, collections.deque, set)
 _BASES = (*_UNKEYED, collections.OrderedDict, dict, tuple, frozenset)
 _CODE = (torch.nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType)
-# Their objects hold no tensors, lead to much of the heap, and change by themselves.
+# The objects of these packages lead to much of the heap, and change by themselves.
 _MACHINERY = frozenset(
     "asyncio concurrent enum fallbackguard logging loguru multiprocessing pathlib queue threading "
     "tqdm unittest _pytest".split()
 )
-_LAZY = (collections.abc.Iterator, collections.abc.MappingView)
 _ATTRIBUTE, _GRAD, _MISSING = object(), object(), object()
 
 
-def _is_graph(value: Any) -> bool:
-    """PyG 2's Data, Batch and HeteroData. They keep their fields in stores."""
+def is_graph(value: Any) -> bool:
+    """Whether it is PyG 2's Data, Batch or HeteroData, which keep their fields in stores."""
     module = sys.modules.get("torch_geometric.data.data")
     return isinstance(value, getattr(module, "BaseData", ()))
+
+
+def is_numpy_array(value: object) -> bool:
+    """Whether it is an array, found without importing numpy."""
+    return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
+
+
+def package_of(value: object) -> str:
+    """The package that defines the value's class."""
+    return str(type(value).__module__).partition(".")[0]
+
+
+def fields_of(value: object) -> Optional[Dict[str, Any]]:
+    """The object's `__dict__`. Its own `__getattr__`, which may do anything, is not called."""
+    try:
+        fields: Dict[str, Any] = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return None
+    return fields
 
 
 def _base_of(value: Any) -> Any:
@@ -46,10 +62,8 @@ def _base_of(value: Any) -> Any:
 
 
 def _attributes(value: Any, slots: bool = True) -> Entries:
-    """Not by getattr, since the object's own `__getattr__` may do anything."""
-    found: Entries = []
-    with contextlib.suppress(AttributeError):
-        found += object.__getattribute__(value, "__dict__").items()
+    """The object's attributes, as entries."""
+    found: Entries = list((fields_of(value) or {}).items())
     if slots and hasattr(type(value), "__slots__"):
         for name in copyreg._slotnames(type(value)):  # type: ignore[attr-defined]
             with contextlib.suppress(AttributeError):
@@ -71,12 +85,12 @@ def entries(value: Any) -> Optional[Entries]:
     if base is not None:
         items = base.items(value) if issubclass(base, dict) else enumerate(base.__iter__(value))
         return [*items, *_attributes(value)]
-    if _is_graph(value):
+    if is_graph(value):
         stores = enumerate(value.stores)
         return [((index, key), item) for index, store in stores for key, item in store.items()]
     if isinstance(value, (*_CODE, torch._C._FunctionBase)) or hasattr(kind, "__del__"):
         return None
-    if str(kind.__module__).partition(".")[0] in _MACHINERY:
+    if package_of(value) in _MACHINERY:
         return None
     has_attributes = getattr(kind, "__dictoffset__", 0) or hasattr(kind, "__slots__")
     return _attributes(value) if has_attributes else None
@@ -151,21 +165,6 @@ def tensors(root: Any, into_tensors: bool = False) -> List[torch.Tensor]:
     return [value for value, _ in walk(root, into_tensors) if isinstance(value, torch.Tensor)]
 
 
-def hidden_tensors(value: Any, depth: int = 4) -> List[torch.Tensor]:
-    """Those that a closure, an iterator or a module holds, where they cannot be replaced."""
-    if isinstance(value, torch.nn.Module):
-        return [*value.parameters(), *value.buffers()]
-    if isinstance(value, types.FunctionType):
-        return tensors([value.__defaults__, gc.get_referents(*value.__closure__ or ())])
-    held: List[Any] = []
-    if isinstance(value, types.GeneratorType) and value.gi_frame:
-        held = list(value.gi_frame.f_locals.values())
-    elif isinstance(value, (*_LAZY, types.MethodType)):
-        held = gc.get_referents(value)
-    inner = [item for item, _ in walk(held) if isinstance(item, _LAZY) and item is not value]
-    return tensors(held) + [t for item in inner if depth for t in hidden_tensors(item, depth - 1)]
-
-
 class Replacer:
     """Replaces objects by id, and copies the containers that lead to them, cycles and all."""
 
@@ -180,8 +179,10 @@ class Replacer:
             if held is not None:
                 self._entries[id(value)] = held
                 plain += [id(value)] if type(value) in (list, dict) else []
-                for _, item in held:
+                for key, item in held:
                     holders.setdefault(id(item), []).append(id(value))
+                    if isinstance(key, torch.Tensor):
+                        holders.setdefault(id(key), []).append(id(value))
         self._to_copy: Set[int] = set(plain if copy_all else ())
         stack = [*replacements, *self._to_copy]
         while stack:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from typing import Any, Dict, List, NamedTuple
+from typing import Any, Dict, Iterator, List, NamedTuple, Tuple
 
 import torch
 
@@ -10,7 +10,7 @@ from .._compat.autograd import nodes_under
 from .._compat.devices import CPU, is_accelerator
 from .._compat.tensors import identity_of, is_plain_memory, keeps_grad, memory_of, shape, version
 from .._cuda import copies
-from .._model import containers
+from .._model import containers, hidden
 from .._model.calls import Call
 from .._model.containers import Entries
 from .._model.errors import FallbackError
@@ -29,6 +29,11 @@ def size_in_bytes(tensor: torch.Tensor) -> int:
 def take_class(copy: torch.Tensor, source: torch.Tensor) -> None:
     if issubclass(type(source), torch.nn.Parameter) and type(copy) is torch.Tensor:
         copy.__class__ = type(source)
+
+
+def _is_closed(value: object) -> bool:
+    """Whether it is data that `containers` cannot look into, such as a queue or a future."""
+    return not callable(value) and containers.entries(value) is None
 
 
 class HostCopy:
@@ -137,6 +142,8 @@ class HostArguments:
         for value, _ in self._containers:
             self.originals.setdefault(id(value), value)
         self._hooks = self._count_hooks()
+        closed = [value for value in reached if is_users and _is_closed(value)]
+        self._hidden = [(value, hidden.tensors_in(value, None)) for value in closed]
         if is_users:
             rerun.before_backward = functools.partial(_require_independent, hosts)
 
@@ -160,6 +167,12 @@ class HostArguments:
             for value, before, after in now
             if not containers.is_same(before, after)
         ]
+
+    def newly_hidden(self) -> Iterator[Tuple[object, List[torch.Tensor]]]:
+        """The arguments that cannot be looked into, each with the tensors that it has gained."""
+        for value, before in self._hidden:
+            known = set(map(id, before))
+            yield value, [t for t in hidden.tensors_in(value, None) if id(t) not in known]
 
     def untouched(self) -> bool:
         return not self.changed_tensors() and not self.edits()

@@ -8,7 +8,7 @@ from .._compat.autograd import nodes_under
 from .._compat.devices import CPU, is_accelerator
 from .._compat.tensors import identity_of, memory_of
 from .._cuda import copies
-from .._model import containers
+from .._model import containers, hidden
 from .._model.errors import FallbackError
 from .._state.process import Rerun
 from .arguments import HostArguments, HostCopy, size_in_bytes, take_class
@@ -27,10 +27,13 @@ def bring_back(
         if id(value) in arguments.originals:
             continue
         if not isinstance(value, torch.Tensor):
-            if is_users and held is None:
-                _require_no_hidden_tensors(value, rerun)
+            if is_users:
+                _require_on_host(hidden.tensors_in(value, held), value, arguments, rerun)
         elif value.device == CPU and identity_of(value) not in rerun.on_host:
             new.append(value)
+
+    for holder, tensors in arguments.newly_hidden():
+        _require_on_host(tensors, holder, arguments, rerun)
 
     for copy in changed:
         copy.write_back()
@@ -47,11 +50,16 @@ def bring_back(
     return inward(result), moved + sum(size_in_bytes(copy.host) for copy in changed)
 
 
-def _require_no_hidden_tensors(value: Any, rerun: Rerun) -> None:
-    for tensor in containers.hidden_tensors(value):
+def _require_on_host(
+    tensors: List[torch.Tensor], holder: object, arguments: HostArguments, rerun: Rerun
+) -> None:
+    """Raise unless these tensors, which cannot be taken out of their holder, belong on the CPU."""
+    for tensor in tensors:
+        if isinstance(holder, dict) and id(tensor) in arguments.originals:
+            continue  # A key that is an argument is put back.
         if tensor.device == CPU and identity_of(tensor) not in rerun.on_host:
-            kind = type(value).__name__
-            raise FallbackError(f"it returns tensors inside a {kind}, where they cannot be moved")
+            kind = type(holder).__name__
+            raise FallbackError(f"it leaves tensors inside a {kind}, where they cannot be moved")
 
 
 def _check_overlaps(arguments: HostArguments, changed: List[HostCopy]) -> None:

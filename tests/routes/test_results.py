@@ -1,9 +1,16 @@
 """Results come back whole."""
 
 import collections
+import concurrent.futures
+import functools
 import gc
+import logging
+import queue
+import threading
+import types
 import weakref
 
+import numpy
 import pytest
 import torch
 
@@ -74,9 +81,34 @@ def test_tensors_travel_inside_any_holder(device, name):
     assert_same(result, resize(x))
 
 
+class Finalized(Output):
+    def __del__(self):
+        pass
+
+
+def filled(holder, put, tensor):
+    put(holder, tensor)
+    return holder
+
+
+MAILBOXES = [
+    (concurrent.futures.Future, concurrent.futures.Future.set_result),
+    (queue.Queue, queue.Queue.put),
+    (lambda: Finalized(None), Output.__init__),
+    (lambda: numpy.empty(1, object), lambda array, y: array.fill({0: y})),
+]
+
+
 @pytest.mark.parametrize(
     "wrap",
     [
+        *[lambda y, make=make, put=put: filled(make(), put, y) for make, put in MAILBOXES],
+        lambda y: types.MappingProxyType({"y": y}),
+        lambda y: functools.partial(torch.add, y),
+        lambda y: collections.defaultdict(lambda: y),
+        lambda y: ValueError(y),
+        lambda y: {y: 1},
+        lambda y: y.add,
         lambda y: map(abs, [y]),
         lambda y: zip([y]),
         lambda y: {1: y}.values(),
@@ -88,6 +120,19 @@ def test_tensors_travel_inside_any_holder(device, name):
 def test_tensors_out_of_reach_are_an_error(device, wrap):
     with pytest.raises(FallbackError, match="cannot be moved"):
         guard(lambda x: wrap(x + 1), force=True)(image(device))
+
+
+@pytest.mark.parametrize("make, put", MAILBOXES)
+def test_so_are_those_that_are_put_out_of_reach_in_an_argument(device, make, put):
+    with pytest.raises(FallbackError, match="cannot be moved"):
+        guard(lambda x, box: put(box, x + 1), force=True)(image(device), make())
+
+
+def test_objects_that_hold_no_result_are_no_obstacle(device):
+    others = [logging.getLogger(), threading.Lock(), Finalized(1), functools.partial(resize), len]
+    x = image(device)
+    found = guard(lambda x: [x + 1, {x: 1}, *others], force=True)(x)
+    assert found[0].device == x.device and next(iter(found[1])) is x and found[2:] == others
 
 
 def test_what_the_rerun_stores_in_an_argument_comes_back(device):
