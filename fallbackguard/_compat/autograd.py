@@ -1,20 +1,41 @@
 """Autograd's graph and engine."""
 
 import itertools
-from typing import Any, Callable, Iterable, Iterator, List, TypeVar
+from typing import (
+    Any,
+    Callable,
+    Dict,
+    Iterable,
+    Iterator,
+    List,
+    NamedTuple,
+    Optional,
+    Tuple,
+    TypeVar,
+)
 
 import torch
 
 from .devices import cuda_started
 from .interrupts import bracket
+from .probes import has, probe
 from .tensors import without_subclasses
 
 T = TypeVar("T")
+Node = Any  # One step of a backward pass. Before torch 2.0 the nodes share no class.
 _C: Any = torch._C
 
-_counter = getattr(getattr(_C, "_autograd", None), "_get_sequence_nr", None)
+# `backward` and `grad` look the engine up here at each call, however they were imported.
+ENGINE_HOME = (torch.autograd.Variable, "_execution_engine")
+FunctionNode: type = torch.autograd.function.BackwardCFunction  # That of a custom Function.
+FunctionContext: type = _C._FunctionBase
+# The Python modules from which torch calls its dispatcher and its engine.
+CALLERS_OF_CPP = ("torch._ops", "torch.autograd", "torch.autograd.graph")
+
 # From torch 1.10 a backward step sees what was assigned to a saved input's `.data` meanwhile.
-SEES_NEW_DATA = hasattr(torch.autograd, "graph")
+SEES_NEW_DATA = has("autograd.graph")
+# From torch 2.1 each node shows a number. Each thread counts its own nodes, from 0.
+numbers_nodes = has("_C._autograd._get_sequence_nr")
 _calls = itertools.count()
 
 
@@ -22,35 +43,79 @@ def _changes_with_grad_mode() -> int:
     return next(_calls) if torch.is_grad_enabled() else -1
 
 
-# From torch 2.1 each node shows a number, which tells the call that made it.
-numbers_nodes = _counter is not None
-next_node_number: Callable[[], int] = _counter or _changes_with_grad_mode
+# The number that this thread's next node will get. It differs across any call that made nodes.
+next_node_number: Callable[[], int] = probe(
+    "_C._autograd._get_sequence_nr", _changes_with_grad_mode
+)
+# The node that this thread is running, or None. Before torch 2.0 it is always None.
+running_node: Callable[[], Optional[Node]] = probe("_C._current_autograd_node", lambda: None)
 
 
-def is_numbered_in(node: Any, numbers: range) -> bool:
-    """Where nodes show no number, any of them may be."""
-    return not numbers_nodes or node._sequence_nr() in numbers
+def number_of(node: Node) -> int:
+    """The node's number, on a torch that `numbers_nodes`."""
+    number: int = node._sequence_nr()
+    return number
 
 
-def running_node() -> Any:
-    return getattr(_C, "_current_autograd_node", lambda: None)()
+def is_numbered_in(node: Node, numbers: range) -> bool:
+    return not numbers_nodes or number_of(node) in numbers
 
 
-def root_nodes(roots: Any) -> List[Any]:
-    """A backward pass starts from tensors or, from torch 2.2, from edges."""
+def function_of(node: Node) -> Optional[Any]:
+    """The custom `Function` whose step the node is, if it is one's."""
+    return node._forward_cls if isinstance(node, FunctionNode) else None
+
+
+def root_nodes(roots: Iterable[Any]) -> List[Node]:
+    """The nodes that a backward pass starts from, given its tensors or, from torch 2.2, edges."""
     with without_subclasses():
         return [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
 
 
-def nodes_under(roots: Iterable[Any], stop: Any = ()) -> Iterator[Any]:
+def nodes_under(roots: Iterable[Node], stop: Iterable[Node] = ()) -> Iterator[Node]:
     """Each node that the roots lead to, once, without going into the `stop` nodes."""
-    stack, seen = list(roots), {None, *stop}
+    stack = list(roots)
+    seen = {None, *stop}
     while stack:
         node = stack.pop()
         if node not in seen:
             seen.add(node)
             yield node
             stack.extend([earlier for earlier, _ in node.next_functions])
+
+
+class Request(NamedTuple):
+    """What one call of the engine asks for."""
+
+    roots: Tuple[Any, ...]
+    keeps_graph: bool
+    makes_graph: bool
+    accumulates: bool  # It adds to `.grad`, as `backward` does and `grad` does not.
+
+    @staticmethod
+    def of(args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> "Request":
+        given = dict(zip(("tensors", "grad_tensors", "keep_graph", "create_graph"), args), **kwargs)
+        return Request(
+            roots=given["tensors"],
+            keeps_graph=given["keep_graph"],
+            makes_graph=given["create_graph"],
+            accumulates=given.get("accumulate_grad", len(args) < 5),
+        )
+
+
+class EngineProxy:
+    """Stands in the engine's place, and passes on all that a subclass does not define."""
+
+    def __init__(self, engine: Any) -> None:
+        self.engine = engine
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.engine, name)
+
+
+def call_engine(engine: Any, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> Any:
+    """Run a backward pass. A frame of this function shows that the C++ below catches exceptions."""
+    return engine.run_backward(*args, **kwargs)
 
 
 def on_this_thread(backward_pass: Callable[[], T]) -> T:
@@ -60,11 +125,15 @@ def on_this_thread(backward_pass: Callable[[], T]) -> T:
     """
     if cuda_started() and torch.cuda.device_count() > 1:
         return backward_pass()
-    before, switch = _C._is_multithreading_enabled(), torch.autograd.set_multithreading_enabled
+    before = _C._is_multithreading_enabled()
+    switch = torch.autograd.set_multithreading_enabled
     return bracket(lambda: switch(False), backward_pass, lambda: switch(before))
 
 
+_CAN_LEAVE_GRADIENTS = has("autograd.function.BackwardCFunction.set_materialize_grads")
+
+
 def leave_missing_gradients(ctx: Any) -> None:
-    """Before torch 1.7 a custom node always gets zeros for them."""
-    if hasattr(ctx, "set_materialize_grads"):
+    """Have a custom node given None for a missing gradient. Before torch 1.7 it gets zeros."""
+    if _CAN_LEAVE_GRADIENTS:
         ctx.set_materialize_grads(False)

@@ -2,9 +2,11 @@
 
 import functools
 import re
-from typing import Any, List
+from typing import Any, Callable, List
 
 import torch
+
+from .probes import has, probe
 
 CPU = torch.device("cpu")
 # Ops on any other type of device can be rescued.
@@ -12,6 +14,9 @@ HOST_TYPES = {"cpu", "meta"}
 
 _C: Any = torch._C
 _cuda: Any = torch.cuda
+_is_in_bad_fork: Callable[[], bool] = probe("cuda._is_in_bad_fork", bool)
+_is_capturing: Callable[[], bool] = probe("cuda.is_current_stream_capturing", bool)
+is_cudnn_enabled: Callable[[], bool] = _C._get_cudnn_enabled
 
 
 def is_accelerator(device: torch.device) -> bool:
@@ -19,11 +24,18 @@ def is_accelerator(device: torch.device) -> bool:
 
 
 def cuda_started() -> bool:
-    """False in a forked child too, where CUDA cannot be used."""
-    return _cuda._initialized and not getattr(_cuda, "_is_in_bad_fork", bool)()
+    """Whether CUDA is in use. It is not in a forked child, where it cannot be."""
+    return bool(_cuda._initialized) and not _is_in_bad_fork()
+
+
+def has_gpu_generators() -> bool:
+    """Whether torch has made the GPUs' random generators. This is quicker than `cuda_started`."""
+    started: bool = _cuda._initialized
+    return started
 
 
 def with_index(device: torch.device) -> torch.device:
+    """The device as a tensor would report it: "cuda:0" for "cuda"."""
     if device.index is not None or device.type == "cpu":
         return device
     return torch.device(device.type, torch.cuda.current_device() if device.type == "cuda" else 0)
@@ -35,11 +47,12 @@ def is_discrete_gpu(device: torch.device) -> bool:
 
 
 def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and getattr(_cuda, "is_current_stream_capturing", bool)()
+    """Whether a CUDA graph is being recorded."""
+    return device.type == "cuda" and _is_capturing()
 
 
 def architectures() -> List[str]:
     """What torch's own kernels were compiled for."""
-    if hasattr(_C, "_cuda_getArchFlags"):
+    if has("_C._cuda_getArchFlags"):
         return re.findall(r"(?:sm|compute)_\d+", _C._cuda_getArchFlags() or "")
     return re.findall(r"code=((?:sm|compute)_\d+)", torch.__config__.show())

@@ -3,11 +3,12 @@
 import functools
 import inspect
 import re
-from typing import Any, Callable, List, Optional, Set, TypeVar
+from typing import Any, Callable, ContextManager, Dict, List, Optional, Set, TypeVar
 
 import torch
 
 from .interrupts import bracket
+from .probes import has, probe
 
 T = TypeVar("T")
 _C: Any = torch._C
@@ -15,11 +16,14 @@ _C: Any = torch._C
 _NO_KERNEL = re.compile(r"aten::(empty|new_empty|_unsafe_view|sym_|is_|set_|resize_|record_stream)")
 
 # From torch 2.0 a dispatch mode can watch a backward pass.
-has_modes = hasattr(torch.autograd, "set_multithreading_enabled")
+has_modes = has("autograd.set_multithreading_enabled")
+_dump = probe("_C._dispatch_dump")
+_count_modes: Callable[[], int] = probe("_C._len_torch_dispatch_stack", int)
 
 
 @functools.lru_cache(maxsize=None)
 def schemas(qualified: str) -> List[str]:
+    """The signatures of an op's overloads. There are none for a name that torch does not know."""
     try:
         return [str(schema) for schema in _C._jit_get_schemas_for_operator(qualified)]
     except RuntimeError:
@@ -28,31 +32,63 @@ def schemas(qualified: str) -> List[str]:
 
 @functools.lru_cache(maxsize=None)
 def has_autocast_rule(qualified: str) -> bool:
-    if not hasattr(_C, "_dispatch_dump"):
+    if _dump is None:
         return False
     overloads = [schema.partition("(")[0] for schema in schemas(qualified)]
-    dumps = "\n".join(_C._dispatch_dump(overload) for overload in overloads)
+    dumps = "\n".join(_dump(overload) for overload in overloads)
     return "\nAutocastCUDA:" in dumps or "\nAutocast:" in dumps
 
 
 @functools.lru_cache(maxsize=None)
 def ops_are_builtins() -> bool:
-    """Up to torch 1.11 `torch.ops.x.y` is a plain builtin, though 1.11 has the classes too."""
+    """Whether `torch.ops.x.y` is a plain builtin. It is up to 1.11, which has the classes too."""
     return not op_classes() or inspect.isbuiltin(torch.ops.aten.neg)
 
 
 def op_classes() -> List[type]:
-    names = ("OpOverloadPacket", "OpOverload")
-    return [getattr(torch._ops, name) for name in names if hasattr(torch._ops, name)]
+    """The classes of `torch.ops.x.y` and of its overloads."""
+    found = [probe("_ops.OpOverloadPacket"), probe("_ops.OpOverload")]
+    return [kind for kind in found if kind is not None]
 
 
 def qualified_name(op: Any) -> str:
-    return vars(op).get("_qualified_op_name") or op._schema.name
+    """The "namespace::name" of an instance of `op_classes`."""
+    name: str = vars(op).get("_qualified_op_name") or op._schema.name
+    return name
+
+
+def cpp_function(func: Any) -> Callable[..., Any]:
+    """The C++ function behind an overload, which no patch of ours sees.
+
+    A higher-order op, such as `torch.cond`, has none and stands for itself.
+    """
+    function: Callable[..., Any] = func._op if isinstance(func, torch._ops.OpOverload) else func
+    return function
+
+
+def without_torch_function() -> ContextManager[Any]:
+    """A block in which ops run as when C++ calls them, with no `__torch_function__`."""
+    block: ContextManager[Any] = _C.DisableTorchFunction()
+    return block
+
+
+def decomposition_of(name: str) -> Optional[Callable[..., Any]]:
+    """torch 2's own version of an overload in other ops. The first call takes a second or so."""
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(overload(name))
+
+
+def map_tree(fn: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply `fn` to each leaf of an op's arguments or results."""
+    from torch.utils._pytree import tree_map
+
+    return tree_map(fn, tree)
 
 
 @functools.lru_cache(maxsize=None)
 def mode_class(handle: Callable[..., Any]) -> Any:
-    """Its modes give each op, below autograd, to `handle(mode, func, types, args, kwargs)`."""
+    """A class of modes that give each op, below autograd, to `handle(mode, func, types, ...)`."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class EachOp(TorchDispatchMode):
@@ -70,8 +106,13 @@ def mode_class(handle: Callable[..., Any]) -> Any:
     return EachOp
 
 
+def active_modes() -> List[Any]:
+    """This thread's dispatch modes, from the outermost."""
+    return [_C._get_dispatch_stack_at(place) for place in range(_count_modes())]
+
+
 def innermost_mode() -> Any:
-    depth = getattr(_C, "_len_torch_dispatch_stack", int)()
+    depth = _count_modes()
     return _C._get_dispatch_stack_at(depth - 1) if depth else None
 
 
@@ -93,8 +134,13 @@ def call_with_mode(mode: Any, wanted: bool, fn: Callable[[], T]) -> T:
 
 def launches(func: Any) -> bool:
     """Whether what a mode was given may launch a kernel. A view or a higher-order op does not."""
-    is_plain = hasattr(func, "_op") and not getattr(func, "is_view", False)
+    is_plain = isinstance(func, torch._ops.OpOverload) and not func.is_view
     return is_plain and not _NO_KERNEL.match(func._schema.name)
+
+
+def catch_all_overloads() -> Set[str]:
+    """The names of the overloads that have one kernel for every device."""
+    return set(_C._dispatch_get_registrations_for_dispatch_key("CompositeImplicitAutograd"))
 
 
 def all_overloads() -> Set[str]:
@@ -102,14 +148,17 @@ def all_overloads() -> Set[str]:
 
 
 def overload(name: str) -> Any:
+    """The overload that "namespace::op.overload" names."""
     namespace, packet, form = re.split(r"::|\.", name if "." in name else f"{name}.default")
     return getattr(getattr(getattr(torch.ops, namespace), packet), form)
 
 
 def has_own_kernel(name: str) -> bool:
-    """False for a view, and for an op that is only made of other ops."""
-    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
-    if _NO_KERNEL.match(name) or has("CompositeImplicitAutograd") and not has("CUDA"):
+    """Whether the overload may launch by itself. A view does not, nor an op made of other ops."""
+    if _NO_KERNEL.match(name):
+        return False
+    has_kernel = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
+    if has_kernel("CompositeImplicitAutograd") and not has_kernel("CUDA"):
         return False
     qualified, _, form = name.partition(".")
     aliases = [argument.alias_info for argument in _C._get_schema(qualified, form).arguments]
@@ -129,7 +178,7 @@ class SpareKey:
             op.fallthrough(key)
         self.switch = functools.partial(_C._dispatch_tls_set_dispatch_key_included, key)
         self.is_on = functools.partial(_C._dispatch_tls_is_dispatch_key_included, key)
-        self._libraries = {"_": torch.library.Library("_", "IMPL")}
+        self._libraries: Dict[str, Any] = {"_": torch.library.Library("_", "IMPL")}
         self._libraries["_"].fallback(torch.library.fallthrough_kernel, self._NAME)
 
     def register(self, name: str, kernel: Callable[..., Any]) -> None:
@@ -145,6 +194,7 @@ class SpareKey:
 
 @functools.lru_cache(maxsize=None)
 def spare_key() -> Optional[SpareKey]:
+    """The key, or None if this torch cannot lend it or somebody else has it."""
     try:
         is_taken = _C._dispatch_has_backend_fallback(_C._dispatch_key_parse(SpareKey._NAME))
         return None if is_taken else SpareKey()

@@ -8,8 +8,9 @@ T = TypeVar("T")
 
 
 def bracket(enter: Callable[[], Any], body: Callable[[], T], leave: Callable[[], Any]) -> T:
-    """Like a `with` block, but `leave` runs to its end wherever a signal's exception lands.
+    """Call `enter`, `body` and `leave`, and give the body's result.
 
+    Unlike in a `with` block, `leave` runs to its end wherever a signal's exception lands.
     `leave` must be safe to run twice, and after an `enter` that did not finish.
     """
     try:
@@ -24,9 +25,10 @@ def bracket(enter: Callable[[], Any], body: Callable[[], T], leave: Callable[[],
 
 
 class ProcessLock:
-    """`with lock():`. A forked child gets a new lock, since the old one's owner may be gone.
+    """A re-entrant lock, used as `with lock():`.
 
-    Python 3.6 has no `os.register_at_fork`.
+    A forked child gets a new one, since the old one's owner may be gone. Python 3.6 has no
+    `os.register_at_fork`, so there the locks are kept by process id.
     """
 
     def __init__(self) -> None:

@@ -1,30 +1,30 @@
 """The modes that torch may be in when an op runs: tracing, transforms, hooks and autocast."""
 
 import contextlib
-import sys
 from typing import Any, Callable, ContextManager, Optional, TypeVar
 
 import torch
 
+from .dispatch import active_modes
 from .interrupts import bracket
+from .probes import has, probe
 
 T = TypeVar("T")
-_torch: Any = torch
 _C: Any = torch._C
 
-# torch.compile replaces this function's result as it traces, so it is bound as it is.
-is_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", bool)
-_is_autocasting = getattr(torch, "is_autocast_enabled", bool)
+_is_autocasting: Callable[[], bool] = probe("is_autocast_enabled", bool)
+_MODE_KEYS = probe("_C._TorchDispatchModeKey")
+_are_transforms_active: Callable[[], bool] = probe("_C._are_functorch_transforms_active", bool)
+_forward_ad = probe("autograd.forward_ad") if has("autograd.forward_ad._current_level") else None
+_top_hooks = probe("_C._autograd._top_saved_tensors_default_hooks")
+_is_math_attention_on: Callable[[], bool] = probe("_C._get_math_sdp_enabled", lambda: True)
 
 
 def is_symbolic() -> bool:
     """Whether tensors are placeholders now, as under torch.compile and torch.export."""
-    keys = getattr(_C, "_TorchDispatchModeKey", None)
-    if keys is not None:
-        return _C._get_dispatch_mode(keys.FAKE) is not None
-    depth = getattr(_C, "_len_torch_dispatch_stack", int)()
-    modes = (_C._get_dispatch_stack_at(place) for place in range(depth))
-    return any(type(mode).__name__ == "FakeTensorMode" for mode in modes)
+    if _MODE_KEYS is not None:
+        return _C._get_dispatch_mode(_MODE_KEYS.FAKE) is not None
+    return any(type(mode).__name__ == "FakeTensorMode" for mode in active_modes())
 
 
 def is_tracing() -> bool:
@@ -33,31 +33,30 @@ def is_tracing() -> bool:
 
 def is_transformed() -> bool:
     """Whether vmap, torch.func or forward-mode AD is at work."""
-    forward_ad = sys.modules.get("torch.autograd.forward_ad")
-    return (
-        getattr(forward_ad, "_current_level", -1) >= 0
-        or getattr(_C, "_are_functorch_transforms_active", bool)()
-    )
+    if _forward_ad is not None and _forward_ad._current_level >= 0:
+        return True
+    return _are_transforms_active()
 
 
 def saves_through_hooks() -> bool:
     """Whether something, such as checkpointing, counts the tensors that autograd saves."""
-    top = getattr(getattr(_C, "_autograd", None), "_top_saved_tensors_default_hooks", None)
-    return top is not None and torch.is_grad_enabled() and top(True) is not None
+    return _top_hooks is not None and torch.is_grad_enabled() and _top_hooks(True) is not None
 
 
 def unseen_by_hooks() -> ContextManager[Any]:
+    """A block whose saved tensors the program's hooks do not see."""
     if not saves_through_hooks():
         return contextlib.ExitStack()
     return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
 
 
 def is_control_flow(error: BaseException) -> bool:
-    """Checkpointing raises from inside an op to stop a recomputation early."""
+    """Whether it is what checkpointing raises from inside an op, to stop a recomputation."""
     return type(error).__name__ == "_StopRecomputationError"
 
 
 def autocast_dtype() -> Optional[torch.dtype]:
+    """The narrow dtype of CUDA's autocast, or None if that is off."""
     if not _is_autocasting():
         return None
     if hasattr(torch, "get_autocast_dtype"):
@@ -68,25 +67,15 @@ def autocast_dtype() -> Optional[torch.dtype]:
 def without_autocast() -> ContextManager[Any]:
     if hasattr(torch, "autocast"):
         return torch.autocast("cuda", enabled=False)
-    return _torch.cuda.amp.autocast(enabled=False)
+    return torch.cuda.amp.autocast(enabled=False)
 
 
 def outside_inference_mode() -> ContextManager[Any]:
     return torch.inference_mode(False) if hasattr(torch, "inference_mode") else torch.no_grad()
 
 
-def hide_from_compiler(function: Any) -> None:
-    """Between its graphs, torch.compile would compile our frames as if they were the model's."""
-    frames = getattr(getattr(_C, "_dynamo", None), "eval_frame", None)
-    if frames is not None and hasattr(frames, "set_code_exec_strategy"):
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    elif frames is not None:
-        frames.skip_code(function.__code__)
-
-
 def with_any_attention(fn: Callable[[], T]) -> T:
-    """A program may have pinned attention to a backend that only the GPU has."""
-    if getattr(_C, "_get_math_sdp_enabled", lambda: True)():
+    """Call `fn` with the CPU's attention allowed. A program may have pinned one of the GPU's."""
+    if _is_math_attention_on():
         return fn()
     return bracket(lambda: _C._set_sdp_use_math(True), fn, lambda: _C._set_sdp_use_math(False))

@@ -1,38 +1,80 @@
 """TorchScript."""
 
-import sys
-from typing import Any, Dict, List
+import functools
+import gc
+import weakref
+from typing import Any, Callable, ContextManager, Dict, List, MutableMapping
 
 import torch
 
+from .probes import has
+
+Script = Any  # A scripted function or method.
+Graph = Any
+GraphNode = Any
 _C: Any = torch._C
+_jit: Any = torch.jit
+_owners: MutableMapping[Script, Any] = weakref.WeakKeyDictionary()
 
 
 def script_builtins() -> Dict[int, str]:
     """TorchScript's table from a function's id to its op."""
-    home: Any = getattr(torch.jit, "_builtins", torch.jit)
-    return getattr(home, "_get_builtin_table", dict)()
+    home = _jit._builtins if has("jit._builtins._get_builtin_table") else _jit
+    table: Dict[int, str] = getattr(home, "_get_builtin_table", dict)()
+    return table
 
 
 def script_classes() -> List[type]:
     """The classes whose instances run scripted code. Before torch 1.4 we leave them alone."""
-    return [_C.ScriptFunction, _C.ScriptMethod] if hasattr(_C, "ScriptFunction") else []
+    return [_C.ScriptFunction, _C.ScriptMethod] if has("_C.ScriptFunction") else []
 
 
-def script_owner(method: Any) -> Any:
+_UNPATCHED_CALLS = [kind.__call__ for kind in script_classes()]
+
+
+def is_method(script: Script) -> bool:
+    return isinstance(script, _C.ScriptMethod)
+
+
+def script_owner(method: Script) -> Any:
+    """The module that a scripted method belongs to, or None if that cannot be found."""
     if hasattr(method, "owner"):
         return method.owner
-    frame: Any = sys._getframe()
-    while frame is not None:  # Old torch does not say, but the module is among our callers.
-        module = frame.f_locals.get("self")
-        if isinstance(module, torch.jit.ScriptModule):
-            inner = vars(module).get("_actual_script_module", module)
-            if vars(inner).get(method.name) is method:
-                return inner._c
-        frame = frame.f_back
-    return None
+    if method not in _owners:  # Old torch does not say, so we ask each scripted module, once.
+        modules = [each for each in gc.get_objects() if issubclass(type(each), _jit.ScriptModule)]
+        holders = [each._c for each in modules if vars(each).get(method.name) is method]
+        _owners[method] = holders[0] if holders else None
+    return _owners[method]
 
 
 def script_attribute(owner: Any, name: str) -> Any:
+    """An attribute of a scripted module, as TorchScript itself sees it."""
     value = owner.getattr(name)
     return value._c if issubclass(type(value), torch.jit.ScriptModule) else value
+
+
+def inlined_graph(script: Script) -> Graph:
+    """A copy of the script's graph, with the code that it calls written into it."""
+    graph = script.graph.copy()
+    _C._jit_pass_inline(graph)
+    return graph
+
+
+def as_function(node: GraphNode) -> Callable[..., Any]:
+    """A scripted function of one node. Its calls do not come to our patches."""
+    graph = _C.Graph()
+    inputs = [graph.addInput().setType(value.type()) for value in node.inputs()]
+    clone = graph.createClone(node, lambda value: inputs[0])
+    for place, value in enumerate(inputs):
+        clone.replaceInput(place, value)
+    outputs = list(graph.appendNode(clone).outputs())
+    if len(outputs) != 1:
+        packed = graph.appendNode(graph.create("prim::TupleConstruct", outputs))
+        outputs = [packed.output().setType(_C.TupleType([out.type() for out in outputs]))]
+    graph.registerOutput(outputs[0])
+    return functools.partial(_UNPATCHED_CALLS[0], _C._create_function_from_graph("node", graph))
+
+
+def without_fusion() -> ContextManager[Any]:
+    block: ContextManager[Any] = _jit.optimized_execution(False)
+    return block

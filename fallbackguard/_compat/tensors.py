@@ -2,20 +2,21 @@
 
 import contextlib
 import operator
-from typing import Any, ContextManager, Optional, Tuple
+from typing import Any, Callable, ContextManager, Optional, Tuple
 
 import torch
 from torch import Tensor
 
+from .probes import has, probe
+
 HALVES = tuple(getattr(torch, name) for name in ("float16", "bfloat16") if hasattr(torch, name))
 
-_C: Any = torch._C
-_functorch = getattr(_C, "_functorch", None)
-_NO_HANDLER = getattr(_C, "_disabled_torch_function_impl", None)
-_OTHER_KINDS = [name for name in ("is_quantized", "is_nested") if hasattr(Tensor, name)]
+# A tensor class with this as its `__torch_function__` takes no part in ops.
+NO_TORCH_FUNCTION = probe("_C._disabled_torch_function_impl")
+_OTHER_KINDS = [name for name in ("is_quantized", "is_nested") if has(f"Tensor.{name}")]
 _kind_of = operator.attrgetter("layout", "is_sparse", *_OTHER_KINDS)
 _PLAIN_KIND = (torch.strided, False) + (False,) * len(_OTHER_KINDS)
-_HAS_LAZY_SIGNS = hasattr(Tensor, "is_neg")
+_HAS_LAZY_SIGNS = has("Tensor.is_neg")
 
 
 def _never(tensor: Tensor) -> bool:
@@ -23,9 +24,10 @@ def _never(tensor: Tensor) -> bool:
 
 
 def storage_key(tensor: Tensor) -> int:
-    """Equal for tensors that share memory."""
+    """A number that is equal for tensors that share a storage."""
     storage: Any = (getattr(tensor, "untyped_storage", None) or tensor.storage)()
-    return storage._cdata
+    key: int = storage._cdata
+    return key
 
 
 def _has_no_storage(tensor: Tensor) -> bool:
@@ -36,10 +38,19 @@ def _has_no_storage(tensor: Tensor) -> bool:
     return False
 
 
-_is_inference = getattr(Tensor, "is_inference", _never)
-_is_transformed = getattr(_functorch, "is_functorch_wrapped_tensor", _never)
+_is_inference = probe("Tensor.is_inference", _never)
+_is_transformed = probe("_C._functorch.is_functorch_wrapped_tensor", _never)
 # A vectorised `jacobian` batches its gradients with an older vmap than torch.func's.
-_is_batched = getattr(_functorch, "is_legacy_batchedtensor", _has_no_storage)
+_is_batched = probe("_C._functorch.is_legacy_batchedtensor", _has_no_storage)
+
+# The count of in-place changes, as quickly as it can be read. It raises for an inference tensor.
+raw_version: Callable[[Tensor], int] = operator.attrgetter("_version")
+# The tensor that a view looks at, or None for a tensor that is no view.
+base_of: Callable[[Tensor], Optional[Tensor]] = operator.attrgetter("_base")
+
+
+def count_hooks(tensor: Tensor) -> int:
+    return len(tensor._backward_hooks or ())
 
 
 def version(tensor: Tensor) -> Optional[int]:
@@ -60,7 +71,7 @@ def memory_of(tensor: Tensor) -> Optional[int]:
 
 
 def identity_of(tensor: Tensor) -> int:
-    """Equal for tensors that share memory, and otherwise the tensor's own."""
+    """A number that is equal for tensors that share memory, and otherwise the tensor's own."""
     with without_subclasses():
         return memory_of(tensor) or id(tensor)
 
@@ -68,26 +79,28 @@ def identity_of(tensor: Tensor) -> int:
 def is_subclass(tensor: Tensor) -> bool:
     """Whether the tensor's class takes part in ops, and so must survive a copy."""
     kind = type(tensor)
-    return kind is not Tensor and getattr(kind, "__torch_function__", None) is not _NO_HANDLER
+    return kind is not Tensor and getattr(kind, "__torch_function__", None) is not NO_TORCH_FUNCTION
 
 
 def is_ordinary_tensor(value: Any) -> bool:
-    """Reading the attributes of any other tensor would call its `__torch_function__`."""
+    """Whether it is a tensor whose attributes can be read with no `__torch_function__` called."""
     return isinstance(value, Tensor) and not is_subclass(value)
 
 
-def without_subclasses() -> ContextManager[Any]:
-    return _DISABLE_SUBCLASSES()
-
-
-_DISABLE_SUBCLASSES = getattr(_C, "DisableTorchFunctionSubclass", None) or getattr(
-    _C, "DisableTorchFunction", contextlib.ExitStack
+# `with without_subclasses():` is a block in which no tensor's `__torch_function__` is called.
+without_subclasses: Callable[[], ContextManager[Any]] = probe(
+    "_C.DisableTorchFunctionSubclass", probe("_C.DisableTorchFunction", contextlib.ExitStack)
 )
 
 
 def lazy_signs(tensor: Tensor) -> Tuple[bool, bool]:
     """Whether a conjugation and a negation are still to be applied to the tensor's memory."""
     return (tensor.is_conj(), tensor.is_neg()) if _HAS_LAZY_SIGNS else (False, False)
+
+
+def negated_view(tensor: Tensor) -> Tensor:
+    """The tensor's memory, with its lazy negation flipped."""
+    return torch._neg_view(tensor)
 
 
 def is_channels_last(tensor: Tensor) -> bool:
@@ -105,11 +118,12 @@ def is_channels_last(tensor: Tensor) -> bool:
 
 
 def shape(tensor: Tensor) -> Tuple[int, ...]:
+    """The tensor's shape or, for a nested tensor, its length alone."""
     return (tensor.size(0),) if getattr(tensor, "is_nested", False) else tensor.shape
 
 
 def keeps_grad(tensor: Tensor) -> bool:
-    """Reading `.grad` of any other tensor gives a warning."""
+    """Whether the tensor has a `.grad`. Reading that of any other gives a warning."""
     return tensor.is_leaf or getattr(tensor, "retains_grad", False)
 
 
@@ -121,3 +135,13 @@ def standalone(tensor: Tensor) -> Tensor:
     if type(tensor) is Tensor and not hasattr(torch, "compile"):
         return Tensor._make_subclass(Tensor, tensor)
     return tensor.detach()
+
+
+def new_wrapper(kind: type, model: Tensor, device: torch.device) -> Any:
+    """A tensor of this class with no memory, which looks like the model but for its device."""
+    with torch.inference_mode(model.is_inference()):
+        layout = (model.shape, model.stride(), model.storage_offset())
+        wrapper = Tensor._make_wrapper_subclass(kind, *layout, dtype=model.dtype, device=device)
+    torch._C._set_conj(wrapper, model.is_conj())
+    torch._C._set_neg(wrapper, model.is_neg())
+    return wrapper

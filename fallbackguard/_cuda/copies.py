@@ -15,6 +15,7 @@ from .._compat.tensors import (
     is_plain_memory,
     is_subclass,
     lazy_signs,
+    negated_view,
     standalone,
     storage_key,
     without_subclasses,
@@ -63,7 +64,7 @@ def _stretches(tensors: Sequence[torch.Tensor], indices: List[int]) -> Iterator[
 def signed(tensor: torch.Tensor, signs: Tuple[bool, bool]) -> torch.Tensor:
     """Flip the tensor's lazy conjugation and negation, as asked."""
     tensor = tensor.conj() if signs[0] else tensor
-    return torch._neg_view(tensor) if signs[1] else tensor
+    return negated_view(tensor) if signs[1] else tensor
 
 
 def _flat(tensor: torch.Tensor, start: Any, size: int) -> torch.Tensor:

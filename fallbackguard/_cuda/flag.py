@@ -92,7 +92,7 @@ class Flag:
         return Truth(lambda: any(others) or truth) if others else truth
 
     def _has_just_started(self) -> bool:
-        if not torch.cuda._initialized or not cuda_started():
+        if not cuda_started():
             return False  # Asking the runtime would start it.
         self._find_runtimes()
         return bool(self.may_be_set)

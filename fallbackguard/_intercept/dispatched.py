@@ -12,7 +12,8 @@ from typing import Any, Callable, Dict, Optional, Set, Tuple, TypeVar
 import torch
 
 from .._compat import dispatch
-from .._compat.modes import hide_from_compiler, is_transformed
+from .._compat.compiler import hide_from_compiler
+from .._compat.modes import is_transformed
 from .._model.ops import Args, Function, op_for
 from .._state.process import state
 from .table import table

@@ -10,7 +10,7 @@ from typing import Any, Dict
 import torch
 
 from .._compat import dispatch
-from .._compat.modes import is_compiling
+from .._compat.compiler import is_compiling
 from .._model.ops import op_for
 from .._state.process import state
 from .builtins import extension_builtins

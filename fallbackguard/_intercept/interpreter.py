@@ -9,9 +9,14 @@ import operator
 import re
 from typing import Any, Callable, Dict, FrozenSet, Iterator, List, Optional, Set
 
-import torch
-
-from .._compat.script import script_attribute, script_classes, script_owner
+from .._compat.script import (
+    as_function,
+    inlined_graph,
+    is_method,
+    script_attribute,
+    script_owner,
+    without_fusion,
+)
 from .._compat.tensors import is_plain_memory, storage_key, version
 from .._model import containers
 from .._model.failures import Failure
@@ -54,7 +59,6 @@ _CHANGING_CONTAINERS: Dict[str, Callable[..., Any]] = {
     },
 }
 _NORMS = re.compile("aten::(batch|instance)_norm$")
-_SCRIPT_CALL = [kind.__call__ for kind in script_classes()[:1]]  # Before it is patched.
 
 
 class Unsafe(Exception):
@@ -103,20 +107,6 @@ def _name(node: Any) -> str:
     return node.kind().partition("::")[2]
 
 
-def _as_function(node: Any) -> Callable[..., Any]:
-    graph: Any = torch._C.Graph()
-    inputs = [graph.addInput().setType(value.type()) for value in node.inputs()]
-    clone = graph.createClone(node, lambda value: inputs[0])
-    for place, value in enumerate(inputs):
-        clone.replaceInput(place, value)
-    outputs = list(graph.appendNode(clone).outputs())
-    if len(outputs) != 1:
-        packed = graph.appendNode(graph.create("prim::TupleConstruct", outputs))
-        outputs = [packed.output().setType(torch._C.TupleType([out.type() for out in outputs]))]
-    graph.registerOutput(outputs[0])
-    return functools.partial(_SCRIPT_CALL[0], torch._C._create_function_from_graph("node", graph))
-
-
 class Program:
     def __init__(self, script: Any) -> None:
         self.names: FrozenSet[str] = frozenset()
@@ -125,8 +115,7 @@ class Program:
         self._steps: Optional[List[Step]] = None
         self._constants: Dict[int, Any] = {}  # Those that no step can change.
         try:
-            self._graph = script.graph.copy()
-            torch._C._jit_pass_inline(self._graph)
+            self._graph = inlined_graph(script)
         except RuntimeError as error:
             self._obstacle: Optional[str] = f"its graph cannot be read ({error})"
             return
@@ -144,7 +133,7 @@ class Program:
                 self._steps = self._compile(self._graph)
             except (RuntimeError, TypeError) as error:
                 self._obstacle = f"a node cannot run alone ({str(error).splitlines()[0]})"
-        if isinstance(script, torch._C.ScriptMethod) and script_owner(script) is None:
+        if is_method(script) and script_owner(script) is None:
             return "this torch does not tell which module the method belongs to"
         return self._obstacle
 
@@ -172,7 +161,7 @@ class Program:
         )
         frame.values.update(self._constants)
         frame.values.update(zip(_ids(self._graph.inputs()), given))
-        with torch.jit.optimized_execution(False):
+        with without_fusion():
             for step in self._steps or ():
                 step(frame)
         self.has_run = True
@@ -181,7 +170,7 @@ class Program:
 
     def _bind(self, script: Any, args: Args, kwargs: Kwargs) -> List[Any]:
         given, named = list(args), dict(kwargs)
-        if isinstance(script, torch._C.ScriptMethod):
+        if is_method(script):
             given.insert(0, script_owner(script))
         for argument in script.schema.arguments[len(given) :]:
             given.append(named.pop(argument.name, argument.default_value))
@@ -249,7 +238,7 @@ class Program:
         if on_container and kind in _CHANGING_CONTAINERS:
             return functools.partial(_change, kind)
         plain = _IN_PYTHON.get(kind) or (_ON_CONTAINERS.get(kind) if on_container else None)
-        fn = plain or _as_function(node)
+        fn = plain or as_function(node)
         op = None
         if plain is None and _launches(node):
             writes = "!" in getattr(node, "schema", str)()

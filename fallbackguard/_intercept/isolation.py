@@ -17,6 +17,7 @@ import torch
 
 from .._compat import dispatch
 from .._compat.autograd import SEES_NEW_DATA
+from .._compat.tensors import base_of
 from .._cuda.copies import view_like
 from .._model import containers
 from .._model.ops import Args, Kwargs, Op
@@ -81,7 +82,7 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
         if alias.grad_fn is not entry:  # The values are there already, but not their history.
             tensor.copy_(alias)
             is_pure = False
-        views = [view for view in every if view._base is alias and view.dtype == alias.dtype]
+        views = [view for view in every if base_of(view) is alias and view.dtype == alias.dtype]
         replacements.update({id(view): view_like(view, alias, tensor) for view in views})
     places = [index for index, tensor in enumerate(every) if tensor.requires_grad]
     outputs = [every[index] for index in places]
@@ -140,7 +141,7 @@ class _Piece:
     def _let_go(self, was_freed: bool) -> None:
         """An op that saved no tensor can be passed through again, so we keep its bare nodes."""
         self._again, self._leaves = None, []
-        if not was_freed or any(output._base is not None for output in self._outputs):
+        if not was_freed or any(base_of(output) is not None for output in self._outputs):
             self._aliases, self._outputs = [], []
         for tensor in self._aliases + self._outputs:
             tensor.data = tensor.new_empty(1).as_strided(tensor.shape, [0] * tensor.dim())

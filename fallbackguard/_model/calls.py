@@ -18,7 +18,7 @@ from typing import (
 
 import torch
 
-from .._compat.devices import is_accelerator, with_index
+from .._compat.devices import is_accelerator, is_cudnn_enabled, with_index
 from .._compat.modes import autocast_dtype
 from .._compat.tensors import without_subclasses
 from . import containers
@@ -114,7 +114,7 @@ _remembered: Dict[Hashable, Tuple[Any, ...]] = {}
 
 def _signature(op: Op, args: Args) -> Optional[Hashable]:
     """All that `_describe` reads of plain arguments, or None if they are not plain."""
-    found: List[Any] = [op.qualified, op.name, autocast_dtype(), torch._C._get_cudnn_enabled()]
+    found: List[Any] = [op.qualified, op.name, autocast_dtype(), is_cudnn_enabled()]
     for value in args:
         kind = type(value)
         if kind in _PLAIN_TENSORS and value.layout is torch.strided:

@@ -11,6 +11,7 @@ from typing import Any, Dict, Iterator, List, Optional, Set, Tuple
 
 import torch
 
+from .._compat.autograd import FunctionContext
 from .._compat.tensors import keeps_grad
 from .errors import FallbackError
 
@@ -88,7 +89,7 @@ def entries(value: Any) -> Optional[Entries]:
     if is_graph(value):
         stores = enumerate(value.stores)
         return [((index, key), item) for index, store in stores for key, item in store.items()]
-    if isinstance(value, (*_CODE, torch._C._FunctionBase)) or hasattr(kind, "__del__"):
+    if isinstance(value, (*_CODE, FunctionContext)) or hasattr(kind, "__del__"):
         return None
     if package_of(value) in _MACHINERY:
         return None

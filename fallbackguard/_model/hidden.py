@@ -1,5 +1,6 @@
 """Finding the tensors that an object holds where `containers` cannot replace them."""
 
+import builtins
 import collections
 import gc
 import types
@@ -22,12 +23,8 @@ def _referents(value: Any) -> List[Any]:
     """The objects that `value` holds, without those that it shares with its Python module."""
     if isinstance(value, _NAMESPACES) or containers.package_of(value) in _SHARED:
         return []
-    if isinstance(value, types.FunctionType):
-        return [value.__defaults__, value.__kwdefaults__, value.__closure__, vars(value)]
-    if isinstance(value, types.FrameType):
-        return [] if value.f_locals is value.f_globals else list(value.f_locals.values())
-    if isinstance(value, types.GeneratorType):
-        return [value.gi_frame]
+    if type(value) is dict and ("__builtins__" in value or value is vars(builtins)):
+        return []
     if isinstance(value, weakref.ref):
         return [value()]
     if containers.is_numpy_array(value):

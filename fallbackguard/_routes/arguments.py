@@ -8,7 +8,15 @@ import torch
 
 from .._compat.autograd import nodes_under
 from .._compat.devices import CPU, is_accelerator
-from .._compat.tensors import identity_of, is_plain_memory, keeps_grad, memory_of, shape, version
+from .._compat.tensors import (
+    count_hooks,
+    identity_of,
+    is_plain_memory,
+    keeps_grad,
+    memory_of,
+    shape,
+    version,
+)
 from .._cuda import copies
 from .._model import containers, hidden
 from .._model.calls import Call
@@ -148,7 +156,7 @@ class HostArguments:
             rerun.before_backward = functools.partial(_require_independent, hosts)
 
     def _count_hooks(self) -> int:
-        return sum(len(copy.host._backward_hooks or ()) for copy in self.copies if self._is_users)
+        return sum(count_hooks(copy.host) for copy in self.copies if self._is_users)
 
     def uncounted_writes(self, copy: HostCopy) -> bool:
         """Whether the rerun wrote to it in a way that its version counter does not show."""

@@ -6,7 +6,7 @@ import torch
 
 from .._compat.autograd import nodes_under
 from .._compat.devices import CPU, is_accelerator
-from .._compat.tensors import identity_of, memory_of
+from .._compat.tensors import base_of, identity_of, memory_of
 from .._cuda import copies
 from .._model import containers, hidden
 from .._model.errors import FallbackError
@@ -89,13 +89,14 @@ def _to_device(new: List[torch.Tensor], arguments: HostArguments) -> Tuple[Dict[
     siblings: Dict[int, Tuple[torch.Tensor, List[torch.Tensor]]] = {}
     for tensor in new:
         memory = memory_of(tensor)
+        base = base_of(tensor)
         owners = inputs.get(memory, []) if memory else []
-        owners = [copy for copy in owners if copy.host is tensor._base] or owners
+        owners = [copy for copy in owners if copy.host is base] or owners
         if owners and owners[0].host.dtype == tensor.dtype:
             brought[id(tensor)] = copies.view_like(tensor, owners[0].host, owners[0].original)
         else:
             # The base must stay alive here, or the next one could get its id.
-            root = tensor._base if memory and tensor._base is not None else tensor
+            root = base if memory and base is not None else tensor
             siblings.setdefault(id(root), (root, []))[1].append(tensor)
     if not is_accelerator(target):
         return brought, 0

@@ -29,10 +29,10 @@ def applies(call: Call) -> bool:
 
 
 def _on_cpu(mode: Any, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-    op = op_for(func._schema.name, func._op, below_autograd=True)
+    op = op_for(dispatch.qualified_name(func), dispatch.cpp_function(func), below_autograd=True)
     call = describe(op, args, kwargs or {}) if op and not func.is_view else None
     if call is None or call.device is None:
-        return func._op(*args, **kwargs or {})
+        return dispatch.cpp_function(func)(*args, **kwargs or {})
     with torch.no_grad():
         outcome = cpu.rerun(call, mode.failure, cpu.Attempt())
     mode.parts.append(outcome._replace(result=None))

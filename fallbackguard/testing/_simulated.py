@@ -9,10 +9,11 @@ import functools
 from typing import Any, Dict, Set
 
 import torch
-from torch.utils._pytree import tree_map
 
 from .._compat import dispatch
+from .._compat.builtins import TENSOR_BASE
 from .._compat.devices import CPU
+from .._compat.tensors import NO_TORCH_FUNCTION, new_wrapper
 from .._kernels import TWINS
 from .._model import containers
 from .._state.process import Rerun, thread
@@ -23,28 +24,17 @@ _COPIES = {"_to_copy", "copy_", "_local_scalar_dense", "item", "set_"}
 _TAKE_HOST_TENSORS = {"index", "index_put_", "index_put", "_index_put_impl_", "_ctc_loss"}
 
 
-_C: Any = torch._C
-_Tensor: Any = torch.Tensor  # Its stubs do not describe a wrapper subclass.
+_DATA = vars(TENSOR_BASE)["data"]
 
 
-class SimulatedTensor(_Tensor):
-    __torch_function__ = _C._disabled_torch_function_impl
+class SimulatedTensor(torch.Tensor):
+    __torch_function__ = NO_TORCH_FUNCTION
     __slots__ = ("host",)  # Not among its attributes, which a rescue would copy.
     host: torch.Tensor
 
     @staticmethod
     def __new__(cls: Any, host: torch.Tensor) -> Any:
-        with torch.inference_mode(host.is_inference()):
-            self = torch.Tensor._make_wrapper_subclass(
-                cls,
-                host.shape,
-                host.stride(),
-                host.storage_offset(),
-                dtype=host.dtype,
-                device=DEVICE,
-            )
-        _C._set_conj(self, host.is_conj())
-        _C._set_neg(self, host.is_neg())
+        self = new_wrapper(cls, host, DEVICE)
         self.host = host
         return self
 
@@ -64,10 +54,10 @@ class SimulatedTensor(_Tensor):
         return self.host.tolist()
 
     def _set_data(self, other: Any) -> None:
-        _C.TensorBase.data.__set__(self, other)
+        _DATA.__set__(self, other)
         self.host = other.host
 
-    data = property(_C.TensorBase.data.__get__, _set_data)
+    data = property(_DATA.__get__, _set_data)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -80,7 +70,7 @@ def _restore(host: torch.Tensor, requires_grad: bool, is_parameter: bool) -> tor
 
 
 def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
-    name = op._schema.name.partition("::")[2]
+    name = dispatch.qualified_name(op).partition("::")[2]
     if name == "to":  # Run on the host tensor, it would alias where a real device copies.
         return op.decompose(*args, **kwargs)
     is_copy = name in _COPIES or torch.Tag.inplace_view in op.tags
@@ -106,11 +96,17 @@ def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
             return SimulatedTensor(value)
         return given[id(value)]
 
-    result = op._op(*tree_map(to_host, args), **tree_map(to_host, kwargs))
+    result = dispatch.cpp_function(op)(
+        *dispatch.map_tree(to_host, args), **dispatch.map_tree(to_host, kwargs)
+    )
     for tensor in given.values():
         _follow_host(tensor)
     target = kwargs.get("device")
-    return result if target is not None and target.type == "cpu" else tree_map(to_device, result)
+    return (
+        result
+        if target is not None and target.type == "cpu"
+        else dispatch.map_tree(to_device, result)
+    )
 
 
 def _follow_host(tensor: torch.Tensor) -> None:
@@ -123,7 +119,7 @@ def _follow_host(tensor: torch.Tensor) -> None:
 
 def _run_extension(op: Any, *args: Any, **kwargs: Any) -> Any:
     """An extension that picks its kernel by `is_cuda` knows no other device, so we step in."""
-    qualified = op._schema.name
+    qualified = dispatch.qualified_name(op)
     refused = _launches.refuses([qualified.partition("::")[2]])
     on_host = functools.partial(_extension_on_host, op, args, kwargs)
     result = thread.call(on_host, rerun=Rerun(DEVICE), suspended=True)
@@ -131,12 +127,12 @@ def _run_extension(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _extension_on_host(op: Any, args: Any, kwargs: Any) -> Any:
-    tensors, twin = containers.tensors((args, kwargs)), TWINS.get(op._schema.name)
+    tensors, twin = containers.tensors((args, kwargs)), TWINS.get(dispatch.qualified_name(op))
     hosts = {id(tensor): tensor.to(CPU) for tensor in tensors}
     args, kwargs = containers.replaced((args, kwargs), hosts)
     result = twin(DEVICE, *args, **kwargs) if twin else NotImplemented
     if result is NotImplemented:
-        result = op._op(*args, **kwargs)
+        result = dispatch.cpp_function(op)(*args, **kwargs)
     back = {id(tensor): tensor.to(DEVICE) for tensor in containers.tensors(result)}
     for tensor in tensors:
         if id(hosts[id(tensor)]) in back:  # It was the op's `out`.
@@ -158,8 +154,8 @@ _adopted: Set[str] = set()
 
 
 def _adopt_extensions() -> None:
-    catch_all = _C._dispatch_get_registrations_for_dispatch_key("CompositeImplicitAutograd")
-    for qualified in set(catch_all) - _adopted:
+    """Have each op of torch_cluster and its kin that has been loaded come to `_run_extension`."""
+    for qualified in dispatch.catch_all_overloads() - _adopted:
         _adopted.add(qualified)
         namespace, _, name = qualified.partition("::")
         if namespace.startswith("torch_") and "." not in name:
