@@ -1,0 +1,105 @@
+/* The launch hook for aarch64. hook.py gives the same steps as pseudocode.
+ * Run scripts/assemble-hook after any change.
+ *
+ * A launcher's arguments fill eight words, which arrive in x0 to x7. Calls preserve x19, so x19
+ * holds the table throughout. x16 and x17 are scratch registers.
+ */
+.include "hook_layout.inc"
+
+/* The stack, as offsets from sp after the prologue. The size keeps sp a multiple of 16. */
+.equ .LFRAME, 16                                /* Past the saved x29 and x30. */
+.equ .LWORDS, .LFRAME + FRAME_WORDS
+.equ .LSAVED_X19, .LFRAME + FRAME_SIZE
+.equ .LLOCAL_BYTES, (.LSAVED_X19 + 8 + 15) & -16
+
+/* Call the function whose address is in a field of the table. */
+.macro call_field offset
+    ldr     x16, [x19, \offset]
+    blr     x16
+.endm
+
+/* Jump to `target` if this thread may take the GIL. The argument registers are lost. */
+.macro jump_if_python_may_be_called target
+    ldr     x16, [x19, TABLE_SHARED]
+    ldr     x16, [x16, SHARED_TRUSTS_THREADS]
+    cbnz    x16, \target
+    call_field TABLE_THREAD_HAS_PYTHON_STATE
+    cbnz    x0, \target
+.endm
+
+.text
+    stp     x29, x30, [sp, -.LLOCAL_BYTES]!
+    mov     x29, sp
+    str     x19, [sp, .LSAVED_X19]
+    ldr     x19, .Ltable_address
+
+    /* Save the arguments in the frame. */
+    stp     x0, x1, [sp, .LWORDS + 0 * 8]
+    stp     x2, x3, [sp, .LWORDS + 2 * 8]
+    stp     x4, x5, [sp, .LWORDS + 4 * 8]
+    stp     x6, x7, [sp, .LWORDS + 6 * 8]
+
+    /* A launch is held back only if the listener can be told of the launch. */
+    ldr     x16, [x19, TABLE_SHARED]
+    ldr     x16, [x16, SHARED_IS_HOLDING]
+    cbz     x16, .Llaunch
+    jump_if_python_may_be_called .Lheld
+
+.Llaunch:
+    ldp     x0, x1, [sp, .LWORDS + 0 * 8]
+    ldp     x2, x3, [sp, .LWORDS + 2 * 8]
+    ldp     x4, x5, [sp, .LWORDS + 4 * 8]
+    ldp     x6, x7, [sp, .LWORDS + 6 * 8]
+    call_field TABLE_LAUNCH
+    cbnz    w0, .Lfailed
+    ldr     x16, [x19, TABLE_SHARED]
+    ldr     x17, [x16, SHARED_LAUNCH_COUNT]
+    add     x17, x17, 1
+    str     x17, [x16, SHARED_LAUNCH_COUNT]
+
+.Lleave:                                        /* The code is in w0. */
+    mov     x17, x19
+    ldr     x19, [sp, .LSAVED_X19]
+    ldp     x29, x30, [sp], .LLOCAL_BYTES
+    cmp     w0, THROW
+    b.eq    .Lthrow
+    ret
+
+    /* The hook has no unwind tables, so an exception could not pass through its frame. That frame
+     * is gone by now, and the jump makes the extension itself seem to have thrown. */
+.Lthrow:
+    ldr     x0, [x17, TABLE_MESSAGE]
+    ldr     x16, [x17, TABLE_THROW]
+    br      x16
+
+.Lheld:
+    mov     w0, HELD
+.Lfailed:
+    str     w0, [sp, .LFRAME + FRAME_CODE]
+    mov     w16, TRIES
+    str     w16, [sp, .LFRAME + FRAME_TRIES]
+    jump_if_python_may_be_called .Lask_listener
+
+    /* This thread must not wait for the GIL, so Python's main thread is told later. */
+    ldr     x16, [sp, .LWORDS]
+    str     x16, [x19, TABLE_KERNEL]
+    ldr     x0, [x19, TABLE_NOTICE]
+    ldr     w1, [sp, .LFRAME + FRAME_CODE]
+    call_field TABLE_ADD_PENDING_CALL
+    b       .Lanswered
+
+.Lask_listener:
+    add     x0, sp, .LFRAME
+    call_field TABLE_LISTENER
+    ldr     w16, [sp, .LFRAME + FRAME_TRIES]
+    subs    w16, w16, 1
+    str     w16, [sp, .LFRAME + FRAME_TRIES]
+    b.gt    .Lask_listener
+
+.Lanswered:
+    ldr     w0, [sp, .LFRAME + FRAME_CODE]
+    b       .Lleave
+
+    /* hook.py writes the table's address straight after the code. */
+    .balign 8, 0
+.Ltable_address:

@@ -1,0 +1,109 @@
+/* The launch hook for x86-64. hook.py gives the same steps as pseudocode.
+ * Run scripts/assemble-hook after any change.
+ *
+ * A launcher's arguments fill eight words. The System V convention passes six in rdi, rsi, rdx,
+ * rcx, r8 and r9, and two on the stack. Calls preserve rbx, so rbx holds the table throughout.
+ */
+.intel_syntax noprefix
+.include "hook_layout.inc"
+
+/* The stack, as offsets from rsp after the prologue. The size keeps rsp a multiple of 16. */
+.equ .LOUTGOING, 0                              /* The launcher's two stack arguments. */
+.equ .LFRAME, 16
+.equ .LWORDS, .LFRAME + FRAME_WORDS
+.equ .LLOCAL_BYTES, (.LFRAME + FRAME_SIZE + 15) & -16
+.equ .LINCOMING, .LLOCAL_BYTES + 16             /* Past the saved rbx and the return address. */
+
+/* Jump to `target` if this thread may take the GIL. The argument registers are lost. */
+.macro jump_if_python_may_be_called target
+    mov     rax, [rbx + TABLE_SHARED]
+    cmp     qword ptr [rax + SHARED_TRUSTS_THREADS], 0
+    jne     \target
+    call    [rbx + TABLE_THREAD_HAS_PYTHON_STATE]
+    test    rax, rax
+    jnz     \target
+.endm
+
+.text
+    endbr64                                     /* Mark a valid target for an indirect call. */
+    push    rbx
+    sub     rsp, .LLOCAL_BYTES
+    mov     rbx, [rip + .Ltable_address]
+
+    /* Save the arguments in the frame. */
+    mov     [rsp + .LWORDS + 0 * 8], rdi
+    mov     [rsp + .LWORDS + 1 * 8], rsi
+    mov     [rsp + .LWORDS + 2 * 8], rdx
+    mov     [rsp + .LWORDS + 3 * 8], rcx
+    mov     [rsp + .LWORDS + 4 * 8], r8
+    mov     [rsp + .LWORDS + 5 * 8], r9
+    mov     rax, [rsp + .LINCOMING]
+    mov     [rsp + .LWORDS + 6 * 8], rax
+    mov     rax, [rsp + .LINCOMING + 8]
+    mov     [rsp + .LWORDS + 7 * 8], rax
+
+    /* A launch is held back only if the listener can be told of the launch. */
+    mov     rax, [rbx + TABLE_SHARED]
+    cmp     qword ptr [rax + SHARED_IS_HOLDING], 0
+    je      .Llaunch
+    jump_if_python_may_be_called .Lheld
+
+.Llaunch:
+    mov     rdi, [rsp + .LWORDS + 0 * 8]
+    mov     rsi, [rsp + .LWORDS + 1 * 8]
+    mov     rdx, [rsp + .LWORDS + 2 * 8]
+    mov     rcx, [rsp + .LWORDS + 3 * 8]
+    mov     r8, [rsp + .LWORDS + 4 * 8]
+    mov     r9, [rsp + .LWORDS + 5 * 8]
+    mov     rax, [rsp + .LWORDS + 6 * 8]
+    mov     [rsp + .LOUTGOING], rax
+    mov     rax, [rsp + .LWORDS + 7 * 8]
+    mov     [rsp + .LOUTGOING + 8], rax
+    call    [rbx + TABLE_LAUNCH]
+    test    eax, eax
+    jnz     .Lfailed
+    mov     rcx, [rbx + TABLE_SHARED]
+    inc     qword ptr [rcx + SHARED_LAUNCH_COUNT]
+
+.Lleave:                                        /* The code is in eax. */
+    mov     rcx, rbx
+    add     rsp, .LLOCAL_BYTES
+    pop     rbx
+    cmp     eax, THROW
+    je      .Lthrow
+    ret
+
+    /* The hook has no unwind tables, so an exception could not pass through its frame. That frame
+     * is gone by now, and the jump makes the extension itself seem to have thrown. */
+.Lthrow:
+    mov     rdi, [rcx + TABLE_MESSAGE]
+    jmp     [rcx + TABLE_THROW]
+
+.Lheld:
+    mov     eax, HELD
+.Lfailed:
+    mov     [rsp + .LFRAME + FRAME_CODE], eax
+    mov     dword ptr [rsp + .LFRAME + FRAME_TRIES], TRIES
+    jump_if_python_may_be_called .Lask_listener
+
+    /* This thread must not wait for the GIL, so Python's main thread is told later. */
+    mov     rax, [rsp + .LWORDS]
+    mov     [rbx + TABLE_KERNEL], rax
+    mov     rdi, [rbx + TABLE_NOTICE]
+    mov     esi, [rsp + .LFRAME + FRAME_CODE]
+    call    [rbx + TABLE_ADD_PENDING_CALL]
+    jmp     .Lanswered
+
+.Lask_listener:
+    lea     rdi, [rsp + .LFRAME]
+    call    [rbx + TABLE_LISTENER]
+    dec     dword ptr [rsp + .LFRAME + FRAME_TRIES]
+    jg      .Lask_listener
+
+.Lanswered:
+    mov     eax, [rsp + .LFRAME + FRAME_CODE]
+    jmp     .Lleave
+
+    /* hook.py writes the table's address straight after the code. The padding is int3. */
+    .balign 8, 0xcc
+.Ltable_address:
