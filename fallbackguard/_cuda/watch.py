@@ -20,7 +20,7 @@ from .._state.process import state, thread
 from .binary import Binary, Unreadable
 from .extension import Extension, Launch, may_be_an_extension
 from .flag import flag
-from .hook import HELD, THROW, Frame, Hook
+from .hook import HELD, THROW, Frame, Hook, hold, trust_threads
 from .libraries import Library, Slot
 
 # Code that we cannot stop, and that has made this many launches in vain, is waiting for a kernel.
@@ -115,8 +115,7 @@ class Watch:
 
     def trust_threads(self, on: bool) -> None:
         """For a backward pass, whose caller lets go of the GIL while autograd's threads work."""
-        for _, hook in self._hooks:
-            hook.trust_threads(on)
+        trust_threads(on)
 
     def _notice(self, extension: Extension, launcher: str, kernel: int, code: int) -> None:
         if "ExC" in launcher:  # Its first word is not the kernel.
@@ -218,8 +217,7 @@ class Watch:
         return me
 
     def _update(self) -> None:
-        for _, hook in self._hooks:
-            hook.hold(bool(self._lost))
+        hold(bool(self._lost))
         flag.include(self, lambda: bool(self._lost))
 
     def take(self, also: Iterable[Any]) -> Optional[Failure]:
