@@ -3,7 +3,11 @@
 import contextlib
 import ctypes
 import struct
-from typing import Any, Iterator, List, NamedTuple, Optional, Set
+from typing import TYPE_CHECKING, Iterator, List, NamedTuple, Optional, Set, cast
+
+if TYPE_CHECKING:
+    from elftools.elf.elffile import ELFFile
+    from elftools.elf.sections import SymbolTableSection
 
 # The names under which `<<<...>>>` and its kin reach the runtime, and which word is the kernel.
 LAUNCHERS = {
@@ -14,16 +18,37 @@ LAUNCHERS = {
         ("cudaLaunchCooperativeKernel", 0),
         ("cudaLaunchKernelExC", 1),
     ]
-    for suffix in ("", "_ptsz")
+    for suffix in ("", "_ptsz")  # nvcc adds the suffix for a per-thread default stream.
 }
-_MAGIC = struct.pack("<IHH", 0xBA55ED50, 1, 16)
-_ENTRY = struct.Struct("<HHIQI8xI8xQ8xQ")
-_LZ4, _ZSTD = 0x2000, 0x8000
-_MOST_PTX_BYTES = 2**28
+
+# nvcc puts one "fat binary" for each source file into the section .nv_fatbin. A fat binary is a
+# header and then entries, and an entry is a header and then one image. NVIDIA documents neither.
+_FAT_HEADER = struct.Struct(
+    "<"
+    "8x"  # _FAT_SIGNATURE
+    "Q"  # The size of all the entries.
+)
+# The signature is a magic number, the format's version and the header's size.
+_FAT_SIGNATURE = struct.pack("<IHH", 0xBA55ED50, 1, _FAT_HEADER.size)
+_ENTRY_HEADER = struct.Struct(
+    "<"
+    "H2x"  # The kind of image: _PTX or _MACHINE_CODE.
+    "I"  # The size of this header, which may have more fields than these.
+    "Q"  # The size of the image with its padding.
+    "I8x"  # The size of the image if it is compressed, or else 0.
+    "I8x"  # The architecture, such as 53 for sm_53.
+    "Q8x"  # Flags, which include _LZ4 and _ZSTD.
+    "Q"  # The size of a compressed image once it is unpacked.
+)
+_PTX = 1
+_MACHINE_CODE = 2
+_LZ4 = 0x2000
+_ZSTD = 0x8000
+_MOST_PTX_BYTES = 2**28  # A damaged header may claim any size.
 
 
 class Unreadable(Exception):
-    pass
+    """A library's file or its PTX cannot be read. The message says why."""
 
 
 class Image(NamedTuple):
@@ -37,14 +62,22 @@ class Image(NamedTuple):
     size: int  # When unpacked.
 
     def text(self) -> str:
+        """The image's PTX. Unpacking can raise `Unreadable`."""
         data = bytes(self.packed)
         if self.flags & (_LZ4 | _ZSTD):
             data = _unpack(data, self.size, bool(self.flags & _LZ4))
         return data.partition(b"\0")[0].decode("latin-1")
 
 
+class KernelSection(NamedTuple):
+    """The section of a library that holds its fat binaries."""
+
+    offset: int  # From the base of the loaded library.
+    data: bytes
+
+
 def _unpack(data: bytes, size: int, is_lz4: bool) -> bytes:
-    """With the system's libraries, which every JetPack has since apt needs them."""
+    """Decompress an image with the system's library, which every JetPack has since apt needs it."""
     name = "liblz4.so.1" if is_lz4 else "libzstd.so.1"
     try:
         library = ctypes.CDLL(name)
@@ -54,37 +87,42 @@ def _unpack(data: bytes, size: int, is_lz4: bool) -> bytes:
     if is_lz4:
         made = library.LZ4_decompress_safe(data, out, len(data), len(out))
     else:
-        sizes = ctypes.c_size_t(len(out)), ctypes.c_size_t(len(data))
-        made = library.ZSTD_decompress(out, sizes[0], data, sizes[1])
+        capacity = ctypes.c_size_t(len(out))
+        made = library.ZSTD_decompress(out, capacity, data, ctypes.c_size_t(len(data)))
     if made != size:
         raise Unreadable("its PTX is damaged")
     return out.raw
 
 
 def images(section: bytes) -> Iterator[Image]:
-    start = section.find(_MAGIC)
-    while 0 <= start <= len(section) - 16:
-        at = start + 16
-        end = min(len(section), at + struct.unpack_from("<Q", section, start + 8)[0])
-        while at + _ENTRY.size <= end:
-            kind, _, head, room, packed, architecture, flags, size = _ENTRY.unpack_from(section, at)
-            if head < _ENTRY.size or at + head + room > end:
+    """Each image in a .nv_fatbin section. A damaged entry ends only its own fat binary."""
+    start = section.find(_FAT_SIGNATURE)
+    while 0 <= start <= len(section) - _FAT_HEADER.size:
+        (entries_size,) = _FAT_HEADER.unpack_from(section, start)
+        entry = start + _FAT_HEADER.size
+        end = min(len(section), entry + entries_size)
+        while entry + _ENTRY_HEADER.size <= end:
+            header = _ENTRY_HEADER.unpack_from(section, entry)
+            kind, header_size, padded_size, packed_size, architecture, flags, size = header
+            image = entry + header_size
+            if header_size < _ENTRY_HEADER.size or image + padded_size > end:
                 break
-            if kind in (1, 2):
-                data = memoryview(section)[at + head : at + head + (packed or room)]
-                yield Image(start, kind == 1, architecture, flags, data, size)
-            at += head + room
-        start = section.find(_MAGIC, at)
+            if kind in (_PTX, _MACHINE_CODE):
+                data = memoryview(section)[image : image + (packed_size or padded_size)]
+                yield Image(start, kind == _PTX, architecture, flags, data, size)
+            entry = image + padded_size
+        start = section.find(_FAT_SIGNATURE, entry)
 
 
 class Binary:
-    """Each method raises `Unreadable` for a file that is missing, truncated or not ELF."""
+    """A library's file. Each method raises `Unreadable` if it is missing, truncated or not ELF."""
 
     def __init__(self, path: str) -> None:
         self._path = path
 
     @contextlib.contextmanager
-    def _open(self) -> Iterator[Any]:
+    def _open(self) -> Iterator["ELFFile"]:
+        """Parse the file for a `with` block, and turn any error in the block into `Unreadable`."""
         try:
             from elftools.elf.elffile import ELFFile
 
@@ -93,27 +131,35 @@ class Binary:
         except Exception as error:  # pyelftools lets many kinds through from a damaged file.
             raise Unreadable(f"its file cannot be read ({type(error).__name__}: {error})") from None
 
-    def kernel_section(self) -> Optional[Any]:
-        """The address of the kernels' images, from the library's base, and their bytes."""
+    def kernel_section(self) -> Optional[KernelSection]:
+        """The section with the kernels' images, or None for a library that has no kernels."""
         with self._open() as elf:
             section = elf.get_section_by_name(".nv_fatbin")
-            return section and (section["sh_addr"], section.data())
+            if section is None:
+                return None
+            return KernelSection(section["sh_addr"], section.data())
 
     def images(self) -> List[Image]:
+        """Every image in the file."""
         section = self.kernel_section()
-        return list(images(section[1])) if section else []
+        return [] if section is None else list(images(section.data))
 
     def launchers(self) -> Set[str]:
-        """Those that it imports. A library with a CUDA runtime of its own inside has none."""
+        """The `LAUNCHERS` that the library imports. One with its own CUDA runtime imports none."""
         with self._open() as elf:
-            table = elf.get_section_by_name(".dynsym")
-            found = (s for s in table.iter_symbols() if s["st_shndx"] == "SHN_UNDEF")
-            return {symbol.name for symbol in found}.intersection(LAUNCHERS)
+            # .dynsym lists what the loader sees. An import is a symbol that no section defines.
+            table = cast("SymbolTableSection", elf.get_section_by_name(".dynsym"))
+            imported = (s for s in table.iter_symbols() if s["st_shndx"] == "SHN_UNDEF")
+            return {symbol.name for symbol in imported}.intersection(LAUNCHERS)
 
     def function_at(self, offset: int) -> Optional[str]:
+        """The name of the function that starts at this offset from the library's base."""
         with self._open() as elf:
-            table = elf.get_section_by_name(".symtab")
-            for symbol in table.iter_symbols() if table else ():
+            # .symtab lists private functions too. A stripped library has no such section.
+            table = cast("Optional[SymbolTableSection]", elf.get_section_by_name(".symtab"))
+            if table is None:
+                return None
+            for symbol in table.iter_symbols():
                 if symbol["st_value"] == offset and symbol["st_info"]["type"] == "STT_FUNC":
                     return symbol.name
         return None

@@ -33,10 +33,13 @@ waiting for the thread. So its error is passed on unchanged, and the main thread
 import ctypes
 import mmap
 import platform
-from typing import Callable, Dict, Optional, Union
+from typing import TYPE_CHECKING, Callable, Dict, Optional, Union
 
 from .hook_code import CODE
 from .libraries import protect
+
+if TYPE_CHECKING:
+    from _ctypes import CFuncPtr
 
 THROW = -1  # The listener's answer that ends the extension's call with a C++ exception.
 HELD = -2  # The code that the listener is given for a launch that was not made.
@@ -166,6 +169,6 @@ class Hook:
         self._table.message = _pointer(ctypes.c_char_p(encoded))
 
 
-def _pointer(value: "Union[ctypes._CFuncPtr, ctypes.c_char_p]") -> Optional[int]:
+def _pointer(value: "Union[CFuncPtr, ctypes.c_char_p]") -> Optional[int]:
     """The address of a C function or string."""
     return ctypes.cast(value, ctypes.c_void_p).value

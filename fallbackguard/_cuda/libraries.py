@@ -1,7 +1,9 @@
 """Loaded libraries, and the import tables through which they call the CUDA runtime.
 
 A table is read in memory. The file may have been replaced since it was loaded, and an address taken
-from it would then be a wrong place to write to.
+from the file would then be a wrong place to write to.
+
+The structures here are 64-bit ELF's, under their names in <elf.h>, <link.h> and <dlfcn.h>.
 """
 
 import contextlib
@@ -10,45 +12,92 @@ import functools
 import mmap
 import os
 import struct
-from typing import Any, Dict, Iterator, List, Optional, Tuple
+from typing import Dict, Iterator, List, Optional, Tuple
 
-_RTLD_DI_LINKMAP = 2
-_PLTRELSZ, _STRTAB, _SYMTAB, _RELA, _RELASZ, _STRSZ, _JMPREL = 2, 5, 6, 7, 8, 10, 23
-_RELACOUNT = 0x6FFFFFF9
-_ENTRY_BYTES = 24  # Of a symbol, and of a relocation.
 _P = ctypes.c_void_p
+_RTLD_DI_LINKMAP = 2  # The request that makes `dlinfo` give a library's `_LinkMap`.
+
+# A library's dynamic section tells the loader where the library's tables are. It is an array of
+# Elf64_Dyn, each a tag and a value. These are the tags that we read:
+_DT_NULL = 0  # The end of the array.
+_DT_STRTAB = 5  # The address of the string table, which holds the symbols' names.
+_DT_STRSZ = 10  # The string table's size.
+_DT_SYMTAB = 6  # The address of the symbol table.
+_DT_JMPREL = 23  # The address of the relocations for calls through the procedure linkage table.
+_DT_PLTRELSZ = 2  # The size of those relocations.
+_DT_RELA = 7  # The address of the other relocations. With -fno-plt, calls are among them.
+_DT_RELASZ = 8  # The size of those relocations.
+_DT_RELACOUNT = 0x6FFFFFF9  # How many at the start of DT_RELA name no symbol.
+_ADDRESS_TAGS = (_DT_STRTAB, _DT_SYMTAB, _DT_JMPREL, _DT_RELA)
+_DYNAMIC_ENTRY = struct.Struct(
+    "q"  # d_tag
+    "Q"  # d_val or d_ptr
+)
+
+# Elf64_Rela tells the loader to write a symbol's address into one slot.
+_RELOCATION = struct.Struct(
+    "Q"  # r_offset: the slot's distance from the library's base.
+    "4x"  # The low half of r_info: the kind of relocation.
+    "I"  # The high half of r_info: an index into the symbol table.
+    "q"  # r_addend: a number to add to the symbol's address.
+)
+
+# Elf64_Sym describes one name that a library imports or exports.
+_SYMBOL = struct.Struct(
+    "I"  # st_name: an offset into the string table, or 0 for no name.
+    "2x"  # st_info and st_other
+    "H"  # st_shndx: the section that defines the symbol.
+    "16x"  # st_value and st_size
+)
+_SHN_UNDEF = 0  # The section of a symbol that another library defines.
 
 
 class _LinkMap(ctypes.Structure):
-    _fields_ = [("base", _P), ("path", ctypes.c_char_p), ("dynamic", _P), ("next", _P)]
+    """The start of `struct link_map`: a node in the loader's list of libraries, oldest first."""
+
+    _fields_ = [
+        ("base", _P),  # What the loader added to each address in the file.
+        ("path", ctypes.c_char_p),
+        ("dynamic", _P),  # The dynamic section.
+        ("next", _P),
+    ]
 
 
 class _AddressInfo(ctypes.Structure):
+    """`Dl_info`: the library that holds an address, and the nearest exported symbol below it."""
+
     _fields_ = [("path", ctypes.c_char_p), ("base", _P), ("name", ctypes.c_char_p), ("start", _P)]
 
 
 @functools.lru_cache(maxsize=None)
-def _loader() -> Any:
-    """It keeps the GIL, so no other thread of Python's is in the middle of an import."""
+def _loader() -> ctypes.PyDLL:
+    """The dynamic loader's functions.
+
+    Calls to them keep the GIL, so no other Python thread is in the middle of loading a module.
+    """
     loader = ctypes.PyDLL("libdl.so.2")
-    loader.dlopen.restype = loader.dlsym.restype = _P
+    loader.dlopen.restype = _P
+    loader.dlsym.restype = _P
     return loader
 
 
 def address_of(name: str, library: Optional["Library"] = None) -> Optional[int]:
-    """Among the library and what it links to or, with none, among the process's global names."""
-    return _loader().dlsym(library and library.handle, name.encode())
+    """Look a name up in a library and what it links to, or else among the process's globals."""
+    handle = None if library is None else library.handle
+    address: Optional[int] = _loader().dlsym(handle, name.encode())
+    return address
 
 
 def symbol_at(address: int) -> Tuple[str, Optional[bytes]]:
-    """The file that holds an address, and the exported name that starts there."""
+    """The file that holds an address or "", and the exported name that starts there."""
     info = _AddressInfo()
     _loader().dladdr(_P(address), ctypes.byref(info))
-    return os.fsdecode(info.path or b""), info.name if info.start == address else None
+    name = info.name if info.start == address else None
+    return os.fsdecode(info.path or b""), name
 
 
 def permissions(start: int, size: int) -> str:
-    """As /proc/self/maps spells them, or "" if this is not one mapping."""
+    """The permissions of a stretch of memory, such as "r-xp", or "" if no one mapping holds it."""
     with open("/proc/self/maps", errors="replace") as maps:
         for line in maps:
             span, allowed = line.split()[:2]
@@ -59,8 +108,10 @@ def permissions(start: int, size: int) -> str:
 
 
 def protect(address: int, access: int) -> None:
+    """Give the page that holds an address these `mmap.PROT_*` permissions, or raise OSError."""
     libc = ctypes.PyDLL(None, use_errno=True)
-    if libc.mprotect(_P(address & -mmap.PAGESIZE), ctypes.c_size_t(mmap.PAGESIZE), access):
+    page = address & -mmap.PAGESIZE
+    if libc.mprotect(_P(page), ctypes.c_size_t(mmap.PAGESIZE), access):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
@@ -68,79 +119,102 @@ class Slot:
     """The pointer that a library calls one imported function through."""
 
     def __init__(self, address: int) -> None:
-        self._address, self._pointer = address, _P.from_address(address)
-        self._is_read_only = "w" not in permissions(address, 8)
+        self._address = address
+        self._pointer = _P.from_address(address)
+        self._is_read_only = "w" not in permissions(address, ctypes.sizeof(_P))
         self._original: Optional[int] = None
         self._ours: Optional[int] = None
 
     def point_at(self, function: Optional[int]) -> None:
-        """With None, at what it held before."""
+        """Send the library's calls to `function` or, with None, back to where they went before."""
         if self._pointer.value != self._ours:
             if function is None:
                 return
             self._original = self._pointer.value
         if self._is_read_only:
             protect(self._address, mmap.PROT_READ | mmap.PROT_WRITE)
-        self._ours = function or self._ours
-        self._pointer.value = function or self._original
+        if function is None:
+            self._pointer.value = self._original
+        else:
+            self._ours = function
+            self._pointer.value = function
         if self._is_read_only:
             protect(self._address, mmap.PROT_READ)
+
+
+def _read_dynamic_section(address: int, base: int) -> Dict[int, int]:
+    """The value of each tag in a dynamic section, with the tables' addresses made absolute."""
+    tags: Dict[int, int] = {}
+    while True:
+        tag, value = _DYNAMIC_ENTRY.unpack(ctypes.string_at(address, _DYNAMIC_ENTRY.size))
+        if tag == _DT_NULL:
+            return tags
+        # glibc has made the addresses absolute already, and other loaders have not.
+        if tag in _ADDRESS_TAGS and value < base:
+            value += base
+        tags[tag] = value
+        address += _DYNAMIC_ENTRY.size
 
 
 class Library:
     """A loaded 64-bit library, which stays loaded until `release`. "" is the program itself."""
 
     def __init__(self, path: str) -> None:
+        self.path = path
         flags = os.RTLD_NOLOAD | os.RTLD_LAZY
-        self.path, self.handle = path, _P(_loader().dlopen(os.fsencode(path) or None, flags))
+        self.handle = _P(_loader().dlopen(os.fsencode(path) or None, flags))
         link = ctypes.POINTER(_LinkMap)()
         if not self.handle or _loader().dlinfo(self.handle, _RTLD_DI_LINKMAP, ctypes.byref(link)):
             raise OSError(f"{path} is not loaded")
         self._link = link.contents
         self.base: int = self._link.base or 0
         self._tags: Dict[int, int] = {}
-        address = self._link.dynamic if ctypes.sizeof(_P) == 8 else None
-        while address:
-            tag, value = struct.unpack("qQ", ctypes.string_at(address, 16))
-            # glibc has made these addresses absolute, and other loaders have not.
-            is_relative = tag in (_STRTAB, _SYMTAB, _JMPREL, _RELA) and value < self.base
-            self._tags[tag], address = value + self.base * is_relative, tag and address + 16
+        if ctypes.sizeof(_P) == 8 and self._link.dynamic is not None:
+            self._tags = _read_dynamic_section(self._link.dynamic, self.base)
 
     @staticmethod
     def if_loaded(path: str) -> Optional["Library"]:
+        """The library at `path`, or None if the process has not loaded it."""
         with contextlib.suppress(OSError):
             return Library(path)
         return None
 
     def release(self) -> None:
+        """Let the library be unloaded. This object must not be used afterwards."""
         _loader().dlclose(self.handle)
 
     def is_newest(self) -> bool:
+        """Whether no library was loaded after this one."""
         return not self._link.next
 
     def loaded_after(self) -> List[str]:
-        paths, link = [], self._link
+        """The paths of the libraries that were loaded after this one, oldest first."""
+        paths = []
+        link = self._link
         while link.next:
             link = _LinkMap.from_address(link.next)
             paths.append(os.fsdecode(link.path or b""))
         return paths
 
-    def _table(self, start: int, size: int, skip: int = 0) -> bytes:
-        if start not in self._tags or size not in self._tags:
+    def _table(self, address_tag: int, size_tag: int, skip: int = 0) -> bytes:
+        """A copy of one table without its first `skip` bytes, or b"" if there is no such table."""
+        if address_tag not in self._tags or size_tag not in self._tags:
             return b""
-        return ctypes.string_at(self._tags[start] + skip, self._tags[size] - skip)
+        return ctypes.string_at(self._tags[address_tag] + skip, self._tags[size_tag] - skip)
 
     def names(self) -> bytes:
-        """Every name that it imports or exports. This is quick to search."""
-        return self._table(_STRTAB, _STRSZ)
+        """Every name that the library imports or exports, between NULs, for a quick search."""
+        return self._table(_DT_STRTAB, _DT_STRSZ)
 
     def imports(self) -> Iterator[Tuple[str, int]]:
-        """Each name that it takes from another library, and the address of its slot."""
-        nameless = self._tags.get(_RELACOUNT, 0) * _ENTRY_BYTES
-        for table in (self._table(_JMPREL, _PLTRELSZ), self._table(_RELA, _RELASZ, nameless)):
-            for offset, _, symbol, addend in struct.iter_unpack("QIIq", table):
-                entry = ctypes.string_at(self._tags[_SYMTAB] + symbol * _ENTRY_BYTES, 8)
-                name, section = struct.unpack("I2xH", entry)
-                if name and not section and not addend:
-                    text = ctypes.string_at(self._tags[_STRTAB] + name)
-                    yield text.decode("latin-1"), self.base + offset
+        """Each name that the library takes from another one, and the address of the name's slot."""
+        nameless_bytes = self._tags.get(_DT_RELACOUNT, 0) * _RELOCATION.size
+        calls = self._table(_DT_JMPREL, _DT_PLTRELSZ)
+        others = self._table(_DT_RELA, _DT_RELASZ, skip=nameless_bytes)
+        for relocations in (calls, others):
+            for slot_offset, index, addend in _RELOCATION.iter_unpack(relocations):
+                symbol = self._tags[_DT_SYMTAB] + index * _SYMBOL.size
+                name_offset, section = _SYMBOL.unpack(ctypes.string_at(symbol, _SYMBOL.size))
+                if name_offset and section == _SHN_UNDEF and not addend:
+                    name = ctypes.string_at(self._tags[_DT_STRTAB] + name_offset)
+                    yield name.decode("latin-1"), self.base + slot_offset
