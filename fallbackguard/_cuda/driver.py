@@ -1,28 +1,42 @@
-"""The calls to CUDA's driver that load a kernel from PTX and launch it."""
+"""The calls to CUDA's driver that load a kernel from PTX and launch it.
+
+Each function raises `DriverError` if the call fails, or if there is no driver.
+"""
 
 import ctypes
 import functools
-from typing import Any, Optional, Sequence
+from typing import Optional, Sequence
 
 _P = ctypes.c_void_p
-THREADS_PER_BLOCK, REGISTERS_PER_BLOCK, _MAJOR, _MINOR = 1, 12, 75, 76  # Of a device.
-MOST_THREADS, REGISTERS, DYNAMIC_SHARED_BYTES = 0, 4, 8  # Of a function.
-_JIT_MAX_REGISTERS = 0
-PER_THREAD_STREAM = 2
+
+# Values of CUdevice_attribute, from cuda.h.
+THREADS_PER_BLOCK = 1
+REGISTERS_PER_BLOCK = 12
+_CAPABILITY_MAJOR = 75
+_CAPABILITY_MINOR = 76
+
+# Values of CUfunction_attribute.
+MOST_THREADS = 0
+REGISTERS = 4
+DYNAMIC_SHARED_BYTES = 8
+
+_JIT_MAX_REGISTERS = 0  # A value of CUjit_option.
+PER_THREAD_STREAM = 2  # The handle that means the calling thread's own default stream.
 
 
 class DriverError(Exception):
-    pass
+    """The driver lacks a function, or the function returned an error."""
 
 
 @functools.lru_cache(maxsize=None)
-def _library() -> Any:
+def _library() -> ctypes.CDLL:
     library = ctypes.CDLL("libcuda.so.1")
+    # The arguments are the function, the seven `sizes`, the stream, the kernel's own, and extras.
     library.cuLaunchKernel.argtypes = [_P] + [ctypes.c_uint] * 7 + [_P] * 3
     return library
 
 
-def _call(name: str, *args: Any) -> None:
+def _call(name: str, *args: object) -> None:
     try:
         code = getattr(_library(), name)(*args)
     except (OSError, AttributeError):
@@ -31,59 +45,83 @@ def _call(name: str, *args: Any) -> None:
         raise DriverError(f"{name} gave error {code}")
 
 
-def _get(kind: Any, name: str, *args: Any) -> Any:
-    value = kind()
-    _call(name, ctypes.byref(value), *args)
-    return value.value
+def _get_int(name: str, *args: object) -> int:
+    """Call a function that writes an int through its first argument, and return the int."""
+    result = ctypes.c_int()
+    _call(name, ctypes.byref(result), *args)
+    return result.value
+
+
+def _get_handle(name: str, *args: object) -> int:
+    """Call a function that writes a pointer through its first argument, and return the pointer."""
+    result = _P()
+    _call(name, ctypes.byref(result), *args)
+    return result.value or 0
 
 
 def context() -> Optional[int]:
-    return _get(_P, "cuCtxGetCurrent")
+    """The calling thread's CUDA context, if it has one."""
+    return _get_handle("cuCtxGetCurrent") or None
 
 
 def device() -> int:
-    return _get(ctypes.c_int, "cuCtxGetDevice")
+    """The index of the current context's GPU."""
+    return _get_int("cuCtxGetDevice")
 
 
 def device_attribute(attribute: int, index: int) -> int:
-    return _get(ctypes.c_int, "cuDeviceGetAttribute", attribute, index)
+    """One attribute, such as `THREADS_PER_BLOCK`, of the GPU with this index."""
+    return _get_int("cuDeviceGetAttribute", attribute, index)
 
 
 def capability() -> int:
-    return 10 * device_attribute(_MAJOR, device()) + device_attribute(_MINOR, device())
+    """The current GPU's architecture, such as 53 for sm_53."""
+    major = device_attribute(_CAPABILITY_MAJOR, device())
+    minor = device_attribute(_CAPABILITY_MINOR, device())
+    return 10 * major + minor
 
 
 def register_limit() -> int:
+    """How many registers one block may use on the current GPU."""
     return device_attribute(REGISTERS_PER_BLOCK, device())
 
 
 def kernel_name(handle: int) -> str:
-    return _get(ctypes.c_char_p, "cuKernelGetName", _P(handle)).decode()
+    """The mangled name of the kernel that a `CUkernel` handle stands for."""
+    name = ctypes.c_char_p()
+    _call("cuKernelGetName", ctypes.byref(name), _P(handle))
+    return (name.value or b"").decode()
 
 
 def is_capturing(stream: int) -> bool:
+    """Whether the stream's launches are being recorded into a CUDA graph."""
     status = ctypes.c_int()
     _call("cuStreamIsCapturing", _P(stream), ctypes.byref(status))
     return bool(status.value)
 
 
 def load(ptx: str, most_registers: int) -> int:
-    options, values = (ctypes.c_int * 1)(_JIT_MAX_REGISTERS), (_P * 1)(most_registers)
-    return _get(_P, "cuModuleLoadDataEx", ptx.encode("latin-1"), 1, options, values)
+    """Compile PTX with a cap on each thread's registers, and return the module's handle."""
+    options = (ctypes.c_int * 1)(_JIT_MAX_REGISTERS)
+    values = (_P * 1)(most_registers)
+    return _get_handle("cuModuleLoadDataEx", ptx.encode("latin-1"), len(options), options, values)
 
 
 def function(module: int, name: str) -> int:
-    return _get(_P, "cuModuleGetFunction", _P(module), name.encode())
+    """The handle of the kernel with this mangled name, in a module from `load`."""
+    return _get_handle("cuModuleGetFunction", _P(module), name.encode())
 
 
 def function_attribute(handle: int, attribute: int) -> int:
-    return _get(ctypes.c_int, "cuFuncGetAttribute", attribute, _P(handle))
+    """One attribute, such as `REGISTERS`, of a kernel from `function`."""
+    return _get_int("cuFuncGetAttribute", attribute, _P(handle))
 
 
 def allow_shared_memory(handle: int, size: int) -> None:
+    """Let a kernel's launches ask for `size` bytes of dynamic shared memory."""
     _call("cuFuncSetAttribute", _P(handle), DYNAMIC_SHARED_BYTES, size)
 
 
 def launch(handle: int, sizes: Sequence[int], stream: int, arguments: int) -> None:
-    """`sizes` are the grid's, the block's and the shared memory's."""
+    """Launch a kernel. `sizes` are the grid's three, the block's three and the shared memory's."""
     _call("cuLaunchKernel", handle, *sizes, stream, arguments, None)

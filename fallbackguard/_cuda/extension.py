@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import os
 import re
-from typing import Any, Dict, List, NamedTuple, Optional, Tuple
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Tuple
 
 import torch
 
@@ -14,8 +14,9 @@ from .binary import LAUNCHERS, Binary, Image, Unreadable, images
 from .libraries import Library, address_of, permissions, symbol_at
 
 _TORCH = os.path.realpath(os.path.dirname(torch.__file__)) + os.sep
-# These raise their own errors.
+# These packages check their own launches, and raise their own errors.
 _FRAMEWORKS = ("cupy", "cupy_backends", "mxnet", "tensorflow", "jaxlib", "onnxruntime", "triton")
+# The paths of NVIDIA's libraries, and of the frameworks' where they lie outside their packages.
 _NOT_EXTENSIONS = re.compile(
     r"-packages/(nvidia|jax_plugins)/|^/usr/local/cuda[^/]*/"
     r"|/lib(cu(da|dart|blas|blasLt|dnn(_\w+)?|fftw?|rand|solver(Mg)?|sparse(Lt)?|pti|file|tensor)"
@@ -23,11 +24,12 @@ _NOT_EXTENSIONS = re.compile(
     r"|torch(_cuda\w*|_cpu|_python)?|c10(_cuda)?|caffe2\w*)([-.][0-9a-f]{8})?\.so[^/]*$"
 )
 _ENDS_THE_PROCESS = {"exit", "_exit", "_Exit", "quick_exit", "abort", "__assert_fail"}
-_LOW = 0xFFFFFFFF
+_LOW_HALF = 0xFFFFFFFF  # Of a 64-bit word.
 _P = ctypes.c_void_p
 
 
 def may_be_an_extension(path: str) -> bool:
+    """Whether a library is other than torch's, NVIDIA's or another framework's."""
     is_torchs = os.path.realpath(path).startswith(_TORCH)
     return not (is_torchs or _NOT_EXTENSIONS.search(path) or package_of(path) in _FRAMEWORKS)
 
@@ -43,52 +45,77 @@ def package_of(path: str) -> str:
 class _Attributes(ctypes.Structure):
     """cudaFuncAttributes, with room for what later versions add."""
 
-    _fields_ = [("_", ctypes.c_char * 28), ("registers", ctypes.c_int), ("__", ctypes.c_char * 480)]
+    _fields_ = [
+        ("earlier_fields", ctypes.c_char * 28),  # Three sizes of memory, and maxThreadsPerBlock.
+        ("registers", ctypes.c_int),  # numRegs
+        ("later_fields", ctypes.c_char * 480),
+    ]
 
 
 class Extension:
+    """A loaded library that launches kernels, and the copy of the CUDA runtime that it calls."""
+
     def __init__(self, library: Library) -> None:
-        self.path, self.package = os.path.abspath(library.path), package_of(library.path)
+        self.path = os.path.abspath(library.path)
+        self.package = package_of(library.path)
         self.file = os.path.basename(self.path)
-        self._library = self._runtime = library
+        self._library = library
         imports = list(library.imports())
+        # Each launcher that the library imports, and the address of its slot.
         self.launchers = [(name, slot) for name, slot in imports if name in LAUNCHERS]
         self.may_exit = any(name in _ENDS_THE_PROCESS for name, _ in imports)
         self.is_module = b"PyInit_" in library.names()
+        self._runtime = library
         for name, slot in imports:
-            if name == "__cudaRegisterFatBinary":  # It was called on loading, so it is bound.
-                home = symbol_at(_P.from_address(slot).value or 0)[0]
-                self._runtime = Library.if_loaded(home) or library
-        self._functions: Dict[str, Any] = {}
-        self._kernels: Dict[int, Tuple[str, int]] = {0: ("", 0)}
+            # The library called this function on loading, so the slot points into its runtime.
+            if name == "__cudaRegisterFatBinary":
+                runtime_path, _ = symbol_at(_P.from_address(slot).value or 0)
+                self._runtime = Library.if_loaded(runtime_path) or library
+        self._functions: Dict[str, Callable[..., Any]] = {}
+        self._kernels: Dict[int, Tuple[str, int]] = {0: ("", 0)}  # 0 stands for an unknown kernel.
         self._images: Optional[List[Image]] = None
 
     def address(self, name: str) -> int:
-        """What the loader would bind the name to. A slot that is not bound yet cannot tell."""
-        shared, own = address_of(name), address_of(name, self._runtime)
-        # The process's global names may hold another version's runtime, or a preloaded wrapper.
-        if shared and "libcudart" not in os.path.basename(symbol_at(shared)[0]):
-            return shared
-        if not (own or shared):
-            raise OSError(f"{name} was not found")
-        return own or shared or 0
+        """The address that the loader would bind a runtime function to, or OSError.
 
-    def _call(self, name: str, *args: Any, gives: Any = ctypes.c_int) -> Any:
+        The function's slot cannot tell, since the slot may be unbound until the first call.
+        """
+        shared = address_of(name)
+        own = address_of(name, self._runtime)
+        # The process's global names may hold a preloaded wrapper, or another version's runtime.
+        if shared is not None and "libcudart" not in os.path.basename(symbol_at(shared)[0]):
+            return shared
+        if own is not None:
+            return own
+        if shared is not None:
+            return shared
+        raise OSError(f"{name} was not found")
+
+    def _call(self, name: str, *args: object, gives: type = ctypes.c_int) -> Any:
+        """Call a function of the extension's runtime, whose result has the ctypes type `gives`."""
         if name not in self._functions:
             self._functions[name] = ctypes.CFUNCTYPE(gives)(self.address(name))
         return self._functions[name](*args)
 
     def error_text(self, code: int) -> str:
+        """The runtime's text for an error code, as torch would word it."""
         text = self._call("cudaGetErrorString", code, gives=ctypes.c_char_p)
         return f"CUDA error: {text.decode()}"
 
     def clear_error(self) -> None:
+        """Clear this thread's error flag in the extension's runtime."""
         self._call("cudaGetLastError")
 
     def is_in_parallel_region(self) -> bool:
-        """OpenMP ends the process if an exception leaves one. torch may bring a second OpenMP."""
-        levels = filter(None, (address_of("omp_get_level", home) for home in (None, self._library)))
-        return any(ctypes.CFUNCTYPE(ctypes.c_int)(level)() for level in levels)
+        """Whether this thread is inside an OpenMP region, which an exception must not leave.
+
+        Both the process's OpenMP and the library's are asked, since torch may bring its own.
+        """
+        for library in (None, self._library):
+            get_level = address_of("omp_get_level", library)
+            if get_level is not None and ctypes.CFUNCTYPE(ctypes.c_int)(get_level)():
+                return True
+        return False
 
     def describe(self, kernel: int) -> Tuple[str, int]:
         """The kernel's mangled name or "", and the registers that it wants or 0."""
@@ -100,22 +127,24 @@ class Extension:
         return self._kernels[kernel]
 
     def _name_of(self, kernel: int) -> str:
+        """The kernel's mangled name from the first source that has it, or ""."""
         path, exported = symbol_at(kernel)
-        with contextlib.suppress(driver.DriverError):
-            if not path:  # From CUDA 13 it is the driver's handle, and no function of the host's.
+        if not path:  # From CUDA 13 a kernel is a handle of the driver's, and not a host function.
+            with contextlib.suppress(driver.DriverError):
                 return driver.kernel_name(kernel)
         if exported:
             return exported.decode()
-        with contextlib.suppress(OSError):  # From CUDA 12.3.
+        with contextlib.suppress(OSError):  # Runtimes before CUDA 12.3 lack this function.
             name = ctypes.c_char_p()
             if not self._call("cudaFuncGetName", ctypes.byref(name), _P(kernel)) and name.value:
                 return name.value.decode()
         with contextlib.suppress(Unreadable):
-            self.images()  # It raises if the file is no longer the one that was loaded.
+            self.images()  # This call raises if the file is no longer the one that was loaded.
             return Binary(self.path).function_at(kernel - self._library.base) or ""
         return ""
 
     def images(self) -> List[Image]:
+        """The images in the library's file, or `Unreadable` if they are not the loaded ones."""
         if self._images is None:
             offset, data = Binary(self.path).kernel_section() or (0, b"")
             start = self._library.base + offset
@@ -126,6 +155,7 @@ class Extension:
         return self._images
 
     def has_ptx(self) -> bool:
+        """Whether the library has any PTX. An unreadable one has no images from then on."""
         try:
             return any(image.is_ptx for image in self.images())
         except Unreadable:
@@ -134,35 +164,53 @@ class Extension:
 
 
 class Launch(NamedTuple):
+    """One call of a launcher, as the hook saw it.
+
+    `cudaLaunchKernel(kernel, grid, block, arguments, shared_bytes, stream)` fills eight words,
+    since a `dim3` takes two: x and y in the halves of one, and z in the low half of the next.
+    """
+
     extension: Extension
     launcher: str
-    words: List[int]  # Its arguments. A `dim3` takes two.
+    words: List[int]
 
     @property
     def handle(self) -> int:
+        """The word that identifies the kernel."""
         return self.words[LAUNCHERS[self.launcher]]
 
     @property
     def is_plain(self) -> bool:
-        """Whether it has no settings but a grid, a block, shared memory and a stream."""
+        """Whether the launch has no settings but a grid, a block, shared memory and a stream."""
         return "Cooperative" not in self.launcher and "ExC" not in self.launcher
 
     @property
     def sizes(self) -> Tuple[int, ...]:
-        _, grid, depth, block, layers, _, shared, _ = self.words
-        blocks = (grid & _LOW, grid >> 32, depth & _LOW)
-        return (*blocks, block & _LOW, block >> 32, layers & _LOW, shared)
+        """The grid's x, y and z, the block's x, y and z, and the bytes of shared memory."""
+        _, grid_xy, grid_z, block_xy, block_z, _, shared_bytes, _ = self.words
+        grid = (grid_xy & _LOW_HALF, grid_xy >> 32, grid_z & _LOW_HALF)
+        block = (block_xy & _LOW_HALF, block_xy >> 32, block_z & _LOW_HALF)
+        return (*grid, *block, shared_bytes)
 
     @property
     def stream(self) -> int:
-        return self.words[7] or driver.PER_THREAD_STREAM * self.launcher.endswith("_ptsz")
+        """The stream's handle for the driver. To a `_ptsz` launcher, 0 is the thread's own."""
+        stream = self.words[7]
+        if stream == 0 and self.launcher.endswith("_ptsz"):
+            return driver.PER_THREAD_STREAM
+        return stream
 
     def kernel(self) -> Kernel:
+        """Describe the kernel for messages and the report."""
         mangled, registers = self.extension.describe(self.handle)
-        width, height, depth = self.sizes[3:6] if "ExC" not in self.launcher else (0, 0, 0)
+        if "ExC" in self.launcher:  # This launcher's sizes are in a structure that we do not read.
+            threads = 0
+        else:
+            width, height, depth = self.sizes[3:6]
+            threads = width * height * depth
         return Kernel(
             name=ptx.short_name(mangled) if mangled else "unnamed_kernel",
             library=self.extension.path,
-            threads=width * height * depth,
+            threads=threads,
             registers=registers,
         )

@@ -9,42 +9,53 @@ from .binary import Image
 
 _NAME = r"[A-Za-z_$][\w$]*"
 _COMMENT = re.compile(r"//[^\n]*")
+# The head of a kernel (`.entry`) or a device function (`.func`). The groups are its kind and name.
 _FUNCTION = re.compile(
     rf"^[ \t]*(?:\.\w+\s+)*?\.(entry|func)\s*(?:\.attribute\(.*\)\s*)?(?:\([^)]*\)\s*)?({_NAME})",
     re.MULTILINE,
 )
+# The declaration of a variable that outlives a launch. The group is its name.
 _VARIABLE = re.compile(
     rf"^[ \t]*(?:\.\w+[ \t]+)*?\.(?:global|const|tex)\s[^;=\n]*?(?<![.\w$])({_NAME})\s*[\[=;]",
     re.MULTILINE,
 )
 # The compiler's own read-only tables: strings, and the constants of `sin` and its kin.
 _READ_ONLY = re.compile(r"\$str|__unnamed_\d|__cudart_|__const_\$")
+# An instruction that may write to global memory.
 _WRITES = re.compile(r"\b(st|atom|red)\.(?!param|local|shared)")
-_TENSOR_CORES = 70  # From here on, a kernel often has a body for each architecture.
-_ALWAYS_THERE = {"vprintf", "__assertfail", "malloc", "free"}
+# The number in a label or a stack frame's name, which depends on the function's place in its file.
+_PLACE_IN_FILE = r"(?<=BB)\d+(?=_)|(?<=__local_depot)\d+"
+_TENSOR_CORES = 70  # From this architecture on, a kernel often has a body for each architecture.
+_ALWAYS_THERE = {"vprintf", "__assertfail", "malloc", "free"}  # The driver supplies these.
 
 
 class Unfit(Exception):
-    """The message says why a kernel is not relaunched."""
+    """A kernel cannot be relaunched. The message says why."""
 
 
 @functools.lru_cache(maxsize=None)
 def demangled(name: str) -> str:
+    """A C++ symbol as its source spells it. Any other name is returned unchanged."""
     demangle = ctypes.CDLL("libstdc++.so.6").__cxa_demangle
     demangle.restype = ctypes.c_void_p
-    text = demangle(name.encode(), None, None, None) if name.startswith("_Z") else None
+    if not name.startswith("_Z"):
+        return name
+    text = demangle(name.encode(), None, None, None)
+    if text is None:
+        return name
     try:
-        return ctypes.string_at(text).decode(errors="replace") if text else name
+        return ctypes.string_at(text).decode(errors="replace")
     finally:
         ctypes.CDLL(None).free(ctypes.c_void_p(text))
 
 
 @functools.lru_cache(maxsize=None)
 def short_name(name: str) -> str:
-    """`radius_kernel`, from a name with namespaces, a template and parameters."""
-    text, count = demangled(name).replace("(anonymous namespace)", ""), 1
-    while count:
-        text, count = re.subn(r"<[^<>]*>", "", text)
+    """A kernel's bare name, such as `radius_kernel`, with no namespace, template or parameters."""
+    text = demangled(name).replace("(anonymous namespace)", "")
+    removed = 1
+    while removed:  # Each round removes the innermost template arguments.
+        text, removed = re.subn(r"<[^<>]*>", "", text)
     return re.split(r"::| ", text.partition("(")[0].strip())[-1] or name
 
 
@@ -52,24 +63,30 @@ class Module:
     """The PTX of one source file."""
 
     def __init__(self, text: str) -> None:
-        self.text, code = text, _COMMENT.sub("", text)
+        self.text = text
+        code = _COMMENT.sub("", text)
         self.kernels: Dict[str, str] = {}  # By demangled name, which the host's symbol shares.
         self._variables = {n for n in _VARIABLE.findall(code) if not _READ_ONLY.match(n)}
         self._bodies: Dict[str, str] = {}
         self._declared: Set[str] = set()
         heads = list(_FUNCTION.finditer(code))
-        for head, end in zip(heads, [*(each.start() for each in heads[1:]), len(code)]):
-            (kind, name), body = head.groups(), code[head.end() : end]
+        ends = [head.start() for head in heads[1:]] + [len(code)]
+        for head, end in zip(heads, ends):
+            kind, name = head.groups()
+            body = code[head.end() : end]
             self._declared.add(name)
-            if re.match(r"[^;{]*{", body):
+            if re.match(r"[^;{]*{", body):  # A mere declaration reaches a semicolon first.
                 self._bodies[name] = body[: body.rfind("\n}")] if "\n}" in body else body
                 if kind == "entry":
                     self.kernels[demangled(name)] = name
 
     def code_of(self, kernel: str) -> Tuple[str, ...]:
-        """Its code and that of what it calls. It raises if a copy could differ from the first."""
+        """The code of a kernel and of all that it calls.
+
+        This raises `Unfit` if a second copy of the kernel could act differently from the first.
+        """
         reached: List[str] = [kernel]
-        for name in reached:
+        for name in reached:  # The list grows as calls are found.
             body = self._bodies[name]
             words = set(re.findall(_NAME, body))
             shared = sorted(words & self._variables)
@@ -77,43 +94,56 @@ class Module:
                 raise Unfit(f"it may share the variable {demangled(shared[0])} with other code")
             if re.search(r"\.callprototype|\.calltargets", body):
                 raise Unfit("it calls a function through a pointer")
-            for called in sorted(words & self._declared - _ALWAYS_THERE - set(reached)):
+            for called in sorted((words & self._declared) - _ALWAYS_THERE - set(reached)):
                 if called not in self._bodies:
                     raise Unfit(f"it calls {demangled(called)}, which is in another file")
                 reached.append(called)
-        # Labels and stack frames are numbered through the file.
-        numbered = r"(?<=BB)\d+(?=_)|(?<=__local_depot)\d+"
-        return tuple(re.sub(numbered, "", self._bodies[name]) for name in reached)
+        return tuple(re.sub(_PLACE_IN_FILE, "", self._bodies[name]) for name in reached)
 
 
 class Source(NamedTuple):
+    """The PTX that a kernel can be compiled from."""
+
     module: Module
     name: str  # The kernel's, in that module.
 
 
 def _require_recent(source: Source, architecture: int, compiled_for: int) -> None:
-    """Code under `#if __CUDA_ARCH__` may be missing from PTX older than what was refused."""
+    """Raise `Unfit` if PTX that is older than the refused machine code may do another job.
+
+    Code under `#if __CUDA_ARCH__` may be missing from such PTX. A kernel that writes nothing has
+    probably lost its body in that way.
+    """
     writes = any(_WRITES.search(body) for body in source.module.code_of(source.name))
     if architecture < compiled_for and (compiled_for >= _TENSOR_CORES or not writes):
         raise Unfit(f"its PTX is for sm_{architecture}, and may lack what sm_{compiled_for} runs")
 
 
 def find(images: Iterable[Image], kernel: str, capability: int) -> Source:
-    usable = sorted(
-        (i for i in images if i.architecture <= capability), key=lambda i: i.architecture
-    )
+    """The PTX of the kernel with this mangled name, for a GPU of this architecture, or `Unfit`."""
+    usable = [image for image in images if image.architecture <= capability]
+    usable.sort(key=lambda image: image.architecture)
+    # In each dictionary by source file, a later architecture replaces an earlier one.
     newest = {image.source: image for image in usable if image.is_ptx}
     if not newest:
         raise Unfit("the library has no PTX for this GPU")
-    native = (i for i in usable if not i.is_ptx and i.architecture // 10 == capability // 10)
-    compiled_for = {image.source: image.architecture for image in native}
+    # Machine code runs only on GPUs of its own major version.
+    compiled_for = {
+        image.source: image.architecture
+        for image in usable
+        if not image.is_ptx and image.architecture // 10 == capability // 10
+    }
     found = []
     for image in newest.values():
         text = image.text()
-        module = Module(text if short_name(kernel) in text else "")
+        if short_name(kernel) not in text:  # Searching is much quicker than parsing.
+            continue
+        module = Module(text)
         if demangled(kernel) in module.kernels:
             found.append((Source(module, module.kernels[demangled(kernel)]), image))
-    found = [each for each in found if each[0].name == kernel] or found
+    exact = [(source, image) for source, image in found if source.name == kernel]
+    if exact:
+        found = exact
     if not found:
         raise Unfit("the library has no PTX for this kernel")
     if len({source.module.code_of(source.name) for source, _ in found}) > 1:
