@@ -1,6 +1,6 @@
 """Every trick that depends on how CPython lays out its objects.
 
-Each is tried on a scratch object first. Its callers have a slower way for when that fails.
+Each trick is tried on a scratch object first. Its callers have a slower way for when that fails.
 """
 
 import collections
@@ -9,52 +9,83 @@ import functools
 import itertools
 import sys
 import types
-from typing import Any, Callable, Dict, Iterable, List, Mapping, Optional, Tuple
+from typing import TYPE_CHECKING, Any, Callable, Dict, Iterable, List, Mapping, Optional, Tuple
 
-Write = Tuple[Any, str, Any]  # The arguments of a `setattr`.
+if TYPE_CHECKING:
+    from _ctypes import CFuncPtr
+
+Write = Tuple[object, str, object]  # The arguments of a `setattr`.
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
-_HEADER = object.__basicsize__
-# The places of a type's fields, in words after the header that every object has.
-_AS_SEQUENCE, _AS_MAPPING, _FLAGS, _DESCR_GET = 11, 12, 19, 32
-_ITEM_SLOTS = {"__getitem__": (1, 3), "__setitem__": (2, 5)}  # In the mapping and sequence tables.
-_BASETYPE, _METHOD_DESCRIPTOR = 1 << 10, 1 << 17
+_HEADER = object.__basicsize__  # The size of PyObject, whose last word points to the object's type.
+
+# The places of PyTypeObject's fields, in words after the header.
+_AS_SEQUENCE = 11  # tp_as_sequence, which points to a table of functions.
+_AS_MAPPING = 12  # tp_as_mapping, which points to another.
+_FLAGS = 19  # tp_flags
+_DESCR_GET = 32  # tp_descr_get, which is `__get__`.
+
+# The places of the item functions in those two tables, in words.
+_SEQUENCE_SLOTS = {"__getitem__": 3, "__setitem__": 5}  # sq_item and sq_ass_item
+_MAPPING_SLOTS = {"__getitem__": 1, "__setitem__": 2}  # mp_subscript and mp_ass_subscript
+
+# Bits of tp_flags.
+_BASETYPE = 1 << 10  # The type may be subclassed.
+_METHOD_DESCRIPTOR = 1 << 17  # `x.method()` may skip binding, and pass x as the first argument.
+
+# The numbers by which the stable C API names slots, from typeslots.h.
+_PY_MP_SUBSCRIPT = 5
+_PY_NB_BOOL = 9
+_PY_SQ_ITEM = 44
+_PY_TP_DESCR_GET = 54
 
 METHOD_TYPES = (type(str.join), type(object.__init__))
 BUILTIN_TYPES = (types.BuiltinFunctionType, *METHOD_TYPES)
 
 
 def write_all(writes: Iterable[Write]) -> None:
-    """No bytecode runs between these writes, so no Ctrl-C, thread or fork can split them."""
+    """Make all the writes as one step.
+
+    No bytecode runs between them, so no Ctrl-C, thread or fork can split them.
+    """
     collections.deque(itertools.starmap(setattr, writes), maxlen=0)
 
 
-def _word(address: int, index: int = 0) -> Any:
+def _word(address: int, index: int = 0) -> ctypes.c_size_t:
+    """The word of memory that lies `index` words after an address. Its `value` can be set."""
     return ctypes.c_size_t.from_address(address + index * _WORD)
 
 
-def _field(kind: type, index: int) -> Any:
+def _field(kind: type, index: int) -> ctypes.c_size_t:
+    """One field of a type's PyTypeObject."""
     return _word(id(kind) + _HEADER, index)
+
+
+def _type_pointer(instance: object) -> ctypes.c_size_t:
+    """The word that says which type an object has: its ob_type."""
+    return _word(id(instance) + _HEADER, -1)
 
 
 class _Passed(str):
     """A class's own `__module__` or `__doc__`, which lets each instance keep the one it had."""
 
-    original: Any
+    original: Any  # The base class's descriptor.
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: object, owner: Optional[type] = None) -> object:
         return self if instance is None else self.original.__get__(instance)
 
-    def __set__(self, instance: Any, value: Any) -> None:
+    def __set__(self, instance: object, value: object) -> None:
         self.original.__set__(instance, value)
 
 
-def _subclass(base: Any) -> Any:
-    members: Dict[str, Any] = {"__slots__": (), "__module__": "builtins"}
+def _subclass(base: type) -> type:
+    """Make a subclass that passes for a builtin type, though the type forbids subclasses."""
+    members: Dict[str, object] = {"__slots__": (), "__module__": "builtins"}
     members.update(__copy__=lambda self: self, __deepcopy__=lambda self, memo: self)
     for name in {"__module__", "__doc__"}.intersection(vars(base)):
-        members[name] = _Passed("builtins")
-        members[name].original = vars(base)[name]
+        passed = _Passed("builtins")
+        passed.original = vars(base)[name]
+        members[name] = passed
     flags = _field(base, _FLAGS)
     flags.value |= _BASETYPE
     try:
@@ -73,27 +104,31 @@ class Retyping:
     """
 
     def __init__(self) -> None:
-        self._kinds = {base: _subclass(base) for base in BUILTIN_TYPES}
-        self.retype: List[Write] = []
-        self.restore: List[Write] = []
+        self._kinds: Dict[type, Any] = {base: _subclass(base) for base in BUILTIN_TYPES}
+        self.retype: List[Write] = []  # These writes give each added builtin its subclass.
+        self.restore: List[Write] = []  # These writes give each its own type back.
         # A C method binds to a new builtin, which would pass us by. A function's binding does not.
-        fields = [(_field(self._kinds[base], _DESCR_GET), base) for base in METHOD_TYPES]
-        as_function = _field(types.FunctionType, _DESCR_GET).value
-        self._bind_to_us = [(field, "value", as_function) for field, _ in fields]
-        self._bind_natively = [(f, "value", _field(base, _DESCR_GET).value) for f, base in fields]
+        bind_as_function = _field(types.FunctionType, _DESCR_GET).value
+        self._bind_to_us: List[Write] = []
+        self._bind_natively: List[Write] = []
+        for base in METHOD_TYPES:
+            binder = _field(self._kinds[base], _DESCR_GET)
+            self._bind_to_us.append((binder, "value", bind_as_function))
+            self._bind_natively.append((binder, "value", _field(base, _DESCR_GET).value))
 
-    def add(self, builtin: Any) -> None:
-        """The caller must keep `builtin` alive for good."""
+    def add(self, builtin: object) -> None:
+        """Add a builtin to `retype` and `restore`. The caller must keep it alive for good."""
         base = type(builtin)
         if base in self._kinds:
-            kind, word = self._kinds[base], _word(id(builtin) + _HEADER, -1)
+            kind = self._kinds[base]
+            pointer = _type_pointer(builtin)
             # The garbage collector counts on each instance owning a reference to its class.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(kind))
-            self.restore.append((word, "value", id(base)))
-            self.retype.append((word, "value", id(kind)))
+            self.restore.append((pointer, "value", id(base)))
+            self.retype.append((pointer, "value", id(kind)))
 
     def send_to(self, handlers: Optional[Mapping[Any, Callable[..., Any]]]) -> None:
-        """`handlers[builtin]` gets each builtin's calls. With None they run natively."""
+        """Send each builtin's calls to `handlers[builtin]` or, with None, to its own C code."""
         write_all(self._bind_natively if handlers is None else self._bind_to_us)
         for kind in self._kinds.values():
             if handlers is not None:  # A property finds the handler with no frame of Python's.
@@ -102,19 +137,23 @@ class Retyping:
                 del kind.__call__
 
 
-def native(builtin: Any) -> Callable[..., Any]:
+def native(builtin: object) -> Callable[..., Any]:
     """A way to call the builtin's C code, whatever its type is at the time."""
     base = next(base for base in BUILTIN_TYPES if isinstance(builtin, base))
-    return vars(base)["__call__"].__get__(builtin)
+    call: Callable[..., Any] = vars(base)["__call__"].__get__(builtin)
+    return call
 
 
-def item_slot(kind: type, method: str, as_sequence: bool = False) -> Any:
+def item_slot(kind: type, method: str, as_sequence: bool = False) -> ctypes.c_size_t:
     """The pointer that `x[i]` or `x[i] = y` calls, in a class that Python made."""
-    table = _field(kind, _AS_SEQUENCE if as_sequence else _AS_MAPPING).value
-    return _word(table, _ITEM_SLOTS[method][as_sequence])
+    if as_sequence:
+        return _word(_field(kind, _AS_SEQUENCE).value, _SEQUENCE_SLOTS[method])
+    return _word(_field(kind, _AS_MAPPING).value, _MAPPING_SLOTS[method])
 
 
 class _Indexable:
+    """A class whose item slots Python has filled with its own look-up functions."""
+
     __getitem__ = __setitem__ = None
 
 
@@ -123,23 +162,33 @@ def looking_up(method: str) -> int:
     return item_slot(_Indexable, method).value
 
 
-@functools.lru_cache(maxsize=None)
-def can_retype() -> bool:
-    """The layout is read and compared before anything is written."""
-    if sys.implementation.name != "cpython" or "t" in getattr(sys, "abiflags", ""):
-        return False
-    scratch, method = (0,).index, types.FunctionType
+def _has_known_layout(builtin: object) -> bool:
+    """Whether each place that we write to holds what the interpreter says that it holds."""
     slot_of = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_int)(
         ("PyType_GetSlot", ctypes.pythonapi)
     )
     binder = type("Binder", (), {"__get__": None})
-    if (
-        _word(id(scratch) + _HEADER, -1).value != id(type(scratch))
-        or _field(method, _FLAGS).value != method.__flags__
-        or _field(binder, _DESCR_GET).value != slot_of(binder, 54)  # Py_tp_descr_get
-        or looking_up("__getitem__") != slot_of(_Indexable, 5)  # Py_mp_subscript
-        or item_slot(_Indexable, "__getitem__", True).value != slot_of(_Indexable, 44)  # Py_sq_item
-    ):
+    # The item slots come last, since they are reached through a pointer that may not be one.
+    return bool(
+        _type_pointer(builtin).value == id(type(builtin))
+        and _field(types.FunctionType, _FLAGS).value == types.FunctionType.__flags__
+        and _field(binder, _DESCR_GET).value == slot_of(binder, _PY_TP_DESCR_GET)
+        and looking_up("__getitem__") == slot_of(_Indexable, _PY_MP_SUBSCRIPT)
+        and item_slot(_Indexable, "__getitem__", True).value == slot_of(_Indexable, _PY_SQ_ITEM)
+    )
+
+
+@functools.lru_cache(maxsize=None)
+def can_retype() -> bool:
+    """Whether `Retyping` works on this interpreter.
+
+    The layout is read and compared before anything is written.
+    """
+    is_free_threaded = "t" in getattr(sys, "abiflags", "")
+    if sys.implementation.name != "cpython" or is_free_threaded:
+        return False
+    scratch = (0,).index
+    if not _has_known_layout(scratch):
         return False
     trial = Retyping()
     trial.add(scratch)
@@ -154,7 +203,7 @@ def can_retype() -> bool:
 class Truth:
     """An object that is true whenever `test()` is."""
 
-    def __init__(self, test: Callable[[], Any]) -> None:
+    def __init__(self, test: Callable[[], object]) -> None:
         self._test = test
 
     def __bool__(self) -> bool:
@@ -162,10 +211,14 @@ class Truth:
 
 
 class _Slot(ctypes.Structure):
+    """PyType_Slot: one C function of a new type."""
+
     _fields_ = [("number", ctypes.c_int), ("function", ctypes.c_void_p)]
 
 
 class _TypeSpec(ctypes.Structure):
+    """PyType_Spec: the description of a new type. An empty slot ends `slots`."""
+
     _fields_ = [
         ("name", ctypes.c_char_p),
         ("size", ctypes.c_int),
@@ -175,26 +228,31 @@ class _TypeSpec(ctypes.Structure):
     ]
 
 
-_NB_BOOL, _TYPE_NAME = 9, b"fallbackguard.Truth"
+_TYPE_NAME = b"fallbackguard.Truth"  # A type may keep a pointer to its name, so this must live on.
 
 
-def _with_bool_slot(function: Any) -> Any:
+def _with_bool_slot(function: "CFuncPtr") -> object:
+    """An instance of a new type whose `__bool__` is this C function."""
     new_type = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.POINTER(_TypeSpec))(
         ("PyType_FromSpec", ctypes.pythonapi)
     )
-    slots = (_Slot * 2)(_Slot(_NB_BOOL, ctypes.cast(function, ctypes.c_void_p)), _Slot(0, None))
-    return new_type(_TypeSpec(_TYPE_NAME, _HEADER, 0, 0, slots))()
+    bool_slot = _Slot(_PY_NB_BOOL, ctypes.cast(function, ctypes.c_void_p))
+    slots = (_Slot * 2)(bool_slot, _Slot(0, None))
+    kind = new_type(_TypeSpec(name=_TYPE_NAME, size=_HEADER, item_size=0, flags=0, slots=slots))
+    return kind()
 
 
 @functools.lru_cache(maxsize=None)
 def can_call_from_a_slot() -> bool:
+    """Whether a C function can serve as `__bool__` on this interpreter."""
     if sys.implementation.name != "cpython":
         return False
-    zero, one = (ctypes.CFUNCTYPE(ctypes.c_int)(lambda n=n: n) for n in (0, 1))
+    zero = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: 0)
+    one = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: 1)
     return bool(_with_bool_slot(one)) and not _with_bool_slot(zero)
 
 
-def truth_of(function: Any) -> Any:
+def truth_of(function: "CFuncPtr") -> object:
     """An object that is true when the C function `int function(void)` gives non-zero.
 
     Python calls the function directly, as the object's `__bool__`. A ctypes call at every op would
