@@ -1,10 +1,16 @@
-"""The records of what fell back and of what could not, and their table."""
+"""The records of what fell back and of what could not, and their table.
+
+Released pickles name `Site` and `Unrescued` in this module, and hold each record's fields by
+position. So the classes must stay here, and a new field must come last and have a default.
+"""
 
 import re
 import textwrap
-from typing import Any, Dict, Iterable, Iterator, List, NamedTuple, Tuple
+from typing import Any, Dict, Iterable, Iterator, List, NamedTuple, Tuple, Union
 
 WIDTH = 80
+_NAME_WIDTH = 27  # The width of the table's first column.
+_ROUTE_WIDTH = 8
 Shapes = Tuple[Tuple[int, ...], ...]
 
 
@@ -45,29 +51,42 @@ class Record(NamedTuple):
 
     @staticmethod
     def first(**fields: Any) -> "Record":
-        """One with nothing counted yet."""
-        empty: Any = {"options": (), "shapes": (), "where": "", "unused_stand_in": False}
-        empty.update(calls=0, transfer_seconds=0.0, compute_seconds=0.0, bytes_moved=0)
+        """Make a record with nothing counted yet."""
+        empty: Dict[str, Any] = {
+            "options": (),
+            "shapes": (),
+            "where": "",
+            "unused_stand_in": False,
+            "calls": 0,
+            "transfer_seconds": 0.0,
+            "compute_seconds": 0.0,
+            "bytes_moved": 0,
+        }
         return Record(**{**empty, **fields})
 
     @property
     def seconds(self) -> float:
+        """The time spent on transfers and computing together."""
         return self.transfer_seconds + self.compute_seconds
 
     def plus(self, later: "Record") -> "Record":
+        """This record, with the calls of a later record of the same op counted too."""
         tally = Tally(self)
         for site in (*self.sites, *later.sites):
             tally.add(site)
         return tally.record()
 
     def to_dict(self) -> Dict[str, Any]:
-        def with_lists(part: Any) -> Dict[str, Any]:
+        """The fields, in the types that JSON has."""
+
+        def with_lists(part: Union[Record, Site]) -> Dict[str, Any]:
             return dict(part._asdict(), shapes=[list(shape) for shape in part.shapes])
 
         sites = list(map(with_lists, self.sites))
         return dict(with_lists(self), options=list(self.options), sites=sites)
 
     def inputs(self) -> str:
+        """A phrase for the dtype and device or, after a relaunch, for the kernel and its cap."""
         if self.route == "relaunch":
             wanted = f"wanted {self.registers} registers, and " if self.registers else ""
             return f"{self.kernel} {wanted}is capped at {self.register_cap} on {self.device}"
@@ -83,11 +102,23 @@ class Unrescued(NamedTuple):
     calls: int = 1
 
     def key(self) -> Tuple[str, ...]:
-        """Equal for the same trouble, though sizes and counts in its message differ."""
+        """A value that is equal for repeats of a failure, whatever numbers their messages hold."""
         return (self.op, self.where, re.sub(r"\d+", "", self.error))
 
 
-Record.__module__ = "fallbackguard"
+Record.__module__ = "fallbackguard"  # Pickles name the class by its public home.
+
+
+class _Totals:
+    """The running sums of one `Site`."""
+
+    __slots__ = ("calls", "transfer_seconds", "compute_seconds", "bytes_moved")
+
+    def __init__(self) -> None:
+        self.calls = 0
+        self.transfer_seconds = 0.0
+        self.compute_seconds = 0.0
+        self.bytes_moved = 0
 
 
 class Tally:
@@ -97,39 +128,55 @@ class Tally:
 
     def __init__(self, first: Record) -> None:
         self.first = first
-        self._lines: Dict[str, Dict[Shapes, List[Any]]] = {}
+        self._lines: Dict[str, Dict[Shapes, _Totals]] = {}
 
     def add(self, site: Site) -> None:
+        """Count a site's calls. A line's sizes beyond `MOST_SIZES` are counted together."""
         sizes = self._lines.setdefault(site.where, {})
-        shapes = site.shapes if site.shapes in sizes or len(sizes) < self.MOST_SIZES else ()
-        totals = sizes.setdefault(shapes, [0, 0.0, 0.0, 0])
-        for place, amount in enumerate(site[2:]):
-            totals[place] += amount
+        shapes = site.shapes
+        if shapes not in sizes and len(sizes) >= self.MOST_SIZES:
+            shapes = ()
+        totals = sizes.get(shapes)
+        if totals is None:
+            totals = sizes[shapes] = _Totals()
+        totals.calls += site.calls
+        totals.transfer_seconds += site.transfer_seconds
+        totals.compute_seconds += site.compute_seconds
+        totals.bytes_moved += site.bytes_moved
 
     def record(self) -> Record:
+        """The first record, with the sites and sums so far."""
         sites = [
-            Site(where, shapes, *totals)
+            Site(where, shapes, t.calls, t.transfer_seconds, t.compute_seconds, t.bytes_moved)
             for where, sizes in self._lines.items()
-            for shapes, totals in sizes.items()
+            for shapes, t in sizes.items()
         ]
-        totals: Any = {
-            name: sum(getattr(site, name) for site in sites) for name in Site._fields[2:]
-        }
-        return self.first._replace(sites=tuple(sites), **totals)
+        return self.first._replace(
+            sites=tuple(sites),
+            calls=sum(site.calls for site in sites),
+            transfer_seconds=sum(site.transfer_seconds for site in sites),
+            compute_seconds=sum(site.compute_seconds for site in sites),
+            bytes_moved=sum(site.bytes_moved for site in sites),
+        )
 
 
 def printable(text: str) -> str:
-    """Keep names and paths from moving the cursor or forging a line of the log."""
+    """Escape control characters, so that no name can move the cursor or forge a line of the log."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def wrapped(text: str, indent: str = "") -> List[str]:
-    """A path may hold spaces, so nothing is broken from the first slash to the file's suffix."""
+    """Break text into printable lines of at most `WIDTH`, but keep a path whole.
+
+    A path may hold spaces, so nothing is broken from the first slash to the file's suffix.
+    """
     text = printable(text)
-    start, end = text.find("/"), text.rfind("/")
+    start = text.find("/")
     if start >= 0:
-        suffix = text.find(".", end)
-        end = suffix if suffix >= 0 else end
+        last_slash = text.rfind("/")
+        suffix = text.find(".", last_slash)
+        end = suffix if suffix >= 0 else last_slash
+        # A NUL stands for each space while the text is wrapped. `printable` has left no other.
         text = text[:start] + text[start:end].replace(" ", "\0") + text[end:]
     lines = textwrap.wrap(
         text,
@@ -143,21 +190,31 @@ def wrapped(text: str, indent: str = "") -> List[str]:
 
 
 def shapes_text(shapes: Shapes) -> str:
+    """A phrase such as "input shapes 2x3, scalar", or "" for no shapes."""
+    if not shapes:
+        return ""
     listed = ", ".join("x".join(map(str, shape)) or "scalar" for shape in shapes)
-    return f"input shape{'s' * (len(shapes) > 1)} {listed}" if shapes else ""
+    noun = "shapes" if len(shapes) > 1 else "shape"
+    return f"input {noun} {listed}"
 
 
 def _scaled(value: float, units: Tuple[str, ...]) -> str:
+    """Format a value that is in the first of `units`, each of which is 1000 of the one before."""
     while value >= 1000 and len(units) > 1:
-        value, units = value / 1000, units[1:]
-    return f"{value:.{1 if value < 100 else 0}f} {units[0]}"
+        value /= 1000
+        units = units[1:]
+    decimals = 1 if value < 100 else 0
+    return f"{value:.{decimals}f} {units[0]}"
 
 
-_ROW = "{:<27} {:<8} {:>7} {:>9} {:>9} {:>8} {:>6}".format
+def _columns(name: str, route: str, *figures: object) -> str:
+    """One line of the table. The figures are calls, transfer, compute, moved and share."""
+    left = f"{name:<{_NAME_WIDTH}} {route:<{_ROUTE_WIDTH}}"
+    return "{} {:>7} {:>9} {:>9} {:>8} {:>6}".format(left, *figures)
 
 
 class Report:
-    """Records, costliest first.
+    """The records of the ops that fell back, costliest first.
 
     `failures` are those that were not rescued, and `unmatched` the `force` or `exclude` names that
     no op had.
@@ -189,6 +246,7 @@ class Report:
         return self._records[index]
 
     def to_dict(self) -> Dict[str, Any]:
+        """The whole report, in the types that JSON has."""
         return {
             "version": 1,
             "seconds": self.seconds,
@@ -197,38 +255,48 @@ class Report:
             "unmatched": list(self.unmatched),
         }
 
-    def _row(self, name: str, route: str, cost: Any, indent: str = "") -> List[str]:
-        times = (cost.transfer_seconds, cost.compute_seconds)
-        transfer, compute = (_scaled(seconds * 1000, ("ms", "s")) for seconds in times)
+    def _row(self, name: str, route: str, cost: Union[Record, Site], indent: str = "") -> List[str]:
+        """A row of the table. A name that does not fit goes on lines of its own, above."""
+        transfer = _scaled(cost.transfer_seconds * 1000, ("ms", "s"))
+        compute = _scaled(cost.compute_seconds * 1000, ("ms", "s"))
         moved = _scaled(cost.bytes_moved, ("B", "kB", "MB", "GB", "TB", "PB"))
-        share = f"{sum(times) / self.seconds if self.seconds else 0:.0%}"
-        figures, label = (cost.calls, transfer, compute, moved, share), indent + printable(name)
-        if len(label) <= 27:
-            return [_ROW(label, route, *figures)]
-        if len(label) <= 36 and not route:
-            return [label + _ROW("", "", *figures)[len(label) :]]
-        return [*wrapped(name, indent), _ROW("", route, *figures)]
+        seconds = cost.transfer_seconds + cost.compute_seconds
+        share = seconds / self.seconds if self.seconds else 0
+        figures = (cost.calls, transfer, compute, moved, f"{share:.0%}")
+        label = indent + printable(name)
+        if len(label) <= _NAME_WIDTH:
+            return [_columns(label, route, *figures)]
+        if not route and len(label) <= _NAME_WIDTH + 1 + _ROUTE_WIDTH:
+            return [label + _columns("", "", *figures)[len(label) :]]
+        return [*wrapped(name, indent), _columns("", route, *figures)]
 
     def _lines_of(self, record: Record) -> Iterator[str]:
+        """A record's row, its reason and its sites. Only several sites get rows of their own."""
         yield from self._row(record.op, record.route, record)
         yield from wrapped(": ".join(filter(None, (record.reason, record.error))), "  ")
         yield from wrapped(record.inputs(), "  ")
         where = None
+        # A record that release 0.1.0 pickled has no sites.
         for site in record.sites or [Site(record.where, record.shapes, 0, 0.0, 0.0, 0)]:
             if site.where != where:
                 where = site.where
                 yield f"  at {printable(where)}"
-            label = shapes_text(site.shapes) or ("other sizes" if record.shapes else "")
-            yield from (
-                self._row(label, "", site, "    ") if record.sites[1:] else wrapped(label, "    ")
-            )
+            label = shapes_text(site.shapes)
+            if not label and record.shapes:
+                label = "other sizes"
+            if len(record.sites) > 1:
+                yield from self._row(label, "", site, "    ")
+            else:
+                yield from wrapped(label, "    ")
         if record.unused_stand_in:
             yield '  a faster way exists: prefer="gpu" would keep this op on the GPU'
 
     def __repr__(self) -> str:
-        lines = [] if self.failures else ["fallbackguard: no op fell back."]
+        lines = []
         if self._records:
-            lines = [_ROW("op", "route", "calls", "transfer", "compute", "moved", "share")]
+            lines.append(_columns("op", "route", "calls", "transfer", "compute", "moved", "share"))
+        elif not self.failures:
+            lines.append("fallbackguard: no op fell back.")
         for record in self:
             lines += self._lines_of(record)
         for failure in self.failures:

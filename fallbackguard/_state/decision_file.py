@@ -11,28 +11,32 @@ from typing import Any, Dict, Iterable, Iterator, List, Tuple
 
 from .._model.failures import LAUNCH, PATTERN
 
+Entry = Dict[str, Any]  # One decision: a JSON object with `_FIELDS`, and any that the user added.
+
 FORMAT = "fallbackguard-decisions"
 VERSION = 1
 MAX_BYTES = 2**20
 LOCK_SECONDS = 10
-_MARK = "\ufeff"
+_MARK = "\ufeff"  # The byte order mark, with which some editors begin a file.
 _EMPTY = json.dumps({"format": FORMAT, "version": VERSION, "decisions": []}, indent=1) + "\n"
 _REASONS = (LAUNCH, "no_kernel", PATTERN)
 _FIELDS = (("op", str), ("dtype", str), ("options", list), ("reason", str), ("environment", dict))
 
 
 class UnusableFile(Exception):
-    """The message names the file and the cause."""
+    """A decisions file cannot be read or written. The message names the file and the cause."""
 
 
-def _without_repeats(pairs: List[Tuple[str, Any]]) -> Dict[str, Any]:
+def _without_repeats(pairs: List[Tuple[str, object]]) -> Dict[str, object]:
+    """Make a dict of a JSON object's fields, or raise ValueError if a name comes twice."""
     fields = dict(pairs)
     if len(fields) < len(pairs):  # Rewriting the file would drop one of the two.
         raise ValueError("an object has the same field twice")
     return fields
 
 
-def _check(document: Any) -> None:
+def _check(document: object) -> None:
+    """Raise ValueError unless this parsed JSON is a decisions file that this release can read."""
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f'it lacks "format": "{FORMAT}"')
     version = document.get("version")
@@ -57,7 +61,7 @@ def _check(document: Any) -> None:
 
 
 def read_text(path: str) -> Tuple[str, str]:
-    """The file's text, with any byte order mark, and its encoding."""
+    """The file's text, with any byte order mark, and its encoding. A missing file is empty."""
     data = b""
     with contextlib.suppress(FileNotFoundError):
         if not stat.S_ISREG(os.stat(path).st_mode):
@@ -66,6 +70,7 @@ def read_text(path: str) -> Tuple[str, str]:
             data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ValueError(f"it is over the limit of {MAX_BYTES} bytes")
+    # A codec that names its byte order leaves the mark in the text, so that a rewrite keeps it.
     encoding = json.detect_encoding(data).replace("-sig", "")
     if encoding in ("utf-16", "utf-32"):
         encoding += "-le" if data.startswith(b"\xff") else "-be"
@@ -73,9 +78,11 @@ def read_text(path: str) -> Tuple[str, str]:
 
 
 def _load(path: str) -> Tuple[Dict[str, Any], str, str]:
+    """The checked document, its text and its encoding. A blank file has no decisions."""
     try:
         text, encoding = read_text(path)
-        text = text if text.strip(_MARK + " \t\r\n") else _EMPTY
+        if not text.strip(_MARK + " \t\r\n"):
+            text = _EMPTY
         document = json.loads(text.lstrip(_MARK), object_pairs_hook=_without_repeats)
         _check(document)
         return document, text, encoding
@@ -86,24 +93,45 @@ def _load(path: str) -> Tuple[Dict[str, Any], str, str]:
 
 
 def read(path: str) -> Dict[str, Any]:
+    """The file's checked document, or `UnusableFile`."""
     return _load(path)[0]
 
 
-def _with_entries(text: str, entries: List[Dict[str, Any]]) -> str:
-    """Every character of the user's stays: a parser would turn 4.10 into 4.1."""
-    decode, name, at = json.JSONDecoder().raw_decode, None, text.index("{")
-    while name != "decisions":
-        name, at = decode(text, text.index('"', at))
-        _, at = decode(text, at + len(re.split(r"[^\s:]", text[at:], maxsplit=1)[0]))
-    head, tail = text[: at - 1].rstrip(), text[at - 1 :]
-    added = ",\n".join(textwrap.indent(json.dumps(entry, indent=1), "  ") for entry in entries)
-    added = f"{'' if head.endswith('[') else ','}\n{added}\n " if entries else ""
-    return head + (added.replace("\n", "\r\n") if "\r\n" in text else added) + tail
+def _end_of_decisions(text: str) -> int:
+    """The index of the bracket that closes the "decisions" list, in a checked document."""
+    decode = json.JSONDecoder().raw_decode
+    position = text.index("{")
+    while True:  # Each round passes one top-level field: its name, its colon and its value.
+        name, position = decode(text, text.index('"', position))
+        colon = re.split(r"[^\s:]", text[position:], maxsplit=1)[0]
+        _, position = decode(text, position + len(colon))
+        if name == "decisions":
+            return position - 1
+
+
+def _with_entries(text: str, entries: List[Entry]) -> str:
+    """The document's text, with these entries at the end of its "decisions".
+
+    The text is spliced so that the user's own spelling stays: a parser would turn 4.10 into 4.1.
+    """
+    end = _end_of_decisions(text)
+    head = text[:end].rstrip()
+    added = ""
+    if entries:
+        comma = "" if head.endswith("[") else ","
+        blocks = ",\n".join(textwrap.indent(json.dumps(entry, indent=1), "  ") for entry in entries)
+        added = f"{comma}\n{blocks}\n "
+    if "\r\n" in text:
+        added = added.replace("\n", "\r\n")
+    return head + added + text[end:]
 
 
 @contextlib.contextmanager
 def locked(folder: str) -> Iterator[int]:
-    """Lock the folder: the file itself is replaced, and a killed process's flock ends with it."""
+    """Hold a folder's lock for a `with` block, whose value is the folder's descriptor.
+
+    A lock on the file would be lost when the file is replaced. A killed process's lock is freed.
+    """
     import fcntl
 
     descriptor = os.open(folder, os.O_RDONLY)
@@ -126,33 +154,41 @@ def locked(folder: str) -> Iterator[int]:
 
 
 def _keeps_owner(descriptor: int, before: os.stat_result) -> bool:
+    """Try to give an open file the owner and group of `before`, and say whether it has them."""
     try:
         os.fchown(descriptor, before.st_uid, before.st_gid)
     except OSError:
-        return os.fstat(descriptor)[4:6] == before[4:6]
+        now = os.fstat(descriptor)
+        return (now.st_uid, now.st_gid) == (before.st_uid, before.st_gid)
     return True
 
 
 def replace(path: str, data: bytes, syncs: bool = True) -> None:
-    """In one step, unless only writing in place can keep the file's owner."""
+    """Replace a file's contents, and keep its owner and mode.
+
+    A draft is renamed over the file in one step, unless only writing in place can keep the owner.
+    """
     folder, name = os.path.split(path)
-    draft = os.path.join(folder, f".{name}.tmp")  # One name, so that kills leave no pile behind.
+    # The draft always has the same name, so that killed processes leave no pile of drafts behind.
+    draft = os.path.join(folder, f".{name}.tmp")
     before = os.stat(path) if os.path.exists(path) else None
-    if before and not before.st_mode & 0o222:
+    if before is not None and not before.st_mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH):
         raise PermissionError("it is read-only")
     try:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(draft)
         with open(draft, "xb") as file:
-            in_place = before and not _keeps_owner(file.fileno(), before)
-            if before:
+            in_place = False
+            if before is not None:
+                in_place = not _keeps_owner(file.fileno(), before)
                 os.fchmod(file.fileno(), stat.S_IMODE(before.st_mode))
-            file.write(data)  # In either case, since it shows that the disk has room.
+            file.write(data)  # Even a draft that will not be used shows that the disk has room.
             file.flush()
             if syncs:
                 os.fsync(file.fileno())
         if not in_place:
-            return os.replace(draft, path)
+            os.replace(draft, path)
+            return
         os.unlink(draft)
         with open(path, "r+b") as file:
             file.write(data)
@@ -163,14 +199,17 @@ def replace(path: str, data: bytes, syncs: bool = True) -> None:
         raise
 
 
-def add(path: str, entries: Iterable[Dict[str, Any]]) -> None:
+def add(path: str, entries: Iterable[Entry]) -> None:
+    """Add the entries that the file lacks, and make the file if need be, or `UnusableFile`."""
     target = os.path.realpath(path)
     try:
         os.makedirs(os.path.dirname(target), exist_ok=True)
         with locked(os.path.dirname(target)) as folder:
             document, text, encoding = _load(path)
-            new: List[Dict[str, Any]] = []
-            new.extend(entry for entry in entries if entry not in document["decisions"] + new)
+            new: List[Entry] = []
+            for entry in entries:
+                if entry not in document["decisions"] and entry not in new:
+                    new.append(entry)
             if not new and os.path.exists(target):
                 return
             data = _with_entries(text, new).encode(encoding, "surrogatepass")

@@ -1,8 +1,9 @@
-"""The log."""
+"""Logging a warning, and finding the line of the user's program that a message should name."""
 
 import functools
 import sys
-from typing import Any
+from types import FrameType
+from typing import Optional
 
 from loguru import logger
 
@@ -15,26 +16,32 @@ _NOT_THE_USER = frozenset(
 
 
 @functools.lru_cache(maxsize=None)
-def _package(module: Any) -> str:
+def _package(module: object) -> str:
+    """The top-level package, from a module's `__name__`."""
     return str(module).partition(".")[0]
 
 
 def users_line(otherwise: str = "") -> str:
-    """The nearest frame outside the libraries. Failing that, `otherwise` or one in them."""
-    frame: Any = sys._getframe()
-    nearest = None
+    """The "file:line" of the nearest frame outside the libraries.
+
+    Failing that, the result is `otherwise`, or else the nearest frame outside fallbackguard.
+    """
+    frame: Optional[FrameType] = sys._getframe()
+    in_a_library = None
     while frame is not None:
         package = _package(frame.f_globals.get("__name__"))
         if package not in _NOT_THE_USER:
-            break
-        if nearest is None and package != "fallbackguard":
-            nearest = frame
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        if in_a_library is None and package != "fallbackguard":
+            in_a_library = frame
         frame = frame.f_back
-    if frame is None and otherwise:
+    if otherwise:
         return otherwise
-    frame = frame or nearest
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "the backward pass"
+    if in_a_library is not None:
+        return f"{in_a_library.f_code.co_filename}:{in_a_library.f_lineno}"
+    return "the backward pass"  # Autograd's own threads have no Python caller.
 
 
-def warn(event: str, message: str, **data: Any) -> None:
+def warn(event: str, message: str, **data: object) -> None:
+    """Log a warning. A sink finds `event` and `data` in `record["extra"]["fallbackguard"]`."""
     logger.bind(fallbackguard=dict(data, event=event)).warning("{}", printable(message))

@@ -4,40 +4,49 @@ import contextlib
 import difflib
 import os
 import re
-from typing import Any, Dict, List, Mapping, Optional
+from typing import List, Mapping, Optional
 
 import torch
 
 from .._compat.dispatch import schemas
 from .._model.calls import Key
 from .._model.names import meanings
+from .decision_file import Entry
+
+_CLOSE = 0.9  # Two names with this difflib ratio or more may be one name, mistyped.
 
 
-def _is_alike(one: str, other: str) -> bool:
-    """Names that differ only in their numbers are meant to differ."""
-    one, other = one.strip().lower(), other.strip().lower()
-    if one == other or os.path.splitext(other)[0] == one:
+def _is_close(one: str, other: str) -> bool:
+    return difflib.SequenceMatcher(None, one, other).ratio() >= _CLOSE
+
+
+def _is_alike(wanted: str, existing: str) -> bool:
+    """Whether the name of a file or folder may be a slip for one that exists.
+
+    Names that differ only in their numbers are meant to differ.
+    """
+    wanted = wanted.strip().lower()
+    existing = existing.strip().lower()
+    if wanted == existing or os.path.splitext(existing)[0] == wanted:
         return True
-    is_close = difflib.SequenceMatcher(None, one, other).ratio() >= 0.9
-    return is_close and re.sub(r"\d", "", one) != re.sub(r"\d", "", other)
+    return _is_close(wanted, existing) and re.sub(r"\d", "", wanted) != re.sub(r"\d", "", existing)
 
 
 def _existing_like(path: str) -> Optional[str]:
+    """The path if it exists, or else an existing path whose parts are alike."""
     if os.path.exists(path):
         return path
     folder, name = os.path.split(path)
-    with contextlib.suppress(OSError, StopIteration):
+    with contextlib.suppress(OSError):
         folder = _existing_like(folder) or folder
-        return next(
-            os.path.join(folder, other)
-            for other in sorted(os.listdir(folder))
-            if _is_alike(name, other)
-        )
+        for existing in sorted(os.listdir(folder)):
+            if _is_alike(name, existing):
+                return os.path.join(folder, existing)
     return None
 
 
 def of_path(path: str) -> Optional[str]:
-    """For a file that did not exist when it was read."""
+    """Name the file that was probably meant, for a decisions file that did not exist."""
     found = _existing_like(path)
     if found is None or found == path or not os.path.isfile(found):
         return None
@@ -45,19 +54,26 @@ def of_path(path: str) -> Optional[str]:
 
 
 def _is_misspelt(stored: str, op: str) -> bool:
-    """A name that torch knows is another op's, however alike it is."""
-    is_close = difflib.SequenceMatcher(None, stored, op).ratio() >= 0.9
-    return is_close and bool(schemas(op)) and not schemas(stored) and "_backward" not in stored
+    """Whether an entry's name is a slip for one of torch's ops.
+
+    A name that torch knows is another op's, however alike the two are.
+    """
+    if not _is_close(stored, op):
+        return False
+    return bool(schemas(op)) and not schemas(stored) and "_backward" not in stored
 
 
 def of_entries(
-    entries: List[Dict[str, Any]], key: Key, environment: Mapping[str, str], every_kind: bool
+    entries: List[Entry], key: Key, environment: Mapping[str, str], every_kind: bool
 ) -> Optional[str]:
-    """Only `every_kind` tells of an entry that is sound, and is for another dtype or setting."""
+    """Say how the entry that comes nearest to a call differs from the call.
+
+    A sound entry that is for another dtype or setting counts only with `every_kind`.
+    """
     short = key.op.partition("::")[2].partition("@")[0]
-    found = []
+    misses = []  # Each is a count of differences, and their description.
     for number, entry in enumerate(entries, 1):
-        stored, differences = entry["environment"], []
+        differences = []
         if entry["op"] != key.op:
             is_respelt = short in meanings(entry["op"].partition("@")[0].strip().lower())
             if not is_respelt and not _is_misspelt(entry["op"], key.op):
@@ -65,19 +81,20 @@ def of_entries(
             differences.append(f'its "op" is {entry["op"]!r}, not {key.op!r}')
         is_other_call = False
         if entry["dtype"] != key.dtype:
+            # A dtype that torch spells in just this way is no mistake. An alias such as "float" is.
             is_other_call = str(getattr(torch, entry["dtype"], "")) == f"torch.{entry['dtype']}"
             differences.append(f'its "dtype" is {entry["dtype"]!r}, not {key.dtype!r}')
         if not key.options.issuperset(entry["options"]):
             is_other_call = True
             lacking = sorted(set(entry["options"]) - key.options)
             differences.append(f'the call lacks its "options" {lacking}')
+        stored = entry["environment"]
         for name in sorted({*stored, *environment}):
             if stored.get(name) != environment.get(name):
                 differences.append(
                     f'its "{name}" is {stored.get(name)!r}, not {environment.get(name)!r}'
                 )
         if differences and (every_kind or not is_other_call):
-            found.append(
-                (len(differences), f"decision {number} does not apply: " + "; ".join(differences))
-            )
-    return min(found)[1] if found else None
+            description = f"decision {number} does not apply: " + "; ".join(differences)
+            misses.append((len(differences), description))
+    return min(misses)[1] if misses else None
