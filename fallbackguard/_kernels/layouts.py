@@ -1,6 +1,6 @@
 """Ops whose CPU kernel gives the GPU's values in another layout."""
 
-from typing import Any, Callable, Optional, Sequence
+from typing import Any, Callable, Optional, Sequence, TypeVar
 
 import torch
 
@@ -8,7 +8,8 @@ from .._compat.dispatch import has_modes
 from .._cuda.copies import take_layout
 from .registry import ADAPTERS
 
-Run = Callable[..., Any]
+Result = TypeVar("Result")
+Run = Callable[..., Result]  # The op's own CPU kernel, as an adapter is given it.
 
 
 def laid_out(tensor: torch.Tensor, outermost_first: Sequence[int]) -> torch.Tensor:

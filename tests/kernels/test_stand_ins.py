@@ -8,6 +8,8 @@ import fallbackguard
 from fallbackguard import enabled
 from fallbackguard._kernels import registry
 from fallbackguard._kernels import resize as resize_route
+from fallbackguard._model.ops import op_for
+from fallbackguard._routes import cpu
 from fallbackguard.testing import refuse
 
 from ..support import RESIZE, assert_same, has_modes, image, needs_torch, resize
@@ -242,3 +244,77 @@ def test_results_never_share_a_buffer(device, prefer):
     healthy = [resize(x) for x in images]
     with enabled(force=[RESIZE], prefer=prefer):
         assert_same([resize(x) for x in images], healthy)
+
+
+def off_centre_rows(dtype):
+    """An input, a weight, a bias and a gradient. Each row's mean is far larger than its spread."""
+    torch.manual_seed(0)
+    x = 100 + torch.tensor([[0.0, 0.5], [1.5, -1.0], [-2.0, 0.5]])  # Exact in every dtype.
+    return [each.to(dtype) for each in (x, torch.randn(2), torch.randn(2), torch.randn(3, 2))]
+
+
+def plain_layer_norm(x, weight, bias):
+    centred = x - x.mean(1, keepdim=True)
+    return centred / (centred.pow(2).mean(1, keepdim=True) + 1e-5).sqrt() * weight + bias
+
+
+def assert_near_float64(found, exact, dtype):
+    for one, other in zip(found, exact):
+        assert one.dtype == dtype and one.is_contiguous()
+        error = (one.detach().cpu().double() - other).abs().max() / other.abs().max()
+        assert error < max(1e-2, torch.finfo(dtype).eps)
+
+
+def layer_norm_backward_as_on_cuda(x, weight, bias, gradient, wanted):
+    rows = x.detach().double()
+    mean = rows.mean(1, keepdim=True)
+    scale = (rows.var(1, unbiased=False, keepdim=True) + 1e-5).rsqrt()
+    if x.dtype != torch.float64:
+        mean, scale = mean.float(), scale.float()
+    op = op_for("aten::native_layer_norm_backward", torch.ops.aten.native_layer_norm_backward)
+    given = (gradient, x, [2], mean, scale, weight, bias, wanted)
+    return cpu.compute(op, given, {}, torch.device("cuda", 0))
+
+
+@needs_torch(torch, "compile")
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize("rescued", ["forward", "backward"])
+def test_layer_norm_s_gradients_survive_a_large_mean(device, dtype, rescued):
+    dtype = getattr(torch, dtype)
+    *inputs, gradient = off_centre_rows(dtype)
+    wide = [each.double().requires_grad_() for each in inputs]
+    exact = torch.autograd.grad(plain_layer_norm(*wide), wide, gradient.double())
+    if rescued == "backward":
+        found = layer_norm_backward_as_on_cuda(*inputs, gradient, [True] * 3)
+    else:
+        inputs = [each.to(device).requires_grad_() for each in inputs]
+        with enabled(force=["layer_norm"]):
+            out = F.layer_norm(inputs[0], (2,), *inputs[1:])
+        assert out.dtype == dtype
+        found = torch.autograd.grad(out, inputs, gradient.to(device))
+    assert_near_float64(found, exact, dtype)
+
+
+@needs_torch(torch, "compile")
+@pytest.mark.parametrize("rescued", ["forward", "backward"])
+def test_a_rescued_layer_norm_has_a_second_derivative(device, rescued):
+    x, weight, bias, gradient = off_centre_rows(torch.float32)
+    x = (x - 100) / 100 + 1  # Near eps, the second derivative of so short a row is not 0.
+
+    def second(first, x):
+        return torch.autograd.grad(first.pow(2).sum(), x)
+
+    wide = x.double().requires_grad_()
+    out = plain_layer_norm(wide, weight.double(), bias.double())
+    exact = second(torch.autograd.grad(out, wide, gradient.double(), create_graph=True)[0], wide)
+    if rescued == "backward":
+        first, *rest = layer_norm_backward_as_on_cuda(
+            x.requires_grad_(), weight, bias, gradient, [True, False, False]
+        )
+        assert rest == [None, None]
+    else:
+        x = x.to(device).requires_grad_()
+        with enabled(force=["layer_norm"]):
+            out = F.layer_norm(x, (2,), weight.to(device), bias.to(device))
+        (first,) = torch.autograd.grad(out, x, gradient.to(device), create_graph=True)
+    assert_near_float64(second(first, x), exact, torch.float32)
