@@ -1,7 +1,7 @@
-"""Fourier transforms, laid out as cuFFT leaves them."""
+"""Adapters that lay Fourier transforms out as cuFFT leaves them."""
 
 import functools
-from typing import Any
+from typing import Any, List, Optional, Sequence, Union
 
 import torch
 
@@ -10,13 +10,25 @@ from .registry import ADAPTERS
 
 
 def _fft_order(
-    name: str, input: torch.Tensor, s: Any = None, dim: Any = None, *_: Any, **__: Any
-) -> Any:
-    """The result's axes from the outermost, where cuFFT's steps leave another order than MKL's."""
+    name: str,
+    input: torch.Tensor,
+    s: Optional[Sequence[int]] = None,
+    dim: Union[int, Sequence[int], None] = None,
+    *_: object,
+    **__: object,
+) -> Optional[List[int]]:
+    """Return the axes of cuFFT's result from the outermost, or None if MKL's order is the same."""
     axes = range(input.dim())
-    if dim is None:
-        dim = axes[-2:] if name[-1] == "2" else axes[-len(s) :] if s else axes
-    dims = [d % input.dim() for d in ([dim] if isinstance(dim, int) else dim)]
+    if isinstance(dim, int):
+        dim = [dim]
+    elif dim is None:
+        if name.endswith("2"):
+            dim = axes[-2:]
+        elif s:
+            dim = axes[-len(s) :]
+        else:
+            dim = axes
+    dims = [axis % input.dim() for axis in dim]
     if name in ("hfft2", "hfftn"):
         return [axis for axis in axes if axis != dims[-1]] + dims[-1:]
     if name in ("rfft2", "rfftn") and dims[:2] == [0, 1]:
@@ -24,17 +36,22 @@ def _fft_order(
     return None
 
 
-def _fft(name: str, run: Run, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    out = kwargs.pop("out", None)
-    # An empty `out=` takes the transform's layout, but for a real input's full spectrum.
+def _fft(
+    name: str, run: Run[torch.Tensor], input: torch.Tensor, *args: Any, **kwargs: Any
+) -> torch.Tensor:
+    """Run the transform called `name`, and give its result cuFFT's layout."""
+    out: Optional[torch.Tensor] = kwargs.pop("out", None)
+    # An empty `out=` takes the transform's layout, except for a real input's full spectrum.
     if out is not None and (out.numel() or (name == "fft" and not input.is_complex())):
         return run(input, *args, out=out, **kwargs)
     result = run(input, *args, **kwargs)
     order = _fft_order(name, input, *args, **kwargs)
-    result = laid_out(result, order) if order else result
+    if order is not None:
+        result = laid_out(result, order)
     if out is None:
         return result
-    run(input, *args, out=out, **kwargs)  # For its checks, and since some forms leave it empty.
+    # This second run makes torch's checks of `out`, and shows whether this form leaves it empty.
+    run(input, *args, out=out, **kwargs)
     return adopt(out, result) if out.numel() else out
 
 

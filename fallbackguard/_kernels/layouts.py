@@ -1,4 +1,4 @@
-"""Ops whose CPU kernel gives the GPU's values in another layout."""
+"""Adapters for ops whose CPU kernel gives the GPU's values in another layout."""
 
 from typing import Any, Callable, Optional, Sequence, TypeVar
 
@@ -13,6 +13,7 @@ Run = Callable[..., Result]  # The op's own CPU kernel, as an adapter is given i
 
 
 def laid_out(tensor: torch.Tensor, outermost_first: Sequence[int]) -> torch.Tensor:
+    """Return the tensor's values in dense memory whose axes have the given order."""
     back = sorted(range(tensor.dim()), key=list(outermost_first).__getitem__)
     return tensor.permute(*outermost_first).contiguous().permute(*back)
 
@@ -25,46 +26,61 @@ def _by_columns(matrices: torch.Tensor) -> torch.Tensor:
     return matrices.transpose(-1, -2).contiguous().transpose(-1, -2)
 
 
-def _relay(place: Optional[int], layout: Callable[[torch.Tensor], torch.Tensor]) -> Run:
-    """An adapter that gives the result, or one part of it, this layout."""
+def _with_layout(
+    place: Optional[int], layout: Callable[[torch.Tensor], torch.Tensor]
+) -> Callable[..., Any]:
+    """Return an adapter that lays out the part of a result at `place`, or for None the whole."""
 
-    def adapter(run: Run, *args: Any, **kwargs: Any) -> Any:
+    def part_of(result: Any) -> Any:
+        return result if place is None else result[place]
+
+    def adapter(run: Run[Any], *args: Any, **kwargs: Any) -> Any:
         out = kwargs.get("out")
-        given = None if out is None else (out if place is None else out[place]).shape
+        shape_before = None if out is None else part_of(out).shape
         result = run(*args, **kwargs)
-        part = result if place is None else result[place]
-        if part.shape == given or part.dim() < 2:  # An `out=` that fits keeps its own layout.
+        part = part_of(result)
+        if part.shape == shape_before or part.dim() < 2:  # An `out=` that fits keeps its layout.
             return result
         if out is not None:
             adopt(part, layout(part).clone())
             return result
         if place is None:
             return layout(part)
-        return type(result)([layout(part) if at == place else one for at, one in enumerate(result)])
+        parts = list(result)
+        parts[place] = layout(part)
+        return type(result)(parts)
 
     return adapter
 
 
 def adopt(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    """Give `out` the result's layout and values, and return `out`."""
     return take_layout(out, result).copy_(result)
 
 
-if has_modes:  # Measured on torch 2. Earlier ones used other CUDA libraries for these.
-    ADAPTERS.of("aten::linalg_svd")(_relay(2, _by_rows))
-    ADAPTERS.of("aten::svd")(_relay(2, _by_columns))
-    ADAPTERS.of("aten::linalg_eig")(_relay(1, _by_rows))
-    ADAPTERS.of("aten::unique_dim", "aten::unique_consecutive")(_relay(0, _by_rows))
-    ADAPTERS.of("aten::nonzero_static")(_relay(None, _by_columns))
+# The layouts below were measured on torch 2. Earlier versions used other CUDA libraries.
+if has_modes:
+    ADAPTERS.of("aten::linalg_svd")(_with_layout(2, _by_rows))
+    ADAPTERS.of("aten::svd")(_with_layout(2, _by_columns))
+    ADAPTERS.of("aten::linalg_eig")(_with_layout(1, _by_rows))
+    ADAPTERS.of("aten::unique_dim", "aten::unique_consecutive")(_with_layout(0, _by_rows))
+    ADAPTERS.of("aten::nonzero_static")(_with_layout(None, _by_columns))
 
 
 @ADAPTERS.of("aten::max_unpool2d", "aten::max_unpool3d")
-def _unpool(run: Run, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _unpool(run: Run[torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Make the result contiguous, as CUDA's always is."""
     return run(*args, **kwargs).contiguous()
 
 
 @ADAPTERS.of("aten::scaled_dot_product_attention")
-def _attention(run: Run, query: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """Models count on `.transpose(1, 2).view(...)` of what the fused kernels return."""
+def _attention(
+    run: Run[torch.Tensor], query: torch.Tensor, *args: Any, **kwargs: Any
+) -> torch.Tensor:
+    """Lay the result out as CUDA's fused kernels do.
+
+    Models count on that layout when they call `.transpose(1, 2).view(...)` on the result.
+    """
     result = run(query, *args, **kwargs)
     fused = query.dim() == 4 and query.dtype != torch.float64 and query.size(3) % 4 == 0
     if not fused:

@@ -1,4 +1,4 @@
-"""torchvision's `nms`."""
+"""The adapter for torchvision's `nms`."""
 
 import struct
 
@@ -9,12 +9,17 @@ from .registry import ADAPTERS
 
 
 @ADAPTERS.of("torchvision::nms")
-def _nms(run: Run, boxes: torch.Tensor, scores: torch.Tensor, threshold: float) -> torch.Tensor:
-    """CUDA drops a box whose overlap is over the threshold in float32.
+def _nms(
+    run: Run[torch.Tensor], boxes: torch.Tensor, scores: torch.Tensor, threshold: float
+) -> torch.Tensor:
+    """Drop only the boxes whose overlap is over the threshold in float32, as CUDA does.
 
-    The CPU compares with it in float64, and in early versions drops an equal overlap too.
+    The CPU compares with the threshold in float64, and in early versions drops an equal overlap.
     """
     (bits,) = struct.unpack("I", struct.pack("f", threshold))
-    twins = boxes.new_tensor([[0, 0, 1, 1]] * 2, dtype=torch.float32)
-    drops_equal = len(run(twins, twins[:, 2].contiguous(), 1.0)) == 1
-    return run(boxes, scores, struct.unpack("f", struct.pack("I", bits + drops_equal))[0])
+    same_boxes = boxes.new_tensor([[0, 0, 1, 1]] * 2, dtype=torch.float32)
+    drops_equal = len(run(same_boxes, same_boxes[:, 2].contiguous(), 1.0)) == 1
+    if drops_equal:
+        bits += 1  # The threshold becomes the next float32.
+    (rounded,) = struct.unpack("f", struct.pack("I", bits))
+    return run(boxes, scores, rounded)

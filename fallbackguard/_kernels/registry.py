@@ -1,24 +1,31 @@
 """Twins, adapters and stand-ins, by their op's qualified name. Each is a pure function."""
 
 import re
-from typing import Any, Callable, Dict, Iterator, Optional, TypeVar
+from typing import Any, Callable, Dict, Iterator, List, Optional, TypeVar, Union
+
+from torch import Tensor
 
 from .._compat.tensors import standalone
 
 F = TypeVar("F", bound=Callable[..., Any])
-Plan = Callable[[], Any]
+Plan = Callable[[], Any]  # One way for a stand-in to serve a call. It returns the op's result.
 
 # A stand-in works through its output in pieces of at most this many elements.
 CHUNK = 2**22
 
 
 def pieces(count: int, elements_each: int) -> Iterator[slice]:
+    """Split `count` items into slices of at most CHUNK elements, but of one item at least."""
     step = max(1, CHUNK // max(1, elements_each))
     return (slice(start, start + step) for start in range(0, count, step))
 
 
 class Registry(Dict[str, Callable[..., Any]]):
+    """A table from an op's qualified name to the one function that serves the op."""
+
     def of(self, *qualified: str) -> Callable[[F], F]:
+        """Return a decorator that registers a function for these ops."""
+
         def register(fn: F) -> F:
             for name in qualified:
                 if self.setdefault(name, fn) is not fn:
@@ -33,27 +40,38 @@ class Registry(Dict[str, Callable[..., Any]]):
 TWINS = Registry()
 # `adapter(run, *args)` corrects what `run`, the op's own CPU kernel, gives.
 ADAPTERS = Registry()
-# `stand_in(*args)` lists the ways to compute the result in other tensor ops, from the quickest. The
-# list is empty if it cannot serve this call.
+# `stand_in(*args)` lists its plans, from the quickest. The list is empty if the stand-in cannot
+# serve this call.
 STAND_INS = Registry()
-# pybind11 modules that have twins, by the namespace that we give them: how many arguments each of
-# their functions takes. Such a module may be called anything, and is often `_ext`.
+# A family is a pybind11 module that has twins. This table gives, by the namespace that we give the
+# family, how many arguments each function takes. The module's own name is often just `_ext`.
 FAMILIES: Dict[str, Dict[str, int]] = {}
 
 
 def recognise(docstrings: Dict[str, str]) -> Optional[str]:
-    """The family that has just these functions. pybind11 lists the arguments in a docstring."""
+    """Return the family that has just these functions, or None.
+
+    The functions' arguments are counted in their docstrings, where pybind11 lists them.
+    """
     counts = {name: len(re.findall(r"\barg\d+:", doc)) for name, doc in docstrings.items()}
     return next((family for family, known in FAMILIES.items() if known == counts), None)
 
 
-def _as_no_views(result: Any) -> Any:
-    """torch forbids changing in place a view that a custom Function has returned."""
-    return list(map(standalone, result)) if isinstance(result, list) else standalone(result)
+def _as_no_views(result: Union[Tensor, List[Tensor]]) -> Union[Tensor, List[Tensor]]:
+    """Return the result as tensors that are not views.
+
+    torch forbids changing in place a view that a custom Function has returned.
+    """
+    if isinstance(result, list):
+        return [standalone(tensor) for tensor in result]
+    return standalone(result)
 
 
 def in_plain_ops(family: str, arguments: int = 0) -> Callable[[F], F]:
-    """Register a function of a family, which works on any device, as its twin and its stand-in."""
+    """Register a function of a family, which works on any device, as its twin and its stand-in.
+
+    A function that takes `*args` must say in `arguments` how many the extension's function takes.
+    """
 
     def register(fn: F) -> F:
         qualified = f"{family}::{fn.__name__}"
