@@ -7,7 +7,7 @@ layer norm nor any derivative of that, so the CPU is given rows that are centred
 """
 
 import functools
-from typing import Any, List, Optional, Sequence, Tuple
+from typing import Any, List, Optional, Sequence
 
 import torch
 from torch import Tensor
@@ -17,11 +17,9 @@ from .._compat.dispatch import has_modes
 from .._compat.tensors import is_subclass
 from .layouts import Run
 from .registry import ADAPTERS, STAND_INS, TWINS, Plan
-from .windows import widened
+from .windows import Gradients, widened
 
 _layer_norm = native(torch.layer_norm)
-# The gradients of the input, the weight and the bias. One that is not wanted is None.
-Gradients = Tuple[Optional[Tensor], ...]
 
 
 def _is_ordinary(input: Tensor, shape: Sequence[int]) -> bool:
@@ -83,37 +81,51 @@ if has_modes:  # Only then is a backward op rerun alone. Old torch's has other a
 @STAND_INS.of("aten::layer_norm")
 def layer_norm(
     input: Tensor,
-    normalized_shape: Any,
+    normalized_shape: Sequence[int],
     weight: Optional[Tensor] = None,
     bias: Optional[Tensor] = None,
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> List[Plan]:
+    """Plan the forward pass as means and elementwise ops, in at least float32."""
+    for parameter in (weight, bias):
+        if parameter is not None and list(parameter.shape) != list(normalized_shape):
+            return []
+    if not _is_ordinary(input, normalized_shape):
+        return []
+
     def run() -> Tensor:
         rows = widened(input).flatten(-len(normalized_shape))
         rows = rows - rows.mean(-1, keepdim=True)
         out = (rows * ((rows * rows).mean(-1, keepdim=True) + eps).rsqrt()).reshape(input.shape)
-        out = out if weight is None else out * widened(weight)
-        return (out if bias is None else out + widened(bias)).to(input.dtype).contiguous()
+        if weight is not None:
+            out = out * widened(weight)
+        if bias is not None:
+            out = out + widened(bias)
+        return out.to(input.dtype).contiguous()
 
-    fit = all(list(p.shape) == list(normalized_shape) for p in (weight, bias) if p is not None)
-    return [run] if fit and _is_ordinary(input, normalized_shape) else []
+    return [run]
 
 
 @STAND_INS.of("aten::native_layer_norm_backward")
 def backward(gradient: Tensor, input: Tensor, *saved: Any) -> List[Plan]:
+    """Plan the gradients: first with the op's own kernel for the input's, and then without.
+
+    That kernel is a small one, and is seldom the one refused. torch's own decomposition of this op
+    launches twice as many kernels.
+    """
     shape, mean, scale, weight, bias, wanted = saved
     inner = list(range(input.dim() - len(shape), input.dim()))
     outer = list(range(input.dim() - len(shape)))
 
-    def run(keeps_one_kernel: bool) -> Any:
-        """The kernel for the input's gradient is a small one, and is seldom the one refused."""
-        given, normal = widened(gradient), (input - mean).mul_(scale)
+    def run(keeps_one_kernel: bool) -> Gradients:
+        given = widened(gradient)
+        normal = (input - mean).mul_(scale)
         product = given * normal
-        found: List[Any] = [None] * 3
+        found: List[Optional[Tensor]] = [None] * 3
         if wanted[0] and keeps_one_kernel:
-            native = torch.ops.aten.native_layer_norm_backward.default._op
-            found[0] = native(gradient, input, *saved[:-1], [True, False, False])[0]
+            kernel = torch.ops.aten.native_layer_norm_backward.default._op
+            found[0] = kernel(gradient, input, *saved[:-1], [True, False, False])[0]
         elif wanted[0]:
             weighted = given if weight is None else given * weight
             tilt = (weighted * normal).mean(inner, keepdim=True)
@@ -122,10 +134,11 @@ def backward(gradient: Tensor, input: Tensor, *saved: Any) -> List[Plan]:
         for place, terms, parameter in ((1, product, weight), (2, given, bias)):
             if wanted[place] and parameter is not None:
                 total = terms.sum(outer) if outer else terms.clone()
-                found[place] = (
-                    total if total.dtype == parameter.dtype else total.to(parameter.dtype)
-                )
+                if total.dtype != parameter.dtype:
+                    total = total.to(parameter.dtype)
+                found[place] = total
         return tuple(found)
 
-    is_plain = _is_ordinary(input, shape) and mean.dim() == input.dim()
-    return [functools.partial(run, keeps) for keeps in (True, False)] if is_plain else []
+    if not _is_ordinary(input, shape) or mean.dim() != input.dim():
+        return []
+    return [functools.partial(run, True), functools.partial(run, False)]

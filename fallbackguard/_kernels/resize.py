@@ -1,7 +1,10 @@
-"""Resizing. Bilinear goes straight into pinned memory on the CPU, or gathers on the GPU."""
+"""The twin and stand-ins for bilinear resizing, and an adapter for resizing by a scale.
+
+The twin writes straight into pinned memory, and the stand-ins gather on the GPU.
+"""
 
 import functools
-from typing import Any, Callable, List, Optional, Sequence, Tuple
+from typing import Any, List, NamedTuple, Optional, Sequence, Tuple, Union
 
 import torch
 
@@ -10,40 +13,68 @@ from .._compat.devices import CPU, is_discrete_gpu
 from .._compat.modes import is_transformed, outside_inference_mode
 from .._compat.tensors import HALVES, is_channels_last, is_subclass, standalone
 from .._cuda import copies
+from .layouts import Run
 from .registry import ADAPTERS, CHUNK, STAND_INS, TWINS, Plan, pieces
-from .windows import like, widened
+from .windows import Setting, like, widened
 
 _OP = "aten::upsample_bilinear2d"
 _upsample = native(vars(torch._C._nn)["upsample_bilinear2d"])
 Scales = Tuple[Optional[float], Optional[float]]
 
 
+class _Taps(NamedTuple):
+    """For each output position along one axis, its two source positions and their weights."""
+
+    low: torch.Tensor
+    high: torch.Tensor
+    low_weight: torch.Tensor
+    high_weight: torch.Tensor
+
+
+class _Axis(NamedTuple):
+    """How one axis is resized, and the dtype and device in which that is done."""
+
+    new: int
+    align_corners: bool
+    scale: Optional[float]
+    dtype: torch.dtype
+    device: torch.device
+
+
 def _target(
     image: torch.Tensor,
-    output_size: Any,
-    scales_h: Any = None,
-    scales_w: Any = None,
+    output_size: Optional[Setting],
+    scales_h: Union[float, List[float], Tuple[float, ...], None] = None,
+    scales_w: Optional[float] = None,
     scale_factors: Optional[Sequence[float]] = None,
 ) -> Tuple[Tuple[int, ...], Scales]:
     """The output's size and the scales, from any of the op's signatures."""
-    if isinstance(scales_h, (list, tuple)):
-        scale_factors, scales_h = scales_h, None
-    if output_size is None and scale_factors:
+    if isinstance(scales_h, (list, tuple)):  # One signature has both scales in this place.
+        scale_factors = scales_h
+        scales_h = None
+    if output_size is None:
+        if not scale_factors:
+            raise TypeError("a resize needs an output size or scale factors")
         size = tuple(int(old * scale) for old, scale in zip(image.shape[2:], scale_factors))
         return size, (scale_factors[0], scale_factors[1])
-    size = (output_size,) * 2 if isinstance(output_size, int) else tuple(map(int, output_size))
-    return size, (scales_h, scales_w)
+    if isinstance(output_size, int):
+        return (output_size, output_size), (scales_h, scales_w)
+    return tuple(map(int, output_size)), (scales_h, scales_w)
 
 
 def _is_ordinary(image: torch.Tensor, size: Tuple[int, ...]) -> bool:
+    """Whether this resizes a plain batch of float images, and neither side is empty."""
     shaped = image.dim() == 4 and len(size) == 2 and min(*size, *image.shape) > 0
     return shaped and image.is_floating_point() and not is_subclass(image)
 
 
 def _cpu_ignores_a_scale(
-    before: Sequence[int], after: Sequence[int], scales: Sequence[Any]
+    before: Sequence[int], after: Sequence[int], scales: Sequence[Optional[float]]
 ) -> bool:
-    """Along an axis whose size rounds to what it was, the CPU copies, and CUDA resamples."""
+    """Whether the CPU's kernel would copy an axis that CUDA's resamples.
+
+    That happens where a scale other than 1 gives a size that rounds to what it was.
+    """
     kept = [a == b for a, b in zip(before[-len(scales) :], after[-len(scales) :])]
     return not all(kept) and any(same and s not in (None, 1) for same, s in zip(kept, scales))
 
@@ -56,10 +87,16 @@ def _cpu_ignores_a_scale(
     )
 )
 def _keep_scales(
-    run: Callable[..., Any], input: torch.Tensor, *args: Any, **kwargs: Any
+    run: Run[torch.Tensor], input: torch.Tensor, *args: Any, **kwargs: Any
 ) -> torch.Tensor:
+    """Raise an error if the CPU's kernel has ignored a scale that CUDA's would apply."""
     result = run(input, *args, **kwargs)
-    given = [v for arg in args for v in (arg if isinstance(arg, (list, tuple)) else [arg])]
+    given: List[object] = []
+    for arg in args:
+        if isinstance(arg, (list, tuple)):
+            given.extend(arg)
+        else:
+            given.append(arg)
     scales = [value for value in given if isinstance(value, float)]
     aligned = any(value is True for value in given)
     if scales and not aligned and _cpu_ignores_a_scale(input.shape, result.shape, scales):
@@ -71,12 +108,15 @@ def _keep_scales(
 def on_cpu(
     device: torch.device,
     input: torch.Tensor,
-    output_size: Any,
+    output_size: Optional[Setting],
     align_corners: bool,
     *more: Any,
     **kw: Any,
 ) -> Any:
-    """Fresh pages and a pageable upload cost more than the resize does."""
+    """Resize into a buffer that is ready for upload, or return NotImplemented.
+
+    Fresh pages and a pageable upload cost more than the resize does.
+    """
     if "out" in kw or is_transformed():
         return NotImplemented
     size, scales = _target(input, output_size, *more, **kw)
@@ -86,69 +126,87 @@ def on_cpu(
         return _resize(input, size, False, scales)
     if input.requires_grad or input.dtype in HALVES or is_channels_last(input):
         return NotImplemented
-    (count, channels), (height, width) = input.shape[:2], size
+    count, channels = input.shape[:2]
+    height, width = size
     strides = (channels * height * width, height * width, width, 1)
     pin = is_discrete_gpu(device)
     out = copies.buffer((count, channels, *size), strides, input, CPU, pin)
-    return _upsample(input, size, align_corners, *(scales if any(scales) else ()), out=out)
+    if any(scales):
+        return _upsample(input, size, align_corners, *scales, out=out)
+    return _upsample(input, size, align_corners, out=out)  # Old torch takes no scales.
 
 
 @functools.lru_cache(maxsize=None)
 def _one_pixel_is_the_first() -> bool:
-    """Old torch resizes a row to one pixel by taking its first, not its middle."""
+    """Whether torch resizes a row to one pixel by taking its first, as old versions do."""
     row = torch.tensor([[[[0.0, 1.0]]]], device=CPU)
-    return _upsample(row, (1, 1), False).item() == 0
+    return bool(_upsample(row, (1, 1), False).item() == 0)
 
 
 @functools.lru_cache(maxsize=64)
-def _taps(
-    old: int,
-    new: int,
-    align_corners: bool,
-    scale: Optional[float],
-    dtype: torch.dtype,
-    device: torch.device,
-) -> Tuple[torch.Tensor, ...]:
-    """Each output position's two sources and their weights, rounded as the kernel rounds them."""
+def _taps(old: int, axis: _Axis) -> _Taps:
+    """Return the taps for an axis of `old` pixels, rounded as the kernel rounds them."""
+    new, align_corners, scale, dtype, device = axis
     if align_corners or (new == 1 and _one_pixel_is_the_first()):
         step = (old - 1) / (new - 1) if new > 1 else 0.0
+    elif scale is not None and scale > 0:
+        step = 1 / scale
     else:
-        step = 1 / scale if scale and scale > 0 else old / new
-    with outside_inference_mode():  # These outlive the call, and training may save them.
+        step = old / new
+    with outside_inference_mode():  # The cache outlives the call, and training may save a tensor.
         step = torch.tensor(step, dtype=dtype, device=CPU).item()
         places = torch.arange(new, dtype=torch.float64, device=CPU)
-        source = places * step if align_corners else ((places + 0.5) * step - 0.5).clamp(min=0)
+        if align_corners:
+            source = places * step
+        else:
+            source = ((places + 0.5) * step - 0.5).clamp(min=0)
         source = source.to(dtype)
         low = source.long().clamp(max=old - 1)
-        upper_weight = source - low.to(dtype)
-        taps = (low, (low + 1).clamp(max=old - 1), 1 - upper_weight, upper_weight)
-        return tuple(tap.to(device) for tap in taps)
+        high = (low + 1).clamp(max=old - 1)
+        high_weight = source - low.to(dtype)
+        return _Taps(*(tap.to(device) for tap in (low, high, 1 - high_weight, high_weight)))
 
 
 @functools.lru_cache(maxsize=64)
-def _spread_taps(shape: Tuple[int, ...], dim: int, *settings: Any) -> Tuple[torch.Tensor, ...]:
-    """`_taps`, as views that fit an image. A small resize costs little but its calls."""
-    taps = _taps(shape[dim], *settings)
+def _spread_taps(shape: Tuple[int, ...], dim: int, axis: _Axis) -> _Taps:
+    """Return `_taps` as views that fit an image of this shape.
+
+    The views are cached because a small resize costs little but its calls.
+    """
+    taps = _taps(shape[dim], axis)
     with outside_inference_mode():
-        weights = [weight.unsqueeze(1) if dim == 2 else weight for weight in taps[2:]]
-        return (*(_along(places, dim, shape) for places in taps[:2]), *weights)
+        return _Taps(
+            _along(taps.low, dim, shape),
+            _along(taps.high, dim, shape),
+            _facing(taps.low_weight, dim),
+            _facing(taps.high_weight, dim),
+        )
 
 
-def _blend(image: torch.Tensor, dim: int, *settings: Any) -> torch.Tensor:
-    """`index_select` would take a slow kernel for the last dimension."""
-    low, high, low_weight, high_weight = _spread_taps(image.shape, dim, *settings)
+def _blend(image: torch.Tensor, dim: int, axis: _Axis) -> torch.Tensor:
+    """Resize the images along one dimension.
+
+    The pixels are gathered, since `index_select` takes a slow kernel for the last dimension.
+    """
+    low, high, low_weight, high_weight = _spread_taps(image.shape, dim, axis)
     return (image.gather(dim, low) * low_weight).addcmul_(image.gather(dim, high), high_weight)
 
 
-def _along(places: torch.Tensor, dim: int, shape: Any) -> torch.Tensor:
-    shape = (*shape[:dim], places.size(0), *shape[dim + 1 :])
-    return (places.unsqueeze(1) if dim == 2 else places).expand(shape)
+def _facing(vector: torch.Tensor, dim: int) -> torch.Tensor:
+    """View a vector so that it broadcasts along the rows (2) or the columns (3) of images."""
+    return vector.unsqueeze(1) if dim == 2 else vector
 
 
-def _unblend(gradient: torch.Tensor, dim: int, taps: Any, size: int) -> torch.Tensor:
+def _along(places: torch.Tensor, dim: int, shape: Sequence[int]) -> torch.Tensor:
+    """Expand places along `dim` into an index for `gather` on images of this shape."""
+    return _facing(places, dim).expand((*shape[:dim], places.size(0), *shape[dim + 1 :]))
+
+
+def _unblend(gradient: torch.Tensor, dim: int, taps: _Taps, size: int) -> torch.Tensor:
+    """Return the gradient of `_blend`'s input, which had `size` pixels along `dim`."""
     out = gradient.new_zeros((*gradient.shape[:dim], size, *gradient.shape[dim + 1 :]))
-    for places, weights in zip(taps[:2], taps[2:]):
-        shares = gradient * (weights.unsqueeze(1) if dim == 2 else weights)
+    for places, weights in ((taps.low, taps.low_weight), (taps.high, taps.high_weight)):
+        shares = gradient * _facing(weights, dim)
         out.scatter_add_(dim, _along(places, dim, gradient.shape), shares)
     return out
 
@@ -156,15 +214,17 @@ def _unblend(gradient: torch.Tensor, dim: int, taps: Any, size: int) -> torch.Te
 def _resize(
     image: torch.Tensor, size: Tuple[int, ...], align: bool, scales: Scales
 ) -> torch.Tensor:
+    """Resize bilinearly, first the columns and then the rows, some planes at a time."""
     count, channels, height, width = image.shape
     last = is_channels_last(image)
     work = torch.float32 if image.dtype in HALVES else image.dtype
-    rows, columns = ((size[axis], align, scales[axis], work, image.device) for axis in (0, 1))
+    rows = _Axis(size[0], align, scales[0], work, image.device)
+    columns = _Axis(size[1], align, scales[1], work, image.device)
 
     def piece(part: torch.Tensor) -> torch.Tensor:
         if size == (height, width):  # The kernel copies, whatever the scales say.
             return part.clone()
-        return _blend(_blend(widened(part), 3, *columns), 2, *rows)
+        return _blend(_blend(widened(part), 3, columns), 2, rows)
 
     planes = max(1, CHUNK // (max(height, size[0]) * max(width, size[1])))
     if planes >= count * channels and not last:
@@ -182,7 +242,7 @@ def _resize(
 
 @STAND_INS.of(_OP)
 def on_gpu(
-    input: torch.Tensor, output_size: Any, align_corners: bool, *more: Any, **kw: Any
+    input: torch.Tensor, output_size: Optional[Setting], align_corners: bool, *more: Any, **kw: Any
 ) -> List[Plan]:
     size, scales = _target(input, output_size, *more, **kw)
     if not _is_ordinary(input, size):
@@ -192,21 +252,26 @@ def on_gpu(
 
 @STAND_INS.of(f"{_OP}_backward")
 def backward_on_gpu(
-    gradient: torch.Tensor, after: Any, before: Any, align_corners: bool, *more: Any, **kw: Any
+    gradient: torch.Tensor,
+    after: Optional[Setting],
+    before: Sequence[int],
+    align_corners: bool,
+    *more: Any,
+    **kw: Any,
 ) -> List[Plan]:
+    """Plan the gradient of a resize from shape `before` to size `after`, as two scatters."""
     size, scales = _target(gradient, after, *more, **kw)
 
     def run() -> torch.Tensor:
         if size == tuple(before[2:]):
             return gradient.clone()
         out = gradient.new_empty(before)
-        for some in pieces(
-            before[1], before[0] * max(before[2], size[0]) * max(before[3], size[1])
-        ):
+        elements_of_a_channel = before[0] * max(before[2], size[0]) * max(before[3], size[1])
+        for some in pieces(before[1], elements_of_a_channel):
             part = widened(gradient[:, some])
             for axis in (0, 1):
                 old, new = before[2 + axis], size[axis]
-                taps = _taps(old, new, align_corners, scales[axis], part.dtype, part.device)
+                taps = _taps(old, _Axis(new, align_corners, scales[axis], part.dtype, part.device))
                 part = _unblend(part, 2 + axis, taps, old)
             out[:, some] = part
         return like(out, gradient)
@@ -216,9 +281,17 @@ def backward_on_gpu(
 
 @STAND_INS.of("aten::__interpolate")
 def in_scripted_code(
-    input: torch.Tensor, size: Any, scale_factor: Any, mode: str, align_corners: Any, *more: Any
+    input: torch.Tensor,
+    size: Optional[Setting],
+    scale_factor: object,
+    mode: str,
+    align_corners: Optional[bool],
+    *more: object,
 ) -> List[Plan]:
-    """TorchScript's own form of `interpolate`. Its scale factors round differently by version."""
+    """Plan TorchScript's own form of `interpolate`, if the call gives a size.
+
+    A scale factor gets no plan, because its rounding differs between versions of torch.
+    """
     if mode != "bilinear" or size is None or any(more):
         return []
     return on_gpu(input, size, bool(align_corners))

@@ -1,50 +1,66 @@
 """What convolution and pooling share: a window that slides over an image."""
 
-from typing import Any, Iterator, NamedTuple, Optional, Tuple
+from typing import Iterator, NamedTuple, Optional, Sequence, Tuple, Union
 
 import torch
 from torch import Tensor
 
 from .._compat.tensors import HALVES, is_channels_last, is_subclass
 
-Pair = Tuple[int, ...]
+Pair = Tuple[int, ...]  # A number for the rows, and one for the columns.
+Setting = Union[
+    int, Sequence[int]
+]  # A Pair as torch takes it, where one number may serve for both.
+# The gradients of an op's input, weight and bias. One that is not wanted is None.
+Gradients = Tuple[Optional[Tensor], ...]
 
 
-def pair(value: Any) -> Pair:
-    values = (value,) if isinstance(value, int) else tuple(map(int, value))
+def pair(value: Setting) -> Pair:
+    """Return the setting as a tuple, in which a single number is given twice."""
+    if isinstance(value, int):
+        return (value, value)
+    values = tuple(map(int, value))
     return values * 2 if len(values) == 1 else values
 
 
 def is_ordinary(image: Tensor) -> bool:
+    """Whether the tensor is a non-empty batch of float images, and of no subclass."""
     shaped = image.dim() == 4 and image.numel() > 0
     return shaped and image.is_floating_point() and not is_subclass(image)
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """CUDA's kernels add up half precision in float32."""
+    """Return a half-precision tensor in float32, as CUDA's kernels add it up, and others as is."""
     return tensor.float() if tensor.dtype in HALVES else tensor
 
 
 def like(result: Tensor, model: Tensor) -> Tensor:
-    """With the model's dtype and, as torch's kernels answer, its memory format."""
+    """Return the result in the model's dtype and, as torch's kernels do, in its memory format."""
     if is_channels_last(model):
         return result.to(model.dtype).contiguous(memory_format=torch.channels_last)
     return result.to(model.dtype).contiguous()
 
 
 class Window(NamedTuple):
+    """How a kernel slides over images of one size."""
+
     kernel: Pair
     stride: Pair
     padding: Pair
     dilation: Pair
     before: Pair  # The image's height and width.
-    after: Pair  # The result's.
+    after: Pair  # The result's height and width.
 
     @staticmethod
     def over(
-        image: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any = 1, ceil: bool = False
+        image: Tensor,
+        kernel: Setting,
+        stride: Optional[Setting],
+        padding: Setting,
+        dilation: Setting = 1,
+        ceil: bool = False,
     ) -> Optional["Window"]:
-        """None for anything odd, about which the op itself has its say."""
+        """Return the window for these settings, or None if they are odd and best left to the op."""
         settings = [pair(each) for each in (kernel, stride or kernel, padding, dilation)]
         if not is_ordinary(image) or any(len(each) != 2 for each in settings):
             return None
@@ -53,34 +69,39 @@ class Window(NamedTuple):
             room = size + 2 * pad - gap * (taps - 1) - 1
             if min(taps, step, gap) < 1 or min(pad, room) < 0:
                 return None
-            count = (room + (step - 1) * ceil) // step + 1
-            is_all_outside = ceil and (count - 1) * step >= size + pad
-            if is_all_outside and not pad:  # Old torch keeps that last window, and new torch not.
-                return None
-            after.append(count - is_all_outside)
+            if ceil:
+                room += step - 1
+            count = room // step + 1
+            if ceil and (count - 1) * step >= size + pad:  # The last window starts past the image.
+                if not pad:  # Old torch keeps that window, and new torch drops it.
+                    return None
+                count -= 1
+            after.append(count)
         kernel, stride, padding, dilation = settings
         return Window(kernel, stride, padding, dilation, tuple(image.shape[2:]), tuple(after))
 
     def _reach(self, axis: int) -> int:
+        """How many pixels one window spans along the axis, with the gaps of its dilation."""
         return self.dilation[axis] * (self.kernel[axis] - 1) + 1
 
     def padded_size(self) -> Pair:
-        """It holds the image and every window."""
+        """The height and width that hold the padded image and every window."""
         ends = [(self.after[axis] - 1) * self.stride[axis] + self._reach(axis) for axis in (0, 1)]
         return tuple(max(end, s + p) for end, s, p in zip(ends, self.before, self.padding))
 
     def pad(self, image: Tensor, value: float = 0) -> Tensor:
-        (top, left), (height, width) = self.padding, self.padded_size()
+        """Extend the image to `padded_size`. The image itself is returned if it has that size."""
+        top, left = self.padding
+        height, width = self.padded_size()
         edges = (left, width - left - self.before[1], top, height - top - self.before[0])
         return torch.constant_pad_nd(image, edges, value) if any(edges) else image
 
     def unpad(self, padded: Tensor) -> Tensor:
-        return padded.narrow(2, self.padding[0], self.before[0]).narrow(
-            3, self.padding[1], self.before[1]
-        )
+        rows = padded.narrow(2, self.padding[0], self.before[0])
+        return rows.narrow(3, self.padding[1], self.before[1])
 
     def patches(self, padded: Tensor) -> Tensor:
-        """A view, as (image, channel, row, column, kernel row, kernel column)."""
+        """View every window, as (image, channel, row, column, kernel row, kernel column)."""
         for axis in (0, 1):
             padded = padded.unfold(2 + axis, self._reach(axis), self.stride[axis])
             if padded.size(2 + axis) != self.after[axis]:
