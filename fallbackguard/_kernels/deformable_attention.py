@@ -1,6 +1,6 @@
 """Deformable-DETR's multi-scale deformable attention, which many detectors have copied."""
 
-from typing import Iterator, List, Tuple
+from typing import Iterator, List, NamedTuple, Tuple
 
 from torch import Tensor
 
@@ -11,31 +11,42 @@ _plain = in_plain_ops("MultiScaleDeformableAttention")
 
 
 def _by_head(tensor: Tensor) -> Tensor:
-    """From (batch, n, heads, ...) to (batch * heads, n, ...)."""
+    """Rearrange (batch, n, heads, ...) to (batch * heads, n, ...)."""
     return tensor.transpose(1, 2).flatten(0, 1).contiguous()
 
 
 def _by_batch(tensor: Tensor, like: Tensor) -> Tensor:
+    """Undo `_by_head`, with the batch size and the number of heads that `like` has."""
     return tensor.view(like.size(0), like.size(2), *tensor.shape[1:]).transpose(1, 2).contiguous()
 
 
-def _parts(
-    shapes: Tensor, starts: Tensor, places: Tensor, channels: int
-) -> Iterator[Tuple[Tuple[slice, slice, int], slice, Samples, List[int]]]:
-    """For some queries at one level: their index, the level's pixels, the samples, and its size."""
+class _Part(NamedTuple):
+    """Some of the queries, at one level of the feature pyramid."""
+
+    where: Tuple[slice, slice, int]  # An index into (batch * heads, queries, levels, ...).
+    pixels: slice  # The level's pixels among those of all levels.
+    samples: Samples
+    size: Tuple[int, int]  # The level's width and height.
+
+
+def _parts(shapes: Tensor, starts: Tensor, places: Tensor, channels: int) -> Iterator[_Part]:
+    """Yield the work in pieces that are small enough to sample at once."""
     images, queries, _, points, _ = places.shape
     for level, ((height, width), start) in enumerate(zip(shapes.tolist(), starts.tolist())):
-        for some in pieces(queries if height * width else 0, images * points * channels):
+        if height * width == 0:
+            continue
+        for some in pieces(queries, images * points * channels):
             x, y = places[:, some, level].flatten(1, 2).unbind(2)
             samples = Samples(y * height - 0.5, x * width - 0.5, height, width)
             pixels = slice(start, start + height * width)
-            yield (slice(None), some, level), pixels, samples, [width, height]
+            yield _Part((slice(None), some, level), pixels, samples, (width, height))
 
 
 @_plain
 def ms_deform_attn_forward(
     value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor, step: int
 ) -> Tensor:
+    """Return each query's weighted sum of the values that it samples at its locations."""
     image, places, shares = map(_by_head, (value, locations, weights))
     out = value.new_zeros(len(image), places.size(1), value.size(3))
     for part, pixels, samples, _ in _parts(shapes, starts, places, value.size(3)):
@@ -55,8 +66,11 @@ def ms_deform_attn_backward(
     gradient: Tensor,
     step: int,
 ) -> List[Tensor]:
-    given = image, places, shares = list(map(_by_head, (value, locations, weights)))
-    found = to_image, to_places, to_shares = [each.new_zeros(each.shape) for each in given]
+    """Return the gradients of the value, the locations and the weights."""
+    image, places, shares = map(_by_head, (value, locations, weights))
+    to_image, to_places, to_shares = (
+        each.new_zeros(each.shape) for each in (image, places, shares)
+    )
     gradient = _by_head(gradient.reshape(*locations.shape[:3], value.size(3)))
     for part, pixels, samples, size in _parts(shapes, starts, places, value.size(3)):
         share = shares[part]
@@ -66,4 +80,4 @@ def ms_deform_attn_backward(
         to_shares[part] = total
         for axis, slope in enumerate((by_x, by_y)):
             to_places[part][..., axis] = slope * share * size[axis]
-    return [_by_batch(each, value) for each in found]
+    return [_by_batch(each, value) for each in (to_image, to_places, to_shares)]

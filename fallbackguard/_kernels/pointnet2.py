@@ -1,4 +1,7 @@
-"""pointnet2_ops, with its kernels' roundings and ties. Points are (batch, n, 3), in float32."""
+"""Twins and stand-ins for pointnet2_ops, with its kernels' roundings and ties.
+
+Points are (batch, n, 3) and features are (batch, channels, n), in float32.
+"""
 
 import math
 from typing import List
@@ -12,7 +15,10 @@ _plain = in_plain_ops("pointnet2_ops")
 
 
 def _squared_length(vectors: Tensor) -> Tensor:
-    """nvcc rounds y², then adds x² and z² with one rounding each. Coordinates come first."""
+    """Return x² + y² + z² of vectors whose first axis holds the coordinates.
+
+    The roundings are nvcc's: it rounds y², then adds x² and z² with one rounding each.
+    """
     squares = vectors.double().pow_(2)
     total = squares[1].float()
     for axis in (0, 2):
@@ -21,6 +27,7 @@ def _squared_length(vectors: Tensor) -> Tensor:
 
 
 def _squared_distances(queries: Tensor, points: Tensor) -> Tensor:
+    """Return the squared distance of every pair, as (batch, queries, points)."""
     queries, points = queries.permute(2, 0, 1).contiguous(), points.permute(2, 0, 1).contiguous()
     return _squared_length(queries.unsqueeze(3) - points.unsqueeze(2))
 
@@ -31,7 +38,10 @@ def _first(chosen: Tensor, places: Tensor) -> Tensor:
 
 
 def _sampling_order(count: int) -> List[int]:
-    """The points, from the one that wins every tie. The threads' picks are merged in a tree."""
+    """List the points in the order in which they win ties.
+
+    The kernel merges its threads' picks in a tree, which ranks a thread by its reversed bits.
+    """
     bits = min(9, int(math.log(count) / math.log(2.0)))
     rank = [int(f"{thread:0{bits}b}"[::-1], 2) for thread in range(2**bits)]
     return sorted(range(count), key=lambda point: rank[point % 2**bits])
@@ -39,6 +49,7 @@ def _sampling_order(count: int) -> List[int]:
 
 @_plain
 def furthest_point_sampling(points: Tensor, count: int) -> Tensor:
+    """Pick `count` points of each cloud, each the farthest from those picked before it."""
     if not points.numel():
         return points.new_zeros((len(points), count), dtype=torch.int32)
     order = torch.tensor(_sampling_order(points.size(1)), device=points.device)
@@ -58,13 +69,19 @@ def furthest_point_sampling(points: Tensor, count: int) -> Tensor:
 
 @_plain
 def ball_query(queries: Tensor, points: Tensor, radius: float, count: int) -> Tensor:
-    """The first points in range. Spare places repeat the first, or hold 0 if there is none."""
+    """Return the first `count` points in range of each query.
+
+    Spare places repeat the first point, or hold 0 if no point is in range.
+    """
     batch, size = points.shape[:2]
     out = points.new_zeros((batch, queries.size(1), count), dtype=torch.int32)
     limit = torch.tensor(radius, dtype=torch.float32, device="cpu").pow(2).item()
     places = torch.arange(size, device=points.device)
-    for some in pieces(queries.size(1) if size and count else 0, 4 * batch * size):
+    if not size or not count:
+        return out
+    for some in pieces(queries.size(1), 4 * batch * size):
         inside = _squared_distances(queries[:, some], points) < limit
+        # Rank 0 takes the points out of range, and rank count + 1 the surplus. Both are cut off.
         ranks = inside.long().cumsum(2).mul_(inside.long()).clamp_(max=count + 1)
         found = places.new_full((*ranks.shape[:2], count + 2), -1)
         found = found.scatter_(2, ranks, places.expand_as(ranks))[:, :, 1:-1]
@@ -74,28 +91,33 @@ def ball_query(queries: Tensor, points: Tensor, radius: float, count: int) -> Te
 
 @_plain
 def three_nn(queries: Tensor, points: Tensor) -> List[Tensor]:
+    """Return the squared distances and the indices of each query's three nearest points."""
     batch, size = points.shape[:2]
     squares = queries.new_full((batch, queries.size(1), 3), math.inf)
     nearest = queries.new_zeros(squares.shape, dtype=torch.int32)
     places = torch.arange(size, device=points.device)
-    for some in pieces(queries.size(1) if size else 0, 4 * batch * size):
+    if not size:
+        return [squares, nearest]
+    for some in pieces(queries.size(1), 4 * batch * size):
         distances = _squared_distances(queries[:, some], points)
         distances.masked_fill_(distances != distances, math.inf)
         for rank in range(3):
             least = distances.min(2, keepdim=True)[0]
             pick = _first(distances == least, places)
-            squares[:, some, rank], nearest[:, some, rank] = least[:, :, 0], pick[:, :, 0]
+            squares[:, some, rank] = least[:, :, 0]
+            nearest[:, some, rank] = pick[:, :, 0]
             distances.scatter_(2, pick, math.inf)
     return [squares, nearest]
 
 
 def _for_each_channel(index: Tensor, like: Tensor) -> Tensor:
+    """Flatten each cloud's index, and repeat it for every channel of `like`."""
     return index.flatten(1).long().unsqueeze(1).expand(-1, like.size(1), -1)
 
 
 @_plain
 def gather_points(features: Tensor, index: Tensor) -> Tensor:
-    """Features are (batch, channels, n)."""
+    """Return the features of the indexed points, as (batch, channels, *index.shape[1:])."""
     picked = features.gather(2, _for_each_channel(index, features))
     return picked.view(*features.shape[:2], *index.shape[1:])
 
@@ -118,6 +140,7 @@ def group_points_grad(gradient: Tensor, index: Tensor, size: int) -> Tensor:
 
 @_plain
 def three_interpolate(features: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+    """Return the weighted sum of three points' features for each row of the index."""
     return gather_points(features, index).mul_(weights.unsqueeze(1)).sum(3)
 
 
