@@ -3,7 +3,7 @@
 The CPU op draws its starts from libc's `rand()`, which no torch seed reaches.
 """
 
-from typing import Any, Optional, Sequence, Tuple
+from typing import Optional, Sequence, Tuple, Union
 
 import numpy as np
 import torch
@@ -12,14 +12,18 @@ from . import clouds
 from .clouds import Array
 from .registry import TWINS
 
-_THREADS = 256
+_THREADS = 256  # The kernel's block has this many threads.
 _POINTS = 2**16  # Clouds advance together, up to this many points.
 _TABLE_PAIRS = 2**20  # Below this, all distances at once cost less than one row at each step.
 
 
 def _floors(points: Array) -> Tuple[Array, Array]:
-    """For (dims, clouds, n), two float32 factors whose product is under every rounded distance."""
-    dims, centred = len(points), points - points[:, :, :1].astype(np.float64)
+    """Return two float32 factors whose product is under every rounded distance.
+
+    The points are (dims, clouds, n).
+    """
+    dims = len(points)
+    centred = points - points[:, :, :1].astype(np.float64)
     relative, absolute = clouds.rounding_error(points.dtype, dims)
     norms = (centred * centred).sum(0, keepdims=True)
     error = 1e-6 * (dims + 6) * np.where(norms < np.inf, norms, 0).max(2, keepdims=True)
@@ -32,18 +36,20 @@ def _floors(points: Array) -> Tuple[Array, Array]:
 
 
 def _exactly(src: Array, index: Array, best: Array, first: Array, steps: int) -> Array:
-    """Each step's picks, as flat places in `index`.
+    """Return each step's picks, as flat places in `index`.
 
-    A pick brings few points nearer. Only those that it may are measured as the kernel does it.
+    `best` holds each point's distance from its nearest pick, and `first` each cloud's first pick. A
+    pick brings few points nearer, and only the candidates are measured as the kernel does it.
     """
-    points, (count, width) = src.T.take(index, 1), index.shape
-    flat, rows, nearest = (
-        points.reshape(len(points), -1),
-        np.arange(count) * width,
-        best.reshape(-1),
-    )
-    (left, right), picks = _floors(points), [first + rows]
-    floor, is_far = np.empty((count, 1, width), np.float32), np.empty(index.size, bool)
+    count, width = index.shape
+    points = src.T.take(index, 1)
+    flat = points.reshape(len(points), -1)
+    rows = np.arange(count) * width
+    nearest = best.reshape(-1)  # This is a view, so writing to it updates `best`.
+    left, right = _floors(points)
+    picks = [first + rows]
+    floor = np.empty((count, 1, width), np.float32)
+    is_far = np.empty(index.size, bool)
     for _ in range(steps - 1):
         np.matmul(left.take(picks[-1], 0), right, out=floor)
         np.greater_equal(floor.reshape(-1), nearest, out=is_far)
@@ -59,8 +65,9 @@ def _exactly(src: Array, index: Array, best: Array, first: Array, steps: int) ->
 def _from_a_table(
     src: Array, index: Array, best: Array, first: Array, steps: int
 ) -> Optional[Array]:
-    """The same by true distances, or None if a pick was so close that rounding could change it."""
-    product, real = clouds.Product(src, src), np.maximum(index, 0)
+    """Return `_exactly`'s picks from true distances, or None if rounding could change a pick."""
+    product = clouds.Product(src, src)
+    real = np.maximum(index, 0)
     table = product(real, real).astype(src.dtype).reshape(index.size, -1)
     history = np.empty((steps - 1, *best.shape), src.dtype)
     rows = np.arange(len(index)) * index.shape[1]
@@ -68,7 +75,8 @@ def _from_a_table(
     for after in history:
         best = np.minimum(best, table.take(picks[-1], 0), out=after)
         picks.append(best.argmax(1) + rows)
-    found, history = np.array(picks), history.reshape(steps - 1, index.size)
+    found = np.array(picks)
+    history = history.reshape(steps - 1, index.size)
     winners = history[np.arange(steps - 1)[:, None], found[1:]]
     relative, absolute = clouds.rounding_error(src.dtype, src.shape[1])
     close = winners * (1 - 3 * relative) - 3 * (absolute + product.error)
@@ -77,17 +85,25 @@ def _from_a_table(
 
 
 def _sample(src: Array, spans: Sequence[range], starts: Array, counts: Array, far: float) -> Array:
-    index, steps = clouds.padded(spans), int(counts.max())
+    """Pick `counts` rows of `src` from each span, beginning at `starts`.
+
+    `far` is the distance that the kernel gives every point before the first pick.
+    """
+    index = clouds.padded(spans)
+    steps = int(counts.max())
     if index.shape[1] > _THREADS:
-        # Thread t sees points t, t + 256, ..., and the lowest thread wins a tie: lay them out so.
+        # Thread t sees points t, t + 256, ..., and the lowest thread wins a tie, so sort by thread.
         order = np.argsort(np.arange(index.shape[1]) % _THREADS, kind="mergesort")
-        index, starts = index[:, order], order.argsort()[starts]
-    given = (src, index, np.where(index < 0, -1, far).astype(src.dtype, order="C"), starts, steps)
+        index = index[:, order]
+        starts = order.argsort()[starts]
+    best = np.where(index < 0, -1, far).astype(src.dtype, order="C")
     picks = None
     if index.size * index.shape[1] <= _TABLE_PAIRS and src.itemsize > 2 and np.isfinite(src).all():
-        picks = _from_a_table(*given)
-    picks = _exactly(*given) if picks is None else picks
-    return index.take(picks.T)[np.arange(steps) < counts[:, None]]
+        picks = _from_a_table(src, index, best, starts, steps)
+    if picks is None:
+        picks = _exactly(src, index, best, starts, steps)
+    wanted: Array = index.take(picks.T)[np.arange(steps) < counts[:, None]]
+    return wanted
 
 
 @clouds.quietly
@@ -98,9 +114,10 @@ def _fps(
     ratio: Array,
     random: bool,
     far: float,
-) -> Any:
-    """The kernel scales the clouds' sizes in `ratio`'s dtype."""
-    points, bounds = clouds.points_of(src), ptr.numpy()
+) -> torch.Tensor:
+    """Sample a share of each cloud. Like the kernel, this scales the sizes in `ratio`'s dtype."""
+    points = clouds.points_of(src)
+    bounds = ptr.numpy()
     sizes = bounds[1:] - bounds[:-1]
     counts = np.ceil(sizes.astype(ratio.dtype) * ratio).astype(np.int64)
     starts = np.zeros_like(counts)
@@ -109,7 +126,8 @@ def _fps(
         scaled = draws.cpu().numpy() * sizes.astype(ratio.dtype)
         starts = np.minimum(scaled.astype(np.int64), sizes - 1)
 
-    wanted, picks = np.flatnonzero(counts), [np.empty(0, np.int64)]
+    wanted = np.flatnonzero(counts)
+    picks = [np.empty(0, np.int64)]
     step = max(1, _POINTS // max([1, *sizes.tolist()]))
     for at in range(0, len(wanted), step):
         batch = wanted[at : at + step]
@@ -120,12 +138,17 @@ def _fps(
 
 @TWINS.of("torch_cluster::fps")
 def fps(
-    device: torch.device, src: torch.Tensor, ptr: torch.Tensor, ratio: Any, random_start: bool
+    device: torch.device,
+    src: torch.Tensor,
+    ptr: torch.Tensor,
+    ratio: Union[float, torch.Tensor],
+    random_start: bool,
 ) -> torch.Tensor:
-    ratio = ratio.numpy() if isinstance(ratio, torch.Tensor) else ratio
+    """Sample as the installed version of torch_cluster does."""
+    shares = ratio.numpy() if isinstance(ratio, torch.Tensor) else np.asarray(ratio)
     if clouds.cluster_version() < (1, 6):
-        return _fps(device, src, ptr, np.asarray(ratio, np.float32), random_start, 1e38)
-    return _fps(device, src, ptr, ratio, random_start, 5e4)
+        return _fps(device, src, ptr, np.asarray(shares, np.float32), random_start, 1e38)
+    return _fps(device, src, ptr, shares, random_start, 5e4)
 
 
 @TWINS.of("pyg::fps")
@@ -135,5 +158,5 @@ def pyg_fps(
     ptr: torch.Tensor,
     ratio: float = 0.5,
     random_start: bool = True,
-) -> Any:
+) -> torch.Tensor:
     return _fps(device, src, ptr, np.asarray(ratio, np.float32), random_start, 5e4)

@@ -19,16 +19,21 @@ def grid(
     start: Optional[torch.Tensor],
     end: Optional[torch.Tensor],
 ) -> torch.Tensor:
-    points, sizes = clouds.points_of(pos), size.detach().numpy().reshape(-1)
+    """Return the number of the voxel that each point lies in."""
+    points = clouds.points_of(pos)
+    sizes = size.detach().numpy().reshape(-1)
     if len(sizes) != points.shape[1] or sizes.dtype != points.dtype:
         raise ValueError("size must have pos's dtype, and one entry for each of its dimensions")
     low = points.min(0) if start is None else start.detach().numpy()
     high = points.max(0) if end is None else end.detach().numpy()
 
     def cells(offsets: Array) -> Array:
-        if points.dtype.kind != "f":  # C's division rounds towards zero.
-            return ((offsets - np.fmod(offsets, sizes)) // sizes).astype(np.int64)
-        return (offsets / sizes).astype(np.int64)
+        """Return how many whole voxels fit in each offset."""
+        if points.dtype.kind == "f":
+            quotients = offsets / sizes
+        else:  # C's division rounds towards zero.
+            quotients = (offsets - np.fmod(offsets, sizes)) // sizes
+        return np.asarray(quotients, np.int64)
 
     strides = np.append(1, (cells(high - low) + 1).cumprod()[:-1])
     return torch.from_numpy((cells(points - low) * strides).sum(1))

@@ -1,7 +1,7 @@
 """The stand-in for `radius`: the kernel's own arithmetic, for all pairs at once."""
 
 import functools
-from typing import Any, List, Optional, Sequence, Tuple
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 import numpy as np
 import torch
@@ -11,24 +11,35 @@ from . import clouds, radius
 from .clouds import Array
 from .registry import STAND_INS, Plan
 
-_DTYPES = {torch.float16: np.float16, torch.float32: np.float32, torch.float64: np.float64}
-# Bytes of distances at once. A big cloud, and any work on a GPU that shares its memory, gets less.
-_TILE_BYTES, _SMALL_TILE_BYTES = 2**26, 2**24
-_MOST_HITS = 2**20  # Listed at once.
-_FEWEST_QUERIES = 4096
-Rows = Tuple[torch.Tensor, torch.Tensor]  # Indices (clouds, n), and their points (clouds, n, dims).
+_DTYPES: Dict[torch.dtype, "np.dtype[Any]"] = {
+    torch.float16: np.dtype(np.float16),
+    torch.float32: np.dtype(np.float32),
+    torch.float64: np.dtype(np.float64),
+}
+_TILE_BYTES = 2**26  # A tile holds this many bytes of distances.
+_SMALL_TILE_BYTES = 2**24  # A big cloud, or a GPU that shares its memory, gets smaller tiles.
+_MOST_HITS = 2**20  # At most this many pairs in range are listed at once.
+_FEWEST_QUERIES = 4096  # A region with so few queries is not halved again.
+
+
+class Rows(NamedTuple):
+    """Some rows of x or of y, padded to one length for each cloud."""
+
+    indices: torch.Tensor  # The shape is (clouds, n).
+    coordinates: torch.Tensor  # The shape is (clouds, n, dims).
 
 
 @functools.lru_cache(maxsize=None)
 def _addcmul_is_fused(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether it rounds once, as the kernel's multiply-add does. That is up to torch's compiler."""
+    """Whether `addcmul_` rounds once, as the kernel does. That is up to torch's compiler."""
     small = 2.0 ** (-13 if dtype == torch.float32 else -28)
     factor = torch.full((64,), 1 + small, dtype=dtype, device=device)
     return bool((torch.full_like(factor, -1 - 2 * small).addcmul_(factor, factor) != 0).all())
 
 
 def _squared_distances(queries: torch.Tensor, points: torch.Tensor) -> torch.Tensor:
-    total: Any = None
+    """Return the (clouds, m, n) squared distances, with the kernel's roundings."""
+    total: Optional[torch.Tensor] = None
     for a, b in zip(queries.unsqueeze(2).unbind(3), points.unsqueeze(1).unbind(3)):
         gap = a - b
         if total is None:
@@ -40,27 +51,36 @@ def _squared_distances(queries: torch.Tensor, points: torch.Tensor) -> torch.Ten
         else:
             for part, more in zip(total.view(-1).split(2**20), gap.view(-1).split(2**20)):
                 part.copy_(more.double().pow_(2).add_(part.double()))
-        del gap
+        del gap  # The next gap can then reuse the memory.
+    assert total is not None
     return total
 
 
 def _gathered(table: torch.Tensor, index: Array) -> Rows:
+    """Return the table's rows at `index`. A filler, -1, gets NaN, which is in no range."""
     places = torch.from_numpy(np.ascontiguousarray(index)).to(table.device)
     rows = table[places]
     if index.min() < 0:
         rows.masked_fill_((places < 0).unsqueeze(2), float("nan"))
-    return places, rows
+    return Rows(places, rows)
 
 
 def _rows(table: torch.Tensor, spans: Sequence[range]) -> Rows:
+    """Return the table's rows in these spans, without a copy if the spans are regular."""
     if not clouds.is_regular(spans):
         return _gathered(table, clouds.padded(spans))
-    first, last, shape = spans[0].start, spans[-1].stop, (len(spans), len(spans[0]))
+    first, last = spans[0].start, spans[-1].stop
+    shape = (len(spans), len(spans[0]))
     part = table if last - first == table.size(0) else table[first:last]
-    return torch.arange(first, last, device=table.device).view(shape), part.reshape(*shape, -1)
+    return Rows(
+        torch.arange(first, last, device=table.device).view(shape), part.reshape(*shape, -1)
+    )
 
 
-def _listed(hits: torch.Tensor, queries: Any, points: Any, cap: Optional[int]) -> torch.Tensor:
+def _listed(
+    hits: torch.Tensor, queries: torch.Tensor, points: torch.Tensor, cap: Optional[int]
+) -> torch.Tensor:
+    """Turn a (clouds, m, n) mask into edges, and keep at most `cap` for each query."""
     cloud, query, point = hits.nonzero().unbind(1)
     rows = queries.take(query.add(cloud, alpha=hits.size(1)))
     edges = torch.stack([rows, points.take(point.add(cloud, alpha=hits.size(2)))])
@@ -71,17 +91,23 @@ def _listed(hits: torch.Tensor, queries: Any, points: Any, cap: Optional[int]) -
     return torch.cat([edges[:, :cap], edges[:, cap:].index_select(1, within.nonzero().view(-1))], 1)
 
 
-def _tile(queries: Rows, points: Rows, limit: float, cap: int, skip_self: Any) -> torch.Tensor:
-    hits = _squared_distances(queries[1], points[1]) < limit
-    rows, columns = queries[0], points[0]
+def _tile(
+    queries: Rows, points: Rows, limit: float, cap: int, skip_self: Optional[bool]
+) -> torch.Tensor:
+    """Return the edges between these queries and points, in order and within the cap."""
+    hits = _squared_distances(queries.coordinates, points.coordinates) < limit
+    rows, columns = queries.indices, points.indices
     if skip_self:
         hits &= rows.unsqueeze(2) != columns.unsqueeze(1)
     count, height, width = hits.shape
-    most = width if width <= cap else int(hits.sum(2, dtype=torch.int32).max())
-    step, limited = max(1, _MOST_HITS // max(1, most)), cap if most > cap else None
+    most = width  # No query has more hits than this.
+    if width > cap:
+        most = int(hits.sum(2, dtype=torch.int32).max())
+    limited = cap if most > cap else None
+    step = max(1, _MOST_HITS // max(1, most))  # So many queries are listed at a time.
     if step >= count * height:
         return _listed(hits, rows, columns, limited)
-    whole = max(1, step // height)  # So many queries at a time, of one cloud or of several.
+    whole = max(1, step // height)  # A step covers so many clouds.
     parts = [
         (slice(cloud, cloud + whole), slice(query, query + step))
         for cloud in range(0, count, whole)
@@ -100,24 +126,33 @@ def _radius(
     num_workers: int = 1,
     ignore_same_index: Optional[bool] = None,
 ) -> torch.Tensor:
-    x, y = (x.detach(), y.detach()) if x.requires_grad or y.requires_grad else (x, y)
+    """Search the clouds in tiles that are small enough for the GPU's memory."""
+    if x.requires_grad or y.requires_grad:
+        x, y = x.detach(), y.detach()
     rule = radius.rule_for(r, _DTYPES[x.dtype], x.size(1), ignore_same_index)
-    test = (float(rule.limit), max_num_neighbors, ignore_same_index)
+    limit = float(rule.limit)
+    cap = max_num_neighbors
     small = _SMALL_TILE_BYTES // max(4, x.element_size())
-    pairs = small * _TILE_BYTES // _SMALL_TILE_BYTES if is_discrete_gpu(x.device) else small
+    pairs = small
+    if is_discrete_gpu(x.device):
+        pairs = small * _TILE_BYTES // _SMALL_TILE_BYTES
 
     def tile(queries: Array, points: Array) -> Array:
-        return _tile(_gathered(y, queries), _gathered(x, points), *test).cpu().numpy()
+        return (
+            _tile(_gathered(y, queries), _gathered(x, points), limit, cap, ignore_same_index)
+            .cpu()
+            .numpy()
+        )
 
     pieces: List[torch.Tensor] = []
     for batch in clouds.batches(clouds.clouds_of(x, y, ptr_x, ptr_y), pairs):
         points, queries = zip(*batch)
         if len(points[0]) * len(queries[0]) > pairs:  # The CPU divides the work, and collects it.
             arrays = (x.cpu().numpy(), y.cpu().numpy())
-            edges = radius.big_cloud(*arrays, batch[0], rule, test[1], tile, small, _FEWEST_QUERIES)
+            edges = radius.big_cloud(*arrays, batch[0], rule, cap, tile, small, _FEWEST_QUERIES)
             pieces.append(torch.from_numpy(edges).to(x.device))
         else:
-            pieces.append(_tile(_rows(y, queries), _rows(x, points), *test))
+            pieces.append(_tile(_rows(y, queries), _rows(x, points), limit, cap, ignore_same_index))
     if not pieces:
         return x.new_empty((2, 0), dtype=torch.long)
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
@@ -125,6 +160,7 @@ def _radius(
 
 @STAND_INS.of(*radius.OPS)
 def on_gpu(x: torch.Tensor, *args: Any, **kwargs: Any) -> List[Plan]:
+    """Plan the search, if x is a float matrix of (points, coordinates)."""
     if x.dim() != 2 or not x.size(1) or x.dtype not in _DTYPES:
         return []
 

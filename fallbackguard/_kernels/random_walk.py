@@ -19,17 +19,21 @@ def random_walk(
     p: float,
     q: float,
 ) -> Any:
+    """Return the nodes and the edges of each walk, or NotImplemented if CUDA cannot be matched."""
     # For biased walks CUDA seeds itself from the clock, so there is nothing to match.
     if (p, q) != (1, 1) or clouds.cluster_version() < (1, 5, 8):
         return NotImplemented
     shape = (len(start), walk_length)
     draws = torch.rand(shape, dtype=torch.float32, device=device).to(CPU)
-    nodes, edges = start.new_empty((len(start), walk_length + 1)), start.new_empty(shape)
+    nodes = start.new_empty((len(start), walk_length + 1))
+    edges = start.new_empty(shape)
     nodes[:, 0] = here = start
     targets = torch.cat([col, col.new_zeros(1)])  # Edge -1, from a dead end, must index something.
     for step, draw in enumerate(draws.view(walk_length, len(start))):
-        first, degree = rowptr[here], rowptr[here + 1] - rowptr[here]
+        first = rowptr[here]
+        degree = rowptr[here + 1] - rowptr[here]
         edge = (first + (draw * degree.float()).long()).masked_fill_(degree == 0, -1)
         here = torch.where(degree == 0, here, targets[edge])
-        nodes[:, step + 1], edges[:, step] = here, edge
+        nodes[:, step + 1] = here
+        edges[:, step] = edge
     return nodes, edges
