@@ -1,13 +1,23 @@
-"""Parsing the command line."""
+"""The entry point, which parses the command line and starts `run` or `doctor`."""
 
 import argparse
 import importlib
 import os
 import sys
-from typing import Any, List, Optional
+from typing import Dict, List, Optional
 
 from .. import __version__
 from .._model.options import PREFIX, Options, from_environment, switched_off
+
+_RUN_FLAGS_WITH_A_VALUE = (
+    "--force",
+    "--exclude",
+    "--also",
+    "--prefer",
+    "--decisions",
+    "--report",
+    "--preload",
+)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,62 +59,85 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _run(parser: argparse.ArgumentParser, given: Any, argv: List[str]) -> None:
-    from . import report_file, run
+def _script_command(argv: List[str]) -> List[str]:
+    """Return the words that follow `run` and its flags.
 
-    # argparse drops a "--" from the remainder, so take the script's words from argv itself.
-    ours = 1
-    takes_value = (
-        "--force",
-        "--exclude",
-        "--also",
-        "--prefer",
-        "--decisions",
-        "--report",
-        "--preload",
-    )
-    while ours < len(argv) and argv[ours].startswith("--") and argv[ours] != "--":
-        ours += 2 if argv[ours] in takes_value else 1
-    command = argv[ours + 1 :] if argv[ours : ours + 1] == ["--"] else argv[ours:]
-    if command in ([], ["-m"]):
-        parser.error("run needs a script, or -m and a module")
+    They are taken from argv itself, because argparse drops a "--" from a remainder.
+    """
+    start = 1
+    while start < len(argv) and argv[start].startswith("--"):
+        if argv[start] == "--":
+            return argv[start + 1 :]
+        start += 2 if argv[start] in _RUN_FLAGS_WITH_A_VALUE else 1
+    return argv[start:]
 
-    # A flag is its variable, which is also how it reaches child processes.
+
+def _export_options(given: argparse.Namespace) -> None:
+    """Set each flag's environment variable, through which it also reaches child processes."""
     for option in Options._fields:
         value = getattr(given, option)
+        if isinstance(value, list):
+            value = ",".join(value)
         if value is not None:
-            os.environ[PREFIX + option.upper()] = (
-                ",".join(value) if isinstance(value, list) else value
-            )
-    report = given.report and os.path.abspath(given.report)
-    if report and (os.path.isdir(report) or not os.access(os.path.dirname(report), os.W_OK)):
-        parser.error(f"cannot write the report to {report}")
-    try:
-        decisions, off = from_environment().decisions, switched_off()
-    except ValueError as error:
-        parser.error(str(error))
-    if decisions:  # The script may change directory.
-        os.environ[PREFIX + "DECISIONS"] = decisions
-    others = {
-        "the decisions file": decisions,
-        "the preloaded file": given.preload,
-        "the script": command[0],
-    }
-    for name, other in others.items() if report else ():
+            os.environ[PREFIX + option.upper()] = value
+
+
+def _check_report_overwrites_nothing(
+    parser: argparse.ArgumentParser, report: str, others: Dict[str, Optional[str]]
+) -> None:
+    """Exit with an error if the report's path is one of `others`, or holds code or decisions."""
+    from . import report_file
+
+    for name, other in others.items():
         if report_file.is_same_file(report, other):
             parser.error(f"--report would overwrite {name}")
-    if report and os.path.exists(report) and os.path.realpath(report).endswith(".py"):
+    if os.path.exists(report) and os.path.realpath(report).endswith(".py"):
         parser.error(f"--report would overwrite the Python file {report}")
-    if report and report_file.holds_decisions(report):
+    if report_file.holds_decisions(report):
         parser.error("--report would overwrite a decisions file")
-    if given.preload is not None and not os.path.isfile(given.preload):
-        parser.error(f"--preload takes a Python file, and {given.preload!r} is none")
-    if not off:
-        run.prepare(report, given.preload and os.path.abspath(given.preload), command)
+
+
+def _run(parser: argparse.ArgumentParser, given: argparse.Namespace, argv: List[str]) -> None:
+    """Check the arguments of `run`, and replace this process with the script's Python."""
+    from . import run
+
+    command = _script_command(argv)
+    if command in ([], ["-m"]):
+        parser.error("run needs a script, or -m and a module")
+    _export_options(given)
+
+    report = None
+    if given.report:
+        report = os.path.abspath(given.report)
+        if os.path.isdir(report) or not os.access(os.path.dirname(report), os.W_OK):
+            parser.error(f"cannot write the report to {report}")
+    try:
+        decisions = from_environment().decisions
+        is_off = switched_off()
+    except ValueError as error:
+        parser.error(str(error))
+    if decisions:  # The path is now absolute, since the script may change directory.
+        os.environ[PREFIX + "DECISIONS"] = decisions
+    if report is not None:
+        others = {
+            "the decisions file": decisions,
+            "the preloaded file": given.preload,
+            "the script": command[0],
+        }
+        _check_report_overwrites_nothing(parser, report, others)
+    preload = None
+    if given.preload is not None:
+        if not os.path.isfile(given.preload):
+            parser.error(f"--preload takes a Python file, and {given.preload!r} is none")
+        preload = os.path.abspath(given.preload)
+
+    if not is_off:
+        run.prepare(report, preload, command)
     os.execv(sys.executable, [sys.executable, *command])
 
 
 def main(argv: Optional[List[str]] = None) -> int:
+    """Run the command that `argv` names, and return its exit status. `run` never returns."""
     argv = sys.argv[1:] if argv is None else argv
     parser = _parser()
     given = parser.parse_args(argv)

@@ -11,29 +11,39 @@ from .._state import decision_file
 
 
 def is_same_file(one: str, other: Optional[str]) -> bool:
+    """Whether the paths lead to one file, which need not exist yet."""
+    if not other:
+        return False
     with contextlib.suppress(OSError):
-        if other and os.path.samefile(one, other):
+        if os.path.samefile(one, other):
             return True
-    return bool(other) and os.path.realpath(one) == os.path.realpath(other or "")
+    return os.path.realpath(one) == os.path.realpath(other)
 
 
 def holds_decisions(path: str) -> bool:
-    """The script itself may name a decisions file, where the command line cannot see it."""
+    """Whether the file's contents are those of a decisions file.
+
+    The script itself may name a decisions file, where the command line cannot see the name.
+    """
     try:
-        return bool(
-            re.search(f'(?<!\\\\)"{decision_file.FORMAT}"', decision_file.read_text(path)[0])
-        )
+        text = decision_file.read_text(path)[0]
     except (OSError, ValueError):
         return False
+    # A report may quote the format's name in a message, but then the quote is escaped.
+    return re.search(rf'(?<!\\)"{decision_file.FORMAT}"', text) is not None
 
 
 def can_be_rewritten(path: str) -> bool:
-    """A pipe or a terminal gets one report, at the end."""
+    """Whether the path is, or will be, a regular file.
+
+    A pipe or a terminal gets only one report, at the end.
+    """
     is_stream = path.startswith(("/dev/std", "/dev/fd/", "/proc/"))
     return not is_stream and (os.path.isfile(path) or not os.path.exists(path))
 
 
 def write(path: str, report: Report) -> None:
+    """Replace the file with the report in one step, or append the report to a stream."""
     data = json.dumps(report.to_dict(), indent=1).encode()
     if not can_be_rewritten(path):
         with open(path, "ab") as file:
