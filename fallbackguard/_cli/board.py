@@ -32,12 +32,14 @@ _LIMITS = {
 
 
 def _first_line(path: str) -> Optional[str]:
+    """Return the file's first line, or None if the file cannot be read."""
     with contextlib.suppress(OSError), open(path, errors="replace") as file:
         return file.readline().strip("\0\n# ")
     return None
 
 
 def _limits() -> Dict[str, Optional[int]]:
+    """Return the first GPU's limits for a block. Each is None if the driver does not answer."""
     try:
         return {name: driver.device_attribute(number, 0) for name, number in _LIMITS.items()}
     except driver.DriverError:
@@ -45,10 +47,16 @@ def _limits() -> Dict[str, Optional[int]]:
 
 
 def _built_for(images: List[Image]) -> Set[str]:
-    return {f"{'compute' if image.is_ptx else 'sm'}_{image.architecture}" for image in images}
+    """Name the images' architectures as nvcc does: `compute_53` for PTX, and `sm_53` for code."""
+    names = set()
+    for image in images:
+        kind = "compute" if image.is_ptx else "sm"
+        names.add(f"{kind}_{image.architecture}")
+    return names
 
 
 def architectures_in(path: str) -> Set[str]:
+    """Return the architectures that a library has kernels for, or none if it is unreadable."""
     try:
         return _built_for(Binary(path).images())
     except Unreadable:
@@ -56,33 +64,42 @@ def architectures_in(path: str) -> Set[str]:
 
 
 def _libraries() -> List[str]:
-    """Those on Python's path, down to three folders deep."""
+    """List the libraries on Python's path that may be extensions, down to three folders deep."""
     folders = {os.path.realpath(entry) for entry in sys.path}
-    patterns = [
-        os.path.join(glob.escape(f), *["*"] * n, "*.so*") for f in folders for n in range(4)
-    ]
-    found = {os.path.realpath(path) for pattern in patterns for path in glob.glob(pattern)}
+    found: Set[str] = set()
+    for folder in folders:
+        for pattern in ("*.so*", "*/*.so*", "*/*/*.so*", "*/*/*/*.so*"):
+            paths = glob.glob(os.path.join(glob.escape(folder), pattern))
+            found.update(map(os.path.realpath, paths))
     return sorted(path for path in found if os.path.isfile(path) and may_be_an_extension(path))
 
 
+def _has_ptx_for(images: List[Image], capability: Optional[int]) -> bool:
+    """Whether any image is PTX that such a GPU can compile. With no GPU, any PTX counts."""
+    architectures = [image.architecture for image in images if image.is_ptx]
+    if capability is None:
+        return bool(architectures)
+    return any(architecture <= capability for architecture in architectures)
+
+
 def extensions(capability: Optional[int]) -> Iterator[Dict[str, Any]]:
-    """Each library that has kernels. Its file is read, and it is not loaded."""
+    """Describe each library that has kernels. The library's file is read, but not loaded."""
     for path in _libraries():
         with contextlib.suppress(Unreadable):
             images = Binary(path).images()
             if images:
                 is_watched = bool(Binary(path).launchers())
-                fits = [i for i in images if i.is_ptx and i.architecture <= (capability or 10**6)]
                 yield {
                     "package": package_of(path),
                     "library": path,
                     "architectures": sorted(_built_for(images)),
                     "watched": is_watched,
-                    "relaunched": is_watched and bool(fits),
+                    "relaunched": is_watched and _has_ptx_for(images, capability),
                 }
 
 
 def _architectures(package: str, folder: str) -> List[str]:
+    """List the architectures that the package in this folder was built for."""
     if package == "torch":
         return sorted(set(architectures()))
     libraries = glob.glob(os.path.join(glob.escape(folder), "*.so"))
@@ -90,6 +107,7 @@ def _architectures(package: str, folder: str) -> List[str]:
 
 
 def fit(architectures: List[str], capability: int) -> str:
+    """Say in words how a build suits a GPU, whose capability is written as 53 for 5.3."""
     numbers = {
         kind: [int(a.partition("_")[2]) for a in architectures if a.startswith(kind)]
         for kind in ("sm", "compute")
@@ -104,6 +122,7 @@ def fit(architectures: List[str], capability: int) -> str:
 
 
 def _package(name: str, capability: Optional[int]) -> Dict[str, Any]:
+    """Import a package, and describe its version and how its build suits the GPU."""
     try:
         module = importlib.import_module(name)
     except Exception as error:
@@ -114,6 +133,10 @@ def _package(name: str, capability: Optional[int]) -> Dict[str, Any]:
 
 
 def describe() -> Dict[str, Any]:
+    """Gather the facts that the doctor prints, in the form that `--json` gives them.
+
+    This starts CUDA, after which a forked child cannot use the GPU.
+    """
     gpu: Optional[Dict[str, Any]] = None
     if torch.cuda.is_available():
         card = torch.cuda.get_device_properties(0)

@@ -12,8 +12,11 @@ _SMALLER_IN_CLUSTER_1_6 = ("radius", "knn")
 
 
 def lacked_memory(finding: Finding) -> bool:
-    """Linux kills a process when memory runs out, and a board that swaps seems to hang."""
-    detail = finding["detail"]
+    """Whether the probe probably failed for want of memory.
+
+    Linux kills a process when memory runs out, and a board that swaps seems to hang.
+    """
+    detail: str = finding["detail"]
     if finding["status"] == "crashed":
         return detail.endswith(f"status {-signal.SIGKILL}") or detail.startswith("no answer")
     ran_out = re.search("out of memory|ALLOC_FAILED|allocate memory", detail, re.IGNORECASE)
@@ -21,18 +24,22 @@ def lacked_memory(finding: Finding) -> bool:
 
 
 def _version(package: str, facts: Dict[str, Any]) -> Tuple[int, ...]:
+    """Return the package's major and minor version, or () if they are unknown."""
     text = facts["packages"].get(package, {}).get("version") or ""
     return tuple(map(int, re.findall(r"\d+", text)[:2]))
 
 
 def cure(finding: Finding, facts: Dict[str, Any]) -> str:
+    """Say how to change or rebuild the package so that the kernel launches."""
     if lacked_memory(finding):
         return "this says nothing about the kernel: free some memory, and run the doctor again"
-    gpu, package = facts["gpu"] or {}, finding["package"]
-    capability, kind = gpu.get("capability", 53), failures.classify(finding["detail"]).kind
+    gpu = facts["gpu"] or {}  # Where a fact about the GPU is missing, a Jetson Nano's is used.
+    package = finding["package"]
+    capability = gpu.get("capability", 53)
+    kind = failures.classify(finding["detail"]).kind
     is_old_cluster = package == "torch_cluster" and _version(package, facts) < (1, 6)
     rebuild = f'rebuild {package} with TORCH_CUDA_ARCH_LIST="{capability // 10}.{capability % 10}"'
-    if is_old_cluster:  # The flag in its setup.py makes torch ignore that variable.
+    if is_old_cluster:  # The -arch flag in its setup.py makes torch ignore TORCH_CUDA_ARCH_LIST.
         rebuild = (
             f"change -arch=sm_35 to -arch=sm_{capability} in its setup.py, and rebuild {package}"
         )

@@ -1,10 +1,10 @@
-"""`fallbackguard doctor`."""
+"""`fallbackguard doctor`, which describes the board and tries the kernels known to fail."""
 
 import collections
 import json
 import os
 import sys
-from typing import Any, Dict, Iterator, List, Optional
+from typing import Any, Dict, Iterator, List, Optional, Tuple
 
 import torch
 
@@ -17,11 +17,12 @@ from .cures import cure, lacked_memory
 from .probes import PROBES
 
 FAILED = ("refused", "silent", "error", "crashed")
-_ABILITIES = (
-    "cannot be watched, since it has a CUDA runtime of its own inside",
-    "can be watched, but not relaunched, since it has no PTX for this GPU",
-    "can be watched and relaunched",
-)
+# This table is keyed by whether an extension can be watched, and whether it can be relaunched.
+_ABILITIES = {
+    (False, False): "cannot be watched, since it has a CUDA runtime of its own inside",
+    (True, False): "can be watched, but not relaunched, since it has no PTX for this GPU",
+    (True, True): "can be watched and relaunched",
+}
 _MEANINGS = {
     "refused": "cannot launch",
     "silent": "fails silently, and returns garbage",
@@ -31,6 +32,7 @@ _MEANINGS = {
 
 
 def try_kernels(device: torch.device, facts: Dict[str, Any]) -> List[Finding]:
+    """Run the probes of every installed package, and show the progress on stderr."""
     found_here = {name for name, package in facts["packages"].items() if package["version"]}
     found_here |= {each["package"] for each in facts.get("extensions", ())} - set(facts["packages"])
     probes = [probe for probe in PROBES if probe.package in found_here]
@@ -38,9 +40,8 @@ def try_kernels(device: torch.device, facts: Dict[str, Any]) -> List[Finding]:
     for number, probe in enumerate(probes, 1):
         print(f"[{number}/{len(probes)}] {probe.kernel} ... ", end="", file=sys.stderr, flush=True)
         found = checkup.examine(probe, device)
-        print(
-            ", backward ".join(finding["status"] for finding in found) or "absent", file=sys.stderr
-        )
+        statuses = ", backward ".join(finding["status"] for finding in found)
+        print(statuses or "absent", file=sys.stderr)
         for finding in found:
             finding["cure"] = cure(finding, facts) if finding["status"] in FAILED else None
         findings += found
@@ -48,26 +49,32 @@ def try_kernels(device: torch.device, facts: Dict[str, Any]) -> List[Finding]:
 
 
 def _facts_text(facts: Dict[str, Any]) -> Iterator[str]:
+    """Yield the lines that describe the board and its software."""
+    if facts["l4t"]:
+        yield f"Board: {facts['board']}, {facts['l4t']}"
+    else:
+        yield f"Board: {facts['board']}"
     gpu = facts["gpu"]
-    yield f"Board: {facts['board']}" + (f", {facts['l4t']}" if facts["l4t"] else "")
-    if gpu:
+    if gpu is not None:
         yield f"GPU: {gpu['name']}, sm_{gpu['capability']}, {gpu['memory_mb']} MB"
         registers, threads = gpu["registers_per_block"], gpu["threads_per_block"]
         yield f"Limits of a block: {registers} registers, {threads} threads"
     yield f"Python {facts['python']}, CUDA {facts['cuda']}, fallbackguard {facts['fallbackguard']}"
     for name, package in facts["packages"].items():
-        yield f"{name} {package['version'] or ''}" + (
-            f": {package['fit']}" if package["fit"] else ""
-        )
-    verdicts: Dict[Any, int] = collections.Counter(
+        line = f"{name} {package['version'] or ''}"
+        if package["fit"]:
+            line += f": {package['fit']}"
+        yield line
+    verdicts: Dict[Tuple[str, bool, bool], int] = collections.Counter(
         (each["package"], each["watched"], each["relaunched"]) for each in facts["extensions"]
     )
-    for (name, *abilities), count in sorted(verdicts.items()):
+    for (name, watched, relaunched), count in sorted(verdicts.items()):
         libraries = f"{count} libraries" if count > 1 else "1 library"
-        yield f"Extension {name} ({libraries}): {_ABILITIES[sum(abilities)]}"
+        yield f"Extension {name} ({libraries}): {_ABILITIES[watched, relaunched]}"
 
 
 def findings_text(findings: List[Finding]) -> Iterator[str]:
+    """Yield the lines that give each failure with its rescue and its cure, and then a total."""
     failures = [finding for finding in findings if finding["status"] in FAILED]
     for finding in failures:
         yield ""
@@ -87,22 +94,23 @@ def findings_text(findings: List[Finding]) -> Iterator[str]:
 
 
 def save(path: str, findings: List[Finding]) -> int:
+    """Add the findings' decisions to the file, and return how many distinct ones there were."""
     entries = {json.dumps(e): e for finding in findings for e in finding["decisions"]}
     decision_file.add(os.path.abspath(path), entries.values())
     return len(entries)
 
 
 def main(as_json: bool, path: Optional[str]) -> int:
+    """Examine the board, save the decisions if `path` is given, and return the exit status."""
     for name in [name for name in os.environ if name.startswith(PREFIX)]:
         del os.environ[name]  # The user's options must not change what we find.
     try:
         if path:
-            decision_file.read(path)  # Before minutes of work, not after.
+            decision_file.read(path)  # An unusable file must fail before minutes of work.
         facts = checkup.isolated(board.describe)
         if not as_json:
-            print(
-                "\n".join(line for text in _facts_text(facts) for line in wrapped(text)), flush=True
-            )
+            lines = [line for text in _facts_text(facts) for line in wrapped(text)]
+            print("\n".join(lines), flush=True)
         findings = try_kernels(torch.device("cuda", 0), facts) if facts["gpu"] else []
         if as_json:
             print(json.dumps(dict(facts, kernels=findings), indent=1))

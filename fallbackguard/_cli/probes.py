@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from types import ModuleType
 from typing import Any, Callable, Dict, List, NamedTuple, Optional
 
 import torch
@@ -13,6 +14,8 @@ Make = Callable[..., torch.Tensor]  # Makes a seeded input of the given shape.
 
 
 class Probe(NamedTuple):
+    """A small call that launches one kernel, and returns the results to compare with the CPU's."""
+
     kernel: str
     op: str
     run: Callable[[Make], List[torch.Tensor]]
@@ -22,6 +25,7 @@ class Probe(NamedTuple):
 
 
 def _without_cudnn(make: Make) -> List[torch.Tensor]:
+    """Convolve with cuDNN switched off, which makes torch launch `im2col`."""
     torch.backends.cudnn.enabled = False  # Each probe has a process to itself.
     image, weight = make(1, 4, 16, 16), make(4, 4, 3, 3)
     return [F.conv2d(image, weight, dilation=2), F.conv2d(image, weight)]
@@ -33,6 +37,7 @@ def _max_pool(make: Make) -> List[torch.Tensor]:
 
 
 def _boxes(make: Make) -> torch.Tensor:
+    """Make 40 square boxes whose corners are whole numbers, and so exact in half precision."""
     corners = make(40, 2).detach().cpu().float().mul(20).round()
     return torch.cat([corners, corners + 8], 1).to(make(1))
 
@@ -43,6 +48,8 @@ def _nms(make: Make) -> List[torch.Tensor]:
 
 
 def _roi(name: str) -> Callable[[Make], List[torch.Tensor]]:
+    """Return the call that probes one of torchvision's region-of-interest ops."""
+
     def run(make: Make) -> List[torch.Tensor]:
         rois = F.pad(_boxes(make).cpu().float(), (1, 0)).to(make(1))
         op = getattr(importlib.import_module("torchvision.ops"), name)
@@ -51,28 +58,38 @@ def _roi(name: str) -> Callable[[Make], List[torch.Tensor]]:
     return run
 
 
-def _cluster(name: str, call: Callable[[Any, torch.Tensor], torch.Tensor]) -> Probe:
+def _cluster(name: str, call: Callable[[ModuleType, torch.Tensor], torch.Tensor]) -> Probe:
+    """Return the probe of a torch_cluster op. `call` takes that module and some points."""
+
     def run(make: Make) -> List[torch.Tensor]:
-        # Whole numbers with no two gaps alike: exact in half, and free of ties.
+        # The marks are whole numbers with no two gaps alike, so exact in half and free of ties.
         marks = [[0.0], [1.0], [4.0], [9.0], [15.0], [22.0], [32.0], [34.0]]
         found = call(importlib.import_module("torch_cluster"), torch.tensor(marks).to(make(1)))
         found = found.cpu()
-        return [(found[0] * 8 + found[1]).sort()[0] if found.dim() == 2 else found]
+        if found.dim() == 2:  # Edges may come in any order, so each becomes a number to sort.
+            found = (found[0] * len(marks) + found[1]).sort()[0]
+        return [found]
 
     return Probe(f"{name}_kernel", name, run, "torch_cluster")
 
 
 def _function_of(module: str, name: str, like: torch.Tensor) -> Callable[..., Any]:
-    """These have no CPU version of their own, so the GPU is compared with our twin."""
+    """Return the pybind11 function, or our twin of it if `like` is on the CPU.
+
+    Such a function has no CPU version of its own to compare the GPU with.
+    """
     if like.device.type == "cpu":
         family = {"_ext": "DCNv2"}.get(module, module.partition(".")[0])
         return functools.partial(TWINS[f"{family}::{name}"], like.device)
     if like.dtype != torch.float32:
         raise RuntimeError(f"{name} is not implemented for {like.dtype}")
-    return getattr(importlib.import_module(module), name)
+    function: Callable[..., Any] = getattr(importlib.import_module(module), name)
+    return function
 
 
 def _binding(module: str, name: str, arguments: Callable[[Make], List[Any]]) -> Probe:
+    """Return the probe of a pybind11 function."""
+
     def run(make: Make) -> List[torch.Tensor]:
         given = arguments(make)
         found = _function_of(module, name, given[0])(*given)
@@ -82,23 +99,28 @@ def _binding(module: str, name: str, arguments: Callable[[Make], List[Any]]) -> 
 
 
 def _index(make: Make, *shape: int) -> torch.Tensor:
+    """Make int32 indices below 500."""
     values = make(*shape)
     return values.cpu().float().mul(500).int().to(values.device)
 
 
-def _attention(make: Make) -> List[Any]:
+def _attention(make: Make) -> List[torch.Tensor]:
+    """Make the tensors for deformable attention over two levels, with two heads."""
     value = make(1, 20, 2, 32)
     levels = [torch.tensor(each).to(value.device) for each in ([[4, 4], [2, 2]], [0, 16])]
     return [value, *levels, make(1, 5, 2, 2, 3, 2), make(1, 5, 2, 2, 3)]
 
 
-def _deformable(make: Make) -> List[Any]:
+def _deformable(make: Make) -> List[torch.Tensor]:
+    """Make DCNv2's input, weight, bias, offset and mask."""
     return [make(1, 2, 6, 6), make(3, 2, 3, 3), make(3), make(1, 18, 6, 6), make(1, 9, 6, 6)]
 
 
 def _spline(make: Make) -> List[torch.Tensor]:
-    x, ends = make(6, 4), torch.tensor([[0, 1, 2, 3, 4], [1, 2, 3, 4, 5]])
-    sizes, is_open = torch.tensor([3, 3]), torch.ones(2, dtype=torch.uint8)
+    x = make(6, 4)
+    ends = torch.tensor([[0, 1, 2, 3, 4], [1, 2, 3, 4, 5]])
+    sizes = torch.tensor([3, 3])
+    is_open = torch.ones(2, dtype=torch.uint8)
     given = [x, ends, make(5, 2), make(9, 4, 2), sizes, is_open]
     spline_conv = importlib.import_module("torch_spline_conv").spline_conv
     return [spline_conv(*[each.to(x.device) for each in given])]
@@ -121,7 +143,9 @@ _POINTNET2: Dict[str, Callable[[Make], List[Any]]] = {
         512,
     ],
 }
-_ATTENTION, _LAYER = "MultiScaleDeformableAttention", [3, 3, 1, 1, 1, 1, 1, 1, 1]
+_ATTENTION = "MultiScaleDeformableAttention"
+# DCNv2 takes two numbers each for kernel, stride, padding and dilation, and then the groups.
+_LAYER = [3, 3, 1, 1, 1, 1, 1, 1, 1]
 
 PROBES = [
     Probe(
@@ -176,6 +200,6 @@ PROBES = [
     *[_binding("pointnet2_ops._ext", name, given) for name, given in _POINTNET2.items()],
     _binding(_ATTENTION, "ms_deform_attn_forward", lambda make: [*_attention(make), 1]),
     _binding(_ATTENTION, "ms_deform_attn_backward", lambda m: [*_attention(m), m(1, 5, 64), 1]),
-    _binding("_ext", "dcn_v2_forward", lambda make: _deformable(make) + _LAYER),
+    _binding("_ext", "dcn_v2_forward", lambda make: [*_deformable(make), *_LAYER]),
     _binding("_ext", "dcn_v2_backward", lambda m: [*_deformable(m), m(1, 3, 6, 6), *_LAYER]),
 ]
