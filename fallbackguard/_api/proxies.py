@@ -5,10 +5,14 @@ import functools
 import inspect
 import operator
 import sys
-from typing import Any, Callable, Dict
+from typing import Any, Callable, Dict, Tuple
 
 import torch
 import wrapt
+
+from .._model.ops import Args, Function, Kwargs
+
+ModuleCall = Callable[[Function, Args, Kwargs], Any]  # It calls a module or one of its methods.
 
 # These return the module itself, and `guard(model).eval()` must stay guarded.
 _CHAINING = frozenset(
@@ -17,15 +21,28 @@ _CHAINING = frozenset(
 )
 
 
-def is_resumable(fn: Any) -> bool:
+class Rebuilder:
+    """Guards another target with the same options, as a copy or a pickle of a guard needs."""
+
+    def __call__(self, target: Any) -> Any:
+        raise NotImplementedError
+
+    def reduce(self, target: Any) -> Tuple[Function, Args]:
+        raise NotImplementedError
+
+
+def is_resumable(fn: object) -> bool:
+    """Whether it is a generator function or a coroutine function."""
     checks = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
     return any(check(fn) for check in checks)
 
 
 class _Copyable:
+    """Makes a copy of a proxy a guard of a copy."""
+
     __slots__ = ()  # A __dict__ of its own would hide the one that wrapt forwards.
     __wrapped__: Any
-    _self_recipe: Any
+    _self_recipe: Rebuilder
 
     def __repr__(self) -> str:
         return repr(self.__wrapped__)
@@ -38,15 +55,16 @@ class _Copyable:
         return self if inner is self.__wrapped__ else self._self_recipe(inner)
 
 
-class _BoundGuarded(wrapt.BoundFunctionWrapper):
+class _BoundGuarded(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
+    """A guarded method, once it has been looked up on its object or class."""
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         owner = self._self_instance
         if owner is None:
+            owner = getattr(self.__wrapped__, "__self__", None)
+        if owner is None:
             class_name = self.__qualname__.rpartition(".")[0]
-            home = sys.modules[self.__wrapped__.__module__]
-            owner = getattr(self.__wrapped__, "__self__", None) or operator.attrgetter(class_name)(
-                home
-            )
+            owner = operator.attrgetter(class_name)(sys.modules[self.__wrapped__.__module__])
         return getattr, (owner, self.__name__)
 
     def __copy__(self) -> Any:
@@ -57,17 +75,18 @@ class _BoundGuarded(wrapt.BoundFunctionWrapper):
         return self if owner is None else getattr(copy.deepcopy(owner, memo), self.__name__)
 
 
-class Guarded(_Copyable, wrapt.FunctionWrapper):
+class Guarded(_Copyable, wrapt.FunctionWrapper):  # type: ignore[type-arg]
+    """A guarded callable."""
+
     __bound_function_wrapper__ = _BoundGuarded
 
-    def __init__(self, fn: Any, recipe: Any, call: Callable[..., Any]) -> None:
+    def __init__(self, fn: Any, recipe: Rebuilder, call: Callable[..., Any]) -> None:
         super().__init__(fn, call)
         self._self_recipe = recipe
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        binds = hasattr(type(self.__wrapped__), "__get__") and not inspect.ismethod(
-            self.__wrapped__
-        )
+        inner = self.__wrapped__
+        binds = hasattr(type(inner), "__get__") and not inspect.ismethod(inner)
         return super().__get__(instance, owner) if binds else self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -80,12 +99,13 @@ class Guarded(_Copyable, wrapt.FunctionWrapper):
         return self._self_recipe.reduce(self.__wrapped__)
 
 
-class GuardedModule(_Copyable, wrapt.ObjectProxy):
-    """The module itself is unchanged, and so are its parameters and its state dict."""
+class GuardedModule(_Copyable, wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """A guarded module. The module itself is unchanged, and so is its state dict."""
 
-    def __init__(self, module: torch.nn.Module, recipe: Any, call: Callable[..., Any]) -> None:
+    def __init__(self, module: torch.nn.Module, recipe: Rebuilder, call: ModuleCall) -> None:
         super().__init__(module)
-        self._self_recipe, self._self_call = recipe, call
+        self._self_recipe = recipe
+        self._self_call = call
 
     def __call__(*args: Any, **kwargs: Any) -> Any:
         return args[0]._self_call(args[0].__wrapped__, args[1:], kwargs)
@@ -117,7 +137,7 @@ class GuardedModule(_Copyable, wrapt.ObjectProxy):
             return self._self_recipe(found)
         return functools.wraps(found)(lambda *args, **kwargs: self._self_call(found, args, kwargs))
 
-    def __prepare_scriptable__(self) -> torch.nn.Module:
+    def __prepare_scriptable__(self) -> Any:
         return self.__wrapped__
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -5,23 +5,26 @@ import functools
 import importlib
 import multiprocessing
 import warnings
-from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
+from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple, TypeVar
 
 import torch
 
 from .._api import enabled
 from .._cuda.flag import flag
 from .._model import failures
+from .._model.calls import Key
 from .._model.failures import LAUNCH, Failure
 from .._rescue.blame import vague_failure
 from .._state import decisions as stored
 from .._state.environment import environment
-from .._state.process import Rerun, state, thread
+from .._state.process import state
+from .._state.thread import HOST, thread
 from .probes import Probe
 
 TIMEOUT_SECONDS = 300
 _TOLERANCES = {torch.float32: 5e-3, torch.float16: 5e-2}  # Room for TF32. Garbage is far off.
 _KERNEL_WORDS = {"dilated", "undilated", "grouped", "ungrouped", "cudnn", "no-cudnn"}
+T = TypeVar("T")
 Finding = Dict[str, Any]
 
 
@@ -29,7 +32,7 @@ class Died(Exception):
     pass
 
 
-def isolated(fn: Callable[[], Any]) -> Any:
+def isolated(fn: Callable[[], T]) -> T:
     """`fn()` in a forked process. This one has not started CUDA, so that one can."""
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe(duplex=False)
@@ -39,7 +42,8 @@ def isolated(fn: Callable[[], Any]) -> Any:
     try:
         if not ours.poll(TIMEOUT_SECONDS):
             raise Died(f"no answer in {TIMEOUT_SECONDS} s")
-        return ours.recv()
+        answer: T = ours.recv()
+        return answer
     except EOFError:
         process.join()
         raise Died(f"the process ended with status {process.exitcode}") from None
@@ -50,10 +54,11 @@ def isolated(fn: Callable[[], Any]) -> Any:
 
 def _on_cpu(fn: Callable[[], List[Any]]) -> List[Any]:
     """Plain CPU work, which no guard and no refusal applies to."""
-    return thread.call(fn, rerun=Rerun(torch.device("cpu")), suspended=True)
+    return thread.call(fn, mode=HOST)
 
 
 def _run(probe: Probe, device: Any, dtype: torch.dtype, rounding: Any, backward: bool) -> List[Any]:
+    """The probe's results or, with `backward`, its first input's gradient, in float64."""
     inputs: List[torch.Tensor] = []
 
     def make(*shape: int) -> torch.Tensor:
@@ -77,6 +82,7 @@ def _agree(found: List[Any], expected: List[Any], dtype: torch.dtype) -> bool:
 
 
 def _try(run: Callable[[], List[Any]], expected: List[Any], dtype: torch.dtype) -> Tuple[str, str]:
+    """The status of one unguarded run, and what there is to say about it."""
     try:
         found = run()
     except Exception as error:
@@ -97,8 +103,8 @@ def _rescue(
     from loguru import logger
 
     logger.disable("fallbackguard")
-    keys: List[Any] = []
-    state.ledger.on_call.append(lambda key, *_: keys.append(key[0]))
+    keys: List[Key] = []
+    state.ledger.on_call.append(lambda row, *_: keys.append(row.key))
     choices: Dict[str, Any] = {"": {}, "--also no_kernel ": {"also": ["no_kernel"]}}
     for flags, options in {**choices, f"--force {probe.op} ": {"force": [probe.op]}}.items():
         state.reset()
@@ -130,6 +136,7 @@ def _finding(kernel: str, op: str, package: str, status: str, detail: str = "") 
 
 
 def _examine(probe: Probe, device: torch.device) -> Iterator[Finding]:
+    """Try the probe's forward kernel and then its backward one, in each dtype."""
     warnings.simplefilter("ignore")
     if probe.module and not hasattr(importlib.import_module(probe.module), probe.op):
         return  # Another package's module of that name.

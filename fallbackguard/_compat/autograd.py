@@ -57,13 +57,9 @@ def number_of(node: Node) -> int:
     return number
 
 
-def is_numbered_in(node: Node, numbers: range) -> bool:
-    return not numbers_nodes or number_of(node) in numbers
-
-
 def function_of(node: Node) -> Optional[Any]:
     """The custom `Function` whose step the node is, if it is one's."""
-    return node._forward_cls if isinstance(node, FunctionNode) else None
+    return getattr(node, "_forward_cls", None)
 
 
 def root_nodes(roots: Iterable[Any]) -> List[Node]:

@@ -17,6 +17,8 @@ _NO_KERNEL = re.compile(r"aten::(empty|new_empty|_unsafe_view|sym_|is_|set_|resi
 
 # From torch 2.0 a dispatch mode can watch a backward pass.
 has_modes = has("autograd.set_multithreading_enabled")
+# `with without_torch_function():` is a block in which ops run as they do when C++ calls them.
+without_torch_function: Callable[[], ContextManager[Any]] = probe("_C.DisableTorchFunction")
 _dump = probe("_C._dispatch_dump")
 _count_modes: Callable[[], int] = probe("_C._len_torch_dispatch_stack", int)
 
@@ -64,12 +66,6 @@ def cpp_function(func: Any) -> Callable[..., Any]:
     """
     function: Callable[..., Any] = func._op if isinstance(func, torch._ops.OpOverload) else func
     return function
-
-
-def without_torch_function() -> ContextManager[Any]:
-    """A block in which ops run as when C++ calls them, with no `__torch_function__`."""
-    block: ContextManager[Any] = _C.DisableTorchFunction()
-    return block
 
 
 def decomposition_of(name: str) -> Optional[Callable[..., Any]]:

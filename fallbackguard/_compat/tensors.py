@@ -141,7 +141,9 @@ def new_wrapper(kind: type, model: Tensor, device: torch.device) -> Any:
     """A tensor of this class with no memory, which looks like the model but for its device."""
     with torch.inference_mode(model.is_inference()):
         layout = (model.shape, model.stride(), model.storage_offset())
-        wrapper = Tensor._make_wrapper_subclass(kind, *layout, dtype=model.dtype, device=device)
+        wrapper: Any = Tensor._make_wrapper_subclass(
+            kind, *layout, dtype=model.dtype, device=device
+        )
     torch._C._set_conj(wrapper, model.is_conj())
     torch._C._set_neg(wrapper, model.is_neg())
     return wrapper

@@ -5,7 +5,7 @@ it looks at instead. That also keeps strides, and keeps overlapping views overla
 """
 
 import ctypes
-from typing import Any, Dict, Iterator, List, Sequence, Tuple
+from typing import Any, Dict, Iterator, List, Optional, Sequence, Tuple
 
 import torch
 
@@ -20,7 +20,7 @@ from .._compat.tensors import (
     storage_key,
     without_subclasses,
 )
-from .._state.process import Rerun, thread
+from .._state.thread import HOST, thread
 from . import slices
 from .slices import extent
 
@@ -29,7 +29,11 @@ Stretch = Tuple[int, int, List[int]]  # Start, end, and the indices of the tenso
 
 
 def buffer(
-    shape: Any, strides: Any, like: torch.Tensor, device: torch.device, pin: bool
+    shape: Sequence[int],
+    strides: Sequence[int],
+    like: torch.Tensor,
+    device: torch.device,
+    pin: bool,
 ) -> torch.Tensor:
     """Dense memory on `device`. `pin` is for what is bound to or from a discrete GPU.
 
@@ -42,7 +46,8 @@ def buffer(
 
 
 def _stretches(tensors: Sequence[torch.Tensor], indices: List[int]) -> Iterator[Stretch]:
-    storages: Dict[Any, List[Tuple[int, int, int]]] = {}
+    """The stretches of storage that these tensors look at. Tensors that overlap share one."""
+    storages: Dict[object, List[Tuple[int, int, int]]] = {}
     for index in indices:
         tensor = tensors[index]
         start, size = int(tensor.storage_offset()), extent(tensor)
@@ -67,19 +72,22 @@ def signed(tensor: torch.Tensor, signs: Tuple[bool, bool]) -> torch.Tensor:
     return negated_view(tensor) if signs[1] else tensor
 
 
-def _flat(tensor: torch.Tensor, start: Any, size: int) -> torch.Tensor:
+def _flat(tensor: torch.Tensor, start: int, size: int) -> torch.Tensor:
+    """A stretch of the tensor's storage, as it lies in memory."""
     return signed(tensor.detach(), lazy_signs(tensor)).as_strided((size,), (1,), start)
 
 
 def _raw_copy(tensor: torch.Tensor) -> Tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The stretch under a tensor, a copy of that on the CPU, and the tensor's view of the copy."""
-    stretch = _flat(tensor, tensor.storage_offset(), extent(tensor))
+    stretch = _flat(tensor, int(tensor.storage_offset()), extent(tensor))
     staged = torch.empty_like(stretch, device=CPU).copy_(stretch)
     return stretch, staged, staged.as_strided(tensor.shape, tensor.stride())
 
 
 def _compact_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy of a thin slice, without what lies between its elements."""
     signs, strides = lazy_signs(tensor), slices.compact_strides(tensor)
+    assert strides is not None
     copy = standalone(buffer(tensor.shape, strides, tensor, device, pin=False))
     source, target = map(slices.without_repeats, (signed(tensor.detach(), signs), copy))
     try:
@@ -95,7 +103,10 @@ def _compact_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 def _bare_copies(
     tensors: Sequence[torch.Tensor], device: torch.device, compacts: bool, must_share: bool
 ) -> Dict[int, torch.Tensor]:
-    copies, sources, to_host = {}, set(), device == CPU
+    """By their places, copies with no history of those tensors that are plain memory."""
+    copies: Dict[int, torch.Tensor] = {}
+    sources = set()  # The GPUs that must be waited for.
+    to_host = device == CPU
     plain = [index for index, tensor in enumerate(tensors) if is_plain_memory(tensor)]
     for start, end, members in _stretches(tensors, plain):
         first = tensors[members[0]]
@@ -134,18 +145,22 @@ class _Copied(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Tuple[torch.Tensor, None]:
-        (moved,) = thread.call(
-            lambda: copy_to([gradient], ctx.device, compacts=True), rerun=Rerun(ctx.device)
-        )
+        (moved,) = thread.call(lambda: copy_to([gradient], ctx.device, compacts=True), mode=HOST)
         # That copy is not waited for, and autograd orders streams only between nodes on the GPU.
         if is_discrete_gpu(ctx.device):
             torch.cuda.current_stream(ctx.device).synchronize()
         return moved, None
 
 
+def is_ours(function: object) -> bool:
+    """Whether a custom `Function` is the one that ties a copy to its source."""
+    return function is _Copied
+
+
 def copy_to(
     tensors: Sequence[torch.Tensor],
     device: torch.device,
+    *,
     compacts: bool = False,
     must_share: bool = True,
 ) -> List[torch.Tensor]:
@@ -200,8 +215,8 @@ def overwrite(tensor: torch.Tensor, source: torch.Tensor) -> None:
             raise
         if tensor.stride() == source.stride():
             size = extent(tensor)
-            _flat(tensor, tensor.storage_offset(), size).copy_(
-                _flat(source, source.storage_offset(), size)
+            _flat(tensor, int(tensor.storage_offset()), size).copy_(
+                _flat(source, int(source.storage_offset()), size)
             )
             return
         for part, values in slices.in_chunks(*map(slices.without_repeats, (tensor, source))):
@@ -210,9 +225,16 @@ def overwrite(tensor: torch.Tensor, source: torch.Tensor) -> None:
             stretch.copy_(staged)
 
 
-def contents(tensor: torch.Tensor) -> Any:
-    """The bytes under a CPU tensor: they show the changes that its version counter misses."""
+def contents(tensor: torch.Tensor) -> Optional[bytes]:
+    """The bytes under a CPU tensor. They show the changes that its version counter misses."""
     if not is_plain_memory(tensor):
         return None
     size = extent(tensor) * tensor.element_size()
     return bytes((ctypes.c_char * size).from_address(tensor.data_ptr())) if size else b""
+
+
+def with_contents(model: torch.Tensor, data: bytes) -> torch.Tensor:
+    """A new CPU tensor with the model's layout, and the bytes that `contents` once gave for it."""
+    made = buffer(model.shape, model.stride(), model, CPU, pin=False)
+    ctypes.memmove(made.data_ptr(), data, len(data))
+    return made

@@ -10,47 +10,46 @@ import ctypes
 import itertools
 import os
 import threading
-from typing import Any, Dict
+from typing import Dict, Iterator, List, Optional
 
 import torch
 
 from .._compat.cpython import Truth
-from .._state.process import state, thread
-from .flag import ErrorSource, flag, torch_runtime
+from .._state.process import state
+from .._state.thread import thread
+from .flag import ErrorSource, Runtime, flag, torch_runtime
 from .libraries import Library, Slot
 
 _REFUSED = (7, 701)  # CUDA 10.1 renumbered the error.
 _LIBRARIES = ("libtorch_cuda.so", "libtorch_cuda_cu.so")
 
 
-class LostErrors(ErrorSource):
-    """A second error flag for each thread, which cub cannot clear."""
+class CubErrors(ErrorSource):
+    """A second error flag for each thread, which cub cannot clear. It is one of the patches too."""
 
     def __init__(self) -> None:
-        self._texts: Dict[int, str] = {}
-        self._slots: Any = None
+        self._texts: Dict[int, str] = {}  # By thread.
+        self._runtime: Optional[Runtime] = None
+        self._slots: Optional[List[Slot]] = None
         self._hook = ctypes.CFUNCTYPE(ctypes.c_int)(self._peek)
         self.is_set = Truth(lambda: threading.get_ident() in self._texts)
 
     def switch(self, on: bool) -> None:
         if self._slots is None and on:
-            self._runtime: Any = torch_runtime()
-            folder = os.path.join(os.path.dirname(torch.__file__), "lib")
-            paths = [os.path.join(folder, name) for name in _LIBRARIES if self._runtime]
-            self._slots = []
-            for library in filter(None, map(Library.if_loaded, paths)):
-                found = (at for name, at in library.imports() if name == "cudaPeekAtLastError")
-                self._slots += map(Slot, itertools.islice(found, 1))
+            self._runtime = torch_runtime()
+            self._slots = [] if self._runtime is None else list(_slots_of_peek())
             atexit.register(self.switch, False)  # The hook must not outlive the interpreter.
         for slot in self._slots or ():
-            with contextlib.suppress(OSError):  # Its page is locked.
+            with contextlib.suppress(OSError):  # The slot's page is locked.
                 slot.point_at(ctypes.cast(self._hook, ctypes.c_void_p).value if on else None)
 
     def _peek(self) -> int:
+        """`cudaPeekAtLastError`, which also keeps any refusal that it sees."""
+        assert self._runtime is not None
         code: int = self._runtime.peek()
         if code in _REFUSED and (state.scoped or thread.guard or state.passes):
             self._texts[threading.get_ident()] = self._runtime.text()
-            flag.include(self, lambda: True)
+            flag.include(self, True)
         return code
 
     def text(self) -> str:
@@ -60,4 +59,10 @@ class LostErrors(ErrorSource):
         del self._texts[threading.get_ident()]
 
 
-lost_errors = LostErrors()
+def _slots_of_peek() -> Iterator[Slot]:
+    """The slots through which torch's libraries call `cudaPeekAtLastError`."""
+    for name in _LIBRARIES:
+        library = Library.if_loaded(os.path.join(os.path.dirname(torch.__file__), "lib", name))
+        if library is not None:
+            found = (at for name, at in library.imports() if name == "cudaPeekAtLastError")
+            yield from map(Slot, itertools.islice(found, 1))

@@ -6,7 +6,7 @@ reads it next raises. So we read it before and after each op.
 
 import ctypes
 import os
-from typing import Any, Callable, Iterable, List, Optional
+from typing import List, Optional
 
 import torch
 
@@ -14,21 +14,30 @@ from .._compat.cpython import Truth, truth_of
 from .._compat.devices import cuda_started
 from .._compat.interrupts import ProcessLock
 from .._model import failures
-from .._model.errors import EXTENSION_CURE, FallbackError, cannot_rerun, unclaimed
-from .._model.failures import Failure
-from .._state.process import thread
+from .._model.failures import Failure, Kinds
+from .._model.ops import Op, PythonOp
+from .._state.thread import thread
+
+# The watch tells of an extension's own threads by a pending call, which Python may put off while
+# one thread keeps the GIL. Testing this object for truth makes those calls, and gives False.
+make_pending_calls: object = truth_of(ctypes.pythonapi.Py_MakePendingCalls)
 
 
 class ErrorSource:
     """Something that keeps an error for each thread, until it is cleared."""
 
-    is_set: Any
-    text: Callable[[], str]
-    clear: Callable[[], Any]
+    is_set: object  # It is true while this thread has an error.
 
-    def take(self, also: Iterable[Any]) -> Optional[Failure]:
+    def text(self) -> str:
+        raise NotImplementedError
+
+    def clear(self) -> None:
+        raise NotImplementedError
+
+    def take(self, also: Kinds) -> Optional[Failure]:
+        """Clear and return the error, if it is of a kind that we rescue."""
         failure = failures.rescuable_text(self.text(), also)
-        if failure:
+        if failure is not None:
             self.clear()
         return failure
 
@@ -38,7 +47,8 @@ class Runtime(ErrorSource):
 
     def __init__(self, path: str) -> None:
         library = ctypes.PyDLL(path, mode=os.RTLD_NOLOAD)
-        self.peek, self.clear = library.cudaPeekAtLastError, library.cudaGetLastError
+        self.peek = library.cudaPeekAtLastError
+        self._get = library.cudaGetLastError
         self._explain = library.cudaGetErrorString
         self._explain.restype = ctypes.c_char_p
         self.address = ctypes.cast(self.peek, ctypes.c_void_p).value
@@ -46,6 +56,9 @@ class Runtime(ErrorSource):
 
     def text(self) -> str:
         return f"CUDA error: {self._explain(self.peek()).decode()}"
+
+    def clear(self) -> None:
+        self._get()
 
 
 def _runtime_of(path: str) -> Optional[Runtime]:
@@ -56,44 +69,53 @@ def _runtime_of(path: str) -> Optional[Runtime]:
 
 
 def torch_runtime() -> Optional[Runtime]:
-    # Through this library, since torchvision may load a second libcudart with a flag of its own.
+    """The runtime that torch calls. torchvision may load a second, with a flag of its own."""
     return _runtime_of(os.path.join(os.path.dirname(torch.__file__), "lib", "libc10_cuda.so"))
 
 
 class Flag:
-    """Test `is_set` or `may_be_set` for truth, then call `take`.
+    """All of this thread's flags as one. Test `is_set` or `may_be_set` for truth, then `take`.
 
     `is_set` costs next to nothing, and is never true for a static runtime. `may_be_set` always is.
     """
 
     def __init__(self) -> None:
-        self.others: List[Any] = []  # Flags that are not CUDA's own.
+        self.is_set: object = False
+        self.may_be_set: object = False
+        self._others: List[ErrorSource] = []  # Flags that are not CUDA's own.
         self._lock = ProcessLock()
         self._torch: Optional[Runtime] = None
         self._runtimes: List[Runtime] = []
         self._libraries: Optional[int] = None  # How many were loaded when we last looked.
-        self.bind()
+        self._choose_tests()
 
-    def include(self, other: Any, wanted: Callable[[], bool]) -> None:
+    def include(self, other: ErrorSource, is_wanted: bool) -> None:
         """Read another flag too, or stop. Each makes every op a little slower."""
         with self._lock():
-            self.others = [each for each in self.others if each is not other] + [other] * wanted()
-            self.bind()
+            others = [each for each in self._others if each is not other]
+            if is_wanted:
+                others.append(other)
+            self._others = others
+            self._choose_tests()
 
-    def bind(self) -> None:
-        cheap: Any = self._torch.is_set if self._torch else False
-        certain: Any = cheap if self._torch else True
+    def _choose_tests(self) -> None:
+        """Make `is_set` and `may_be_set` the quickest objects that can give their answers."""
         if self._libraries is None:
-            cheap = certain = Truth(self._has_just_started)
-        self.is_set, self.may_be_set = self._or_others(cheap), self._or_others(certain)
+            self.is_set = self.may_be_set = self._or_others(Truth(self._has_just_started))
+        elif self._torch is None:
+            self.is_set = self._or_others(False)
+            self.may_be_set = True
+        else:
+            self.is_set = self.may_be_set = self._or_others(self._torch.is_set)
 
-    def _or_others(self, truth: Any) -> Any:
-        others = [runtime.is_set for runtime in self.others]
+    def _or_others(self, truth: object) -> object:
+        others = [source.is_set for source in self._others]
         return Truth(lambda: any(others) or truth) if others else truth
 
     def _has_just_started(self) -> bool:
+        """The flag, until we have seen CUDA start. Asking its runtime would start it."""
         if not cuda_started():
-            return False  # Asking the runtime would start it.
+            return False
         self._find_runtimes()
         return bool(self.may_be_set)
 
@@ -103,33 +125,43 @@ class Flag:
         found = filter(None, [self._torch, *map(_runtime_of, libraries)])
         self._runtimes = list({runtime.address: runtime for runtime in found}.values())
         self._libraries = len(libraries)
-        self.bind()
+        self._choose_tests()
 
     def may_be_set_anywhere(self) -> bool:
-        """The same for every runtime, since an extension may bring its own."""
-        if (
-            flag_for_any_thread.is_set
-            or self.may_be_set
-            or self._libraries not in (None, len(torch.ops.loaded_libraries))
-        ):
+        """`may_be_set` for every runtime, since an extension may bring its own."""
+        if make_pending_calls or self.may_be_set:
+            return True
+        if self._libraries not in (None, len(torch.ops.loaded_libraries)):
             return True
         return any([runtime.is_set for runtime in self._runtimes])
 
-    def take(self, also: Iterable[Any]) -> Optional[Failure]:
+    def may_be_set_around(self, op: Op) -> object:
+        """The test that is worth its cost before and after this op."""
+        if op.is_torchs:
+            return self.is_set
+        if isinstance(op, PythonOp):  # An extension's op inside it makes the full test.
+            return self.may_be_set
+        return self.may_be_set_anywhere()
+
+    def take(self, also: Kinds) -> Optional[Failure]:
         """Clear and return a pending failure of a kind that we rescue. Others are left to torch."""
+        sources = list(self._others)
         started = cuda_started()
-        if started and self._libraries != len(torch.ops.loaded_libraries):
-            self._find_runtimes()
+        if started:
+            if self._libraries != len(torch.ops.loaded_libraries):
+                self._find_runtimes()
+            sources = [*self._runtimes, *sources]
         found = None
-        for source in [*(self._runtimes if started else ()), *self.others]:
-            found = source.take(also) or found if source.is_set else found
+        for source in sources:
+            if source.is_set:
+                found = source.take(also) or found
         if found is None and started and self._torch is None:
-            return thread.call(lambda: _take_through_a_kernel(also), suspended=True)
+            return thread.call_unguarded(lambda: _take_through_a_kernel(also))
         return found
 
 
-def _take_through_a_kernel(also: Iterable[Any]) -> Optional[Failure]:
-    """Where torch's runtime is static, only one of its own kernels can read the flag."""
+def _take_through_a_kernel(also: Kinds) -> Optional[Failure]:
+    """Read the flag of a static runtime, which only one of torch's own kernels can do."""
     failure = None
     for _ in range(2):
         try:
@@ -142,34 +174,4 @@ def _take_through_a_kernel(also: Iterable[Any]) -> Optional[Failure]:
     return None  # This kernel is itself refused, so it can tell us nothing.
 
 
-class _ForAnyThread:
-    """The flag, once the launch watch has told of the extension's own threads.
-
-    It does that by a pending call, which Python may put off while one thread keeps the GIL.
-    """
-
-    _make_pending_calls = truth_of(ctypes.pythonapi.Py_MakePendingCalls)
-
-    @property
-    def is_set(self) -> Any:
-        return self._make_pending_calls or flag.is_set
-
-
-flag, flag_for_any_thread = Flag(), _ForAnyThread()
-
-
-def leftover(failure: Failure, when: str) -> FallbackError:
-    if failure.kernel:
-        return cannot_rerun(failure, when)
-    return unclaimed(
-        failure,
-        f"A kernel launch was refused {when}, probably in code that does not check for errors, "
-        "such as an extension that cannot be watched. Its output is garbage, so nothing was "
-        "rescued. " + EXTENSION_CURE,
-    )
-
-
-def require_clear(when: str, also: Iterable[Any]) -> None:
-    failure = flag.take(also)
-    if failure:
-        raise leftover(failure, when)
+flag = Flag()

@@ -12,12 +12,12 @@ from .._model.calls import describe
 from .._model.ops import Args, Kwargs, Op
 
 T = TypeVar("T")
-Saved = Optional[Tuple[Any, Any]]  # A setter, and the value to give it.
+Saved = Tuple[Callable[[Any], object], object]  # A setter, and the value to give it.
 _HAS_OFFSET = hasattr(torch.Generator, "get_offset")
 _cpu_generator_lock = ProcessLock()
 
 
-def save(op: Op, args: Args, kwargs: Kwargs) -> Saved:
+def save(op: Op, args: Args, kwargs: Kwargs) -> Optional[Saved]:
     """The state of the generator that the call would draw from."""
     generator: Any = kwargs.get("generator") if kwargs else None
     try:
@@ -34,19 +34,21 @@ def save(op: Op, args: Args, kwargs: Kwargs) -> Saved:
 
 
 def _gpu_of(op: Op, args: Args, kwargs: Kwargs) -> int:
+    """The index of the GPU that the call runs on."""
     if args and type(args[0]) is torch.Tensor and args[0].is_cuda and "device" not in kwargs:
         return args[0].device.index
     target = describe(op, args, kwargs).target
     return target.index if target and target.type == "cuda" else torch.cuda.current_device()
 
 
-def restore(saved: Saved) -> None:
+def restore(saved: Optional[Saved]) -> None:
     if saved is not None:
-        saved[0](saved[1])
+        setter, value = saved
+        setter(value)
 
 
-def _advance(generator: Any, state: bytes) -> None:
-    """A CUDA generator's state ends in its Philox offset, which moves in fours."""
+def _advance(generator: torch.Generator, state: bytes) -> None:
+    """Move a CUDA generator on. Its state ends in its Philox offset, which moves in fours."""
     (offset,) = struct.unpack("=Q", state[-8:])
     moved = state[:-8] + struct.pack("=Q", offset + 4)
     generator.set_state(torch.tensor(list(moved), dtype=torch.uint8, device="cpu"))
@@ -69,7 +71,8 @@ def draw_for(device: torch.device, kwargs: Kwargs, fn: Callable[[], T]) -> T:
         seed = int.from_bytes(hashlib.sha256(state).digest()[:7], "little")
 
         def draw() -> T:
-            seeded, result = cpu.get_state(), fn()
+            seeded = cpu.get_state()
+            result = fn()
             if not torch.equal(seeded, cpu.get_state()):
                 _advance(generator, state)
             return result

@@ -1,3 +1,1 @@
-"""How a call reaches the pipeline. Each of these modules registers its patches."""
-
-from . import backward, bindings, custom, extensions, script  # noqa: F401
+"""How a call reaches the pipeline. `wiring.py` puts these parts together."""

@@ -1,37 +1,48 @@
-"""The backward pass. It cannot be started again, so each op is rescued inside it.
+"""The patch on autograd's engine. A pass cannot be started again, so each op is rescued inside it.
 
-From torch 2.0 `dispatched` watches it. Before that, see `isolation` and `nodes`.
+From torch 2.0 `dispatched` guards the pass. Before that, see `isolation` and `nodes`.
 """
 
-import bisect
 import functools
+import inspect
 import itertools
-import weakref
+import traceback
 from typing import Any, Callable, Optional
 
 import torch
 
 from .._compat import autograd, dispatch
+from .._compat.autograd import EngineProxy, Request
 from .._compat.interrupts import bracket
 from .._compat.modes import is_symbolic
 from .._compat.tensors import is_ordinary_tensor, without_subclasses
-from .._cuda.flag import require_clear
-from .._cuda.watch import watch
-from .._model import containers, cures, failures
-from .._model.errors import FallbackError, unclaimed
+from .._cuda import hook
+from .._model import containers, cures, explain
+from .._model.errors import FallbackError, Obstacle
+from .._model.failures import Failure, Kinds
+from .._model.levels import CAREFUL, CallAt
 from .._rescue import blame
-from .._state.process import BackwardPass, Claim, Guard, state, thread
-from . import dispatched, nodes
-from .patches import CAREFUL, Attribute, patches
+from .._state.guards import Guard
+from .._state.passes import BackwardPass, Claim
+from .._state.process import state
+from .._state.thread import GUARDED, thread
+from . import nodes
+from .attribute import Attribute
+from .dispatched import Watcher
 
 # A guard keeps the claims of its latest calls alive itself, for outputs that leave through a hook.
 RECENT_CALLS = 16
 _MOST_RESULTS = 200
+_NAME = "the backward pass"
 
 
-def claim(first_node: int, guard: Guard, result: Any) -> Optional[Claim]:
-    """Keep the nodes that a call has just made guarded, for as long as its result's graph lives."""
+def claim(first_node: int, guard: Guard, result: object) -> Optional[Claim]:
+    """Keep the nodes that a call has just made guarded, for as long as its result's graph lives.
+
+    It gives the claim if that can also cover the nodes that do not lead to the result.
+    """
     if type(result) is torch.Tensor or is_ordinary_tensor(result):
+        assert isinstance(result, torch.Tensor)
         last = [result.grad_fn]
     else:
         nearest = itertools.islice(containers.walk(result), _MOST_RESULTS)
@@ -39,100 +50,100 @@ def claim(first_node: int, guard: Guard, result: Any) -> Optional[Claim]:
             last = [value.grad_fn for value, _ in nearest if issubclass(type(value), torch.Tensor)]
     if not autograd.numbers_nodes and not any(last):
         return None
-    made = Claim(range(first_node, autograd.next_node_number()), state.guard_for_backward(guard))
-    for node in filter(None, last):
-        node.metadata.setdefault("fallbackguard", []).append(made)
-    state.claims[weakref.ref(made, state.claims.pop)] = None
+    numbers = range(first_node, autograd.next_node_number())
+    made = Claim(state.guard_for_backward(guard), numbers, filter(None, last))
+    state.claims.add(made)
     return made if autograd.numbers_nodes else None
 
 
-def _has_claimed_nodes(roots: Any) -> bool:
-    claims = state.live_claims()
-    if not claims or not autograd.numbers_nodes:
-        return bool(claims)
-    spans = sorted((claim.numbers.start, claim.numbers.stop) for claim in claims)
-    starts = [start for start, _ in spans]
-    reaches = [0, *itertools.accumulate((stop for _, stop in spans), max)]
-    numbers = (node._sequence_nr() for node in autograd.nodes_under(autograd.root_nodes(roots)))
-    return any(number < reaches[bisect.bisect(starts, number)] for number in numbers)
-
-
-def _watched(run: Callable[[], Any], roots: Any, also: Any, makes_graph: bool) -> Any:
-    if not dispatch.has_modes:
-        return nodes.watch(run, roots, also)
-    guards = [thread.guard, *(claim.guard for claim in state.live_claims())]
-    names = {guard.backward_name.name for guard in guards if guard and guard.backward_name}
-    # An option that names a callable's backward pass applies to any op in it.
-    is_careful = not names.isdisjoint(state.named_ops)
-    watched = functools.partial(dispatched.watching, run, is_careful, makes_graph)
-    return patches.call_at(CAREFUL, lambda: autograd.on_this_thread(watched))
-
-
-def _note_pass(key: int, started: Optional[BackwardPass]) -> None:
-    if started is None:
-        state.passes.pop(key, None)
-    else:
-        state.passes[key] = started
-    watch.trust_threads(bool(state.passes))
-
-
-class EngineProxy:
-    """Stands where `backward` and `grad` look for autograd's engine, however they were imported."""
-
-    def __init__(self, engine: Any) -> None:
-        self._engine = engine
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)
-
-
 class _Engine(EngineProxy):
+    def __init__(self, watcher: Watcher, call_at: CallAt, engine: object) -> None:
+        super().__init__(engine)
+        self._watcher = watcher
+        self._call_at = call_at
+
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-        started = BackwardPass(
-            roots=args[0] if args else kwargs["tensors"],
-            keeps_graph=args[2] if len(args) > 2 else kwargs["keep_graph"],
-            where=state.users_line(),
-        )
+        this = BackwardPass(Request.of(args, kwargs), state.users_line(), state.claims)
 
         def run() -> Any:
             return bracket(
-                lambda: _note_pass(id(started), started),
-                lambda: self._engine.run_backward(*args, **kwargs),
-                lambda: _note_pass(id(started), None),
+                lambda: _note_running(this, True),
+                lambda: autograd.call_engine(self.engine, args, kwargs),
+                lambda: _note_running(this, False),
             )
 
-        thread.accumulations += kwargs.get("accumulate_grad", len(args) < 5)
+        thread.accumulations += this.request.accumulates
         if thread.rerun is not None:
             thread.rerun.before_backward()
-            return thread.call(run, suspended=True)
-        if thread.suspended or is_symbolic():
+        if thread.mode is not GUARDED:
+            return thread.call_unguarded(run)
+        if is_symbolic():
             return run()
         guard = state.guard()
-        if not (state.scoped or guard or _has_claimed_nodes(started.roots)):
+        if not (state.scoped or guard or (state.claims and this.has_claimed_nodes())):
             return run()
+
         also = state.options().also
-        makes_graph = args[3] if len(args) > 3 else kwargs["create_graph"]
-        inner = state.guard_for_backward(guard) if guard else None
-        watched = functools.partial(_watched, run, started.roots, also, makes_graph)
-        name = "the backward pass"
+        if guard is not None:
+            guard = state.guard_for_backward(guard)
         try:
-            try:
-                result = thread.call(watched, guard=inner)
-            except Exception as error:
-                failure = failures.rescuable(error, also)
-                if failure is None or isinstance(error, FallbackError):
-                    raise
-                function = cures.function_in(error)
-                name = f"{function.__name__}.backward" if function else name
-                cure = cures.for_function(function) if function else cures.ANY_STEP
-                place = f"the backward pass, in {name}" if function else name
-                what = f"A kernel launch was refused in {place}, where it could not be rescued."
-                raise unclaimed(failure, f"{what} {cure}") from error
-            require_clear("in the backward pass", also)
+            result = thread.call(lambda: self._guarded(run, this, also), guard=guard)
         except Exception as error:
-            blame.count_failure(name, error)
+            blame.raise_if_unseen(error, also, functools.partial(_out_of_reach, this, error))
             raise
+        blame.require_clear(_NAME, "in the backward pass", also)
         return result
 
+    def _guarded(self, run: Callable[[], Any], this: BackwardPass, also: Kinds) -> Any:
+        """Run the pass in the way that lets this torch see its failures."""
+        if not dispatch.has_modes:
+            return nodes.watch(run, this, also)
+        watched = functools.partial(
+            self._watcher.call, run, _is_any_guard_named(), this.request.makes_graph
+        )
+        return self._call_at(CAREFUL, lambda: autograd.on_this_thread(watched))
 
-patches.attributes.append(Attribute(torch.autograd.Variable, "_execution_engine", _Engine))
+
+def _note_running(this: BackwardPass, is_running: bool) -> None:
+    if is_running:
+        state.passes.append(this)
+    elif this in state.passes:
+        state.passes.remove(this)
+    # The caller of a pass lets go of the GIL, so autograd's threads can safely wait for it.
+    hook.trust_threads(bool(state.passes))
+
+
+def _is_any_guard_named() -> bool:
+    """Whether an option or a file names a callable's backward pass, and so every op in that."""
+    if not state.named_ops:
+        return False
+    guards = [thread.guard, *[each.guard for each in state.claims]]
+    names = [guard.backward_name for guard in guards if guard is not None]
+    return any(name is not None and name.name in state.named_ops for name in names)
+
+
+def _function_in(this: BackwardPass, error: Exception) -> Optional[Any]:
+    """The custom `Function` of this pass whose backward the error came through, if there is one."""
+    functions = {}  # By the code of their backward.
+    for function in filter(None, map(autograd.function_of, this.nodes())):
+        functions[getattr(inspect.unwrap(function.backward), "__code__", None)] = function
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return next((functions[code] for code in reversed(codes) if code in functions), None)
+
+
+def _out_of_reach(this: BackwardPass, error: Exception, failure: Failure) -> FallbackError:
+    """The error for a refusal in a step that is no op, and that no guard covers."""
+    function = _function_in(this, error)
+    name, cure = _NAME, cures.ANY_STEP
+    if function is not None:
+        cure = cures.for_function(function)
+        if cures.is_users(function):
+            name = f"{function.__name__}.backward"
+    reason = "a kernel launch was refused in the backward pass, in a step that cannot be rerun"
+    if failure.not_relaunched:
+        reason = explain.not_relaunched(failure).reason
+    return explain.error_for(name, failure, [Obstacle(reason, cure)])
+
+
+def patch(watcher: Watcher, call_at: CallAt) -> Attribute:
+    return Attribute(*autograd.ENGINE_HOME, functools.partial(_Engine, watcher, call_at))

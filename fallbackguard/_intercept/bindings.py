@@ -11,17 +11,19 @@ from typing import Any, Iterator, List, Optional, Tuple
 
 from .._compat import cpython
 from .._cuda.extension import Extension
-from .._cuda.watch import watch
+from .._cuda.watch import Watch, watched
 from .._kernels.registry import TWINS, recognise
-from .._model.ops import BindingOp
-from .._rescue import launches  # noqa: F401
+from .._model.ops import BindingOp, Function
 from .._state.process import state
-from .builtins import extension_builtins
-from .patches import Attribute, patches
+from .attribute import Attribute, Patch
+from .builtins import Builtins
 
 
 def _is_pybind11(value: Any) -> bool:
-    """Only these are sure to catch a C++ exception. The first argument of each is a record."""
+    """Whether it is a pybind11 function, which is sure to catch a C++ exception.
+
+    The hidden first argument of such a function is its record.
+    """
     if not isinstance(value, types.BuiltinFunctionType):
         return False
     record = type(value.__self__).__name__
@@ -29,7 +31,7 @@ def _is_pybind11(value: Any) -> bool:
 
 
 def _functions(home: Any, prefix: str, seen: List[Any]) -> Iterator[Tuple[Any, str, Any]]:
-    """Those of a module, of its submodules and of its classes, each with its name and its home."""
+    """The pybind11 functions of a module, its submodules and its classes, with names and homes."""
     seen.append(home)
     for name, value in list(vars(home).items()):
         if isinstance(value, (types.ModuleType, type)):
@@ -43,70 +45,67 @@ def _functions(home: Any, prefix: str, seen: List[Any]) -> Iterator[Tuple[Any, s
                 yield function, name, home
 
 
-def _adopt(module: Any, extension: Extension) -> None:
-    found = list(_functions(module, f"{module.__name__}.", []))
-    family = recognise({name: function.__doc__ or "" for function, name, _ in found})
-    for function, name, home in found:
-        qualified = f"{family or extension.package}::{name}"
-        if family is None and qualified in TWINS:  # A fork under the same name may differ.
-            qualified += "@unknown"
-        fields = {"name": name, "can_rerun": qualified in TWINS}
-        op = BindingOp(qualified, cpython.native(function), **fields)
-        extension_builtins.add_op(function, name, home, op)
-
-
 class Loading:
-    """One of the patches."""
+    """Finds the extensions that are loaded while we patch, and those that were loaded before."""
 
-    def __init__(self) -> None:
+    def __init__(self, watch: Watch, builtins: Builtins) -> None:
+        self._watch = watch
+        self._builtins = builtins
         self._adopted: List[Extension] = []
 
-    def switch(self, on: bool) -> None:
-        watch.switch(on)
+    def patches(self) -> List[Patch]:
+        return [
+            self._watch,
+            Attribute(importlib.machinery.ExtensionFileLoader, "exec_module", self._after_import),
+            Attribute(ctypes.CDLL, "__init__", self._after_dlopen),
+        ]
 
-    def look(self, modules: Optional[List[Any]] = None) -> None:
-        """`modules` are those that have just been made, if we saw their libraries being loaded."""
+    def look_if_needed(self) -> None:
+        if self._watch.libraries_were_loaded():
+            self._look(None)
+
+    def _look(self, modules: Optional[List[Any]]) -> None:
+        """Watch new libraries, and adopt their modules: these, or with None any that we find."""
         with state.lock():
-            known = len(watch.extensions) if modules is None else 0
-            if watch.has_news():
-                watch.search()
-            waiting = [
-                e for e in watch.extensions[known:] if e.is_module and e not in self._adopted
-            ]
+            known = len(watched) if modules is None else 0
+            if self._watch.libraries_were_loaded():
+                self._watch.search()
+            waiting = [e for e in watched[known:] if e.is_module and e not in self._adopted]
+            if not waiting:
+                return
             by_path = {os.path.realpath(extension.path): extension for extension in waiting}
             if modules is None:  # One that was built on the fly is not always in `sys.modules`.
-                modules = [*sys.modules.values(), *gc.get_objects()] if waiting else []
+                modules = [*sys.modules.values(), *gc.get_objects()]
             for each in modules:
                 path = vars(each).get("__file__") if type(each) is types.ModuleType else None
-                extension = by_path.get(os.path.realpath(path)) if isinstance(path, str) else None
-                if extension is not None:
-                    _adopt(each, extension)
-                    self._adopted.append(extension)
+                if isinstance(path, str) and os.path.realpath(path) in by_path:
+                    self._adopt(each, by_path[os.path.realpath(path)])
 
+    def _adopt(self, module: types.ModuleType, extension: Extension) -> None:
+        """Make an op of each pybind11 function in the module."""
+        found = list(_functions(module, f"{module.__name__}.", []))
+        family = recognise({name: function.__doc__ or "" for function, name, _ in found})
+        for function, name, home in found:
+            qualified = f"{family or extension.package}::{name}"
+            if family is None and qualified in TWINS:  # A fork under the same name may differ.
+                qualified += "@unknown"
+            op = BindingOp(qualified, cpython.native(function), name)
+            self._builtins.add_op(function, name, home, op)
+        self._adopted.append(extension)
 
-def _after_import(native: Any) -> Any:
-    @functools.wraps(native)
-    def exec_module(loader: Any, module: Any) -> None:
-        native(loader, module)
-        loading.look([module])
+    def _after_import(self, native: Function) -> Function:
+        @functools.wraps(native)
+        def exec_module(loader: object, module: types.ModuleType) -> None:
+            native(loader, module)
+            self._look([module])
 
-    return exec_module
+        return exec_module
 
+    def _after_dlopen(self, native: Function) -> Function:
+        @functools.wraps(native)
+        def init(library: ctypes.CDLL, *args: Any, **kwargs: Any) -> None:
+            native(library, *args, **kwargs)
+            if not sys._getframe(1).f_globals.get("__name__", "").startswith("fallbackguard."):
+                self._look([])
 
-def _after_dlopen(native: Any) -> Any:
-    @functools.wraps(native)
-    def init(library: Any, *args: Any, **kwargs: Any) -> None:
-        native(library, *args, **kwargs)
-        if not sys._getframe(1).f_globals.get("__name__", "").startswith("fallbackguard."):
-            loading.look([])
-
-    return init
-
-
-loading = Loading()
-patches.find_extensions = loading.look
-patches.attributes += [
-    loading,
-    Attribute(importlib.machinery.ExtensionFileLoader, "exec_module", _after_import),
-    Attribute(ctypes.CDLL, "__init__", _after_dlopen),
-]
+        return init

@@ -4,36 +4,21 @@ Python functions such as `F.interpolate` end in these, and are left alone.
 """
 
 import functools
-import re
-import sys
-from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
+from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple, Union
 
 import torch
 
 from .._compat import cpython
-from .._compat.dispatch import ops_are_builtins
+from .._compat.builtins import FUNCTIONS, TENSOR_BASE, OpNamespace, public_homes
 from .._compat.script import script_builtins
+from .._model.facts import launches_nothing
 from .._model.names import OPERATOR_METHODS, op_name
 from .._model.ops import Function, Op, TorchOp, op_for
 from .._state.log import warn
-from .table import Handlers, table
+from .attribute import Attribute
+from .table import Handlers, Table
 
-# These launch nothing, and models call many of them very often.
-_NO_KERNEL = re.compile(
-    r"(size|dim|ndimension|numel|nelement|stride|storage_offset|element_size|data_ptr|get_device"
-    r"|view|view_as|view_as_(real|complex)|real|imag|t_?|transpose_?|permute|(un)?squeeze_?|expand"
-    r"|expand_as|detach_?|as_strided_?|as_subclass|select|narrow|unbind|split|split_with_sizes"
-    r"|chunk|requires_grad_|retain_grad|resize_|resize_as_|set_|swap(axes|dims)_|new|numpy"
-    r"|from_numpy|frombuffer|from_file|apply_|map2?_|record_stream|pin_memory|untyped_storage"
-    r"|storage|has_names|rename_?|result_type|promote_types|can_cast|empty_.*|new_empty.*|range"
-    r"|_?values|_?indices|_nnz|sparse_dim|dense_dim|_base|_parse_to|_neg_view|_coalesced_"
-    r"|_?is_(?!coalesced).*|sym_.*|_sym_.*|_functional.*|_(to|from)_functional.*|_make_.*"
-    r"|_(un)?pack_dual|_has_.*|_use_.*|_assert.*|_enable.*|_disable.*|_sync|_view_func.*"
-    r"|_rev_view_func.*|_fix_weakref|_clear_.*|_nested_get.*|_(add|remove)_batch_dim|_dtensor.*)$"
-)
-_C: Any = torch._C
-_TENSOR_BASE = getattr(_C, "TensorBase", None) or _C._TensorBase
-_ITEM_METHODS = {name: vars(_TENSOR_BASE)[name] for name in ("__getitem__", "__setitem__")}
+_ITEM_METHODS = {name: vars(TENSOR_BASE)[name] for name in ("__getitem__", "__setitem__")}
 
 
 def _subclasses(kind: type) -> Iterator[type]:
@@ -44,12 +29,13 @@ def _subclasses(kind: type) -> Iterator[type]:
 
 
 def _inherits(kind: type, method: str) -> bool:
+    """Whether a tensor class has torch's own `__getitem__` or `__setitem__`."""
     owner = next(base for base in kind.__mro__ if method in vars(base))
     return vars(owner)[method] is _ITEM_METHODS[method]
 
 
 class InPlace:
-    """Each builtin stays the same object, so it does not matter who stored it, or when."""
+    """Redirects builtins by changing their type, so it does not matter who stored one, or when."""
 
     def __init__(self) -> None:
         self._retyping = cpython.Retyping()
@@ -64,13 +50,14 @@ class InPlace:
             cpython.write_all(self._retyping.retype[-1:])
 
     def switch(self, in_place: bool, handlers: Optional[Handlers]) -> None:
+        """Give the builtins our types or their own, and send their calls to any handlers."""
         if in_place != self._in_place:
             self._in_place = None
             # `x[i]` goes straight to C, unless its class's slot is told to look the method up.
             kinds = list(_subclasses(torch.Tensor)) if self._item_methods else []
             writes = list(self._retyping.retype if in_place else self._retyping.restore)
             for method in self._item_methods:
-                native = cpython.item_slot(_TENSOR_BASE, method).value
+                native = cpython.item_slot(TENSOR_BASE, method).value
                 value = cpython.looking_up(method) if in_place else native
                 slots = [cpython.item_slot(k, method) for k in kinds if _inherits(k, method)]
                 writes += [(slot, "value", value) for slot in slots]
@@ -79,15 +66,18 @@ class InPlace:
         self._retyping.send_to(handlers)
 
     @staticmethod
-    def mend(kind: type) -> None:
-        """Python takes a class that is made meanwhile for a sequence, which breaks indexing."""
+    def repair_indexing(kind: type) -> None:
+        """Stop Python from taking a new tensor class for a sequence, which breaks indexing."""
         for method in _ITEM_METHODS:
             if _inherits(kind, method):
                 cpython.item_slot(kind, method, as_sequence=True).value = 0
 
 
 class ByName:
-    """For an interpreter that `InPlace` does not fit. It misses `x[i]` and stored functions."""
+    """Redirects builtins by replacing their names, where `InPlace` does not fit the interpreter.
+
+    It misses `x[i]` and stored functions.
+    """
 
     def __init__(self) -> None:
         self._sites: List[Tuple[Any, str, Any, Function]] = []
@@ -105,8 +95,8 @@ class ByName:
 
         if id(builtin) in script_builtins():
             script_builtins()[id(patch)] = script_builtins()[id(builtin)]
-        homes = [torch, torch.nn.functional, sys.modules.get("torch._VF"), torch.Tensor]
-        if home is not _C._VariableFunctions and home is not _TENSOR_BASE:
+        homes = public_homes()
+        if home is not FUNCTIONS and home is not TENSOR_BASE:
             homes.append(home)
         for owner in homes:
             if getattr(owner, name, None) is builtin and name not in _ITEM_METHODS:
@@ -115,57 +105,52 @@ class ByName:
                     setattr(owner, name, patch)
 
     def switch(self, in_place: bool, handlers: Optional[Handlers]) -> None:
-        self._handlers, on = handlers, handlers is not None
+        self._handlers = handlers
+        on = handlers is not None
         for owner, name, builtin, patch in self._sites:
             if getattr(owner, name) is (builtin if on else patch):
                 setattr(owner, name, patch if on else builtin)
 
     @staticmethod
-    def mend(kind: type) -> None:
+    def repair_indexing(kind: type) -> None:
         pass
 
 
-def _torch_homes() -> List[Any]:
-    names = ["_VariableFunctions", "_nn", "_linalg", "_special", "_sparse"]
-    # In torch 1.7, a later `import torch.fft` would reject the new type of its functions.
-    if not callable(getattr(torch, "fft", None)):
-        names.append("_fft")
-    return [_TENSOR_BASE] + [getattr(_C, name) for name in names if hasattr(_C, name)]
-
-
-def _op_namespaces() -> List[Any]:
-    found = list(vars(torch.ops).values()) if ops_are_builtins() else []
-    return [value for value in found if isinstance(value, torch._ops._OpNamespace)]
-
-
 class Builtins:
-    def __init__(self, homes: Callable[[], List[Any]]) -> None:
+    """The builtins of some homes, each with its op in the table and its calls redirected."""
+
+    def __init__(self, table: Table, homes: Callable[[], List[Any]]) -> None:
+        self._table = table
         self._homes = homes
         self._searched: Dict[int, Dict[str, Any]] = {}  # By a home's id, what it held then.
-        self._added: Dict[int, Any] = {}
-        self._redirect: Any = None
+        self._redirect: Union[InPlace, ByName, None] = None
 
     @property
-    def redirect(self) -> Any:
-        self._redirect = self._redirect or (InPlace if cpython.can_retype() else ByName)()
+    def redirect(self) -> Union[InPlace, ByName]:
+        if self._redirect is None:
+            self._redirect = InPlace() if cpython.can_retype() else ByName()
         return self._redirect
 
     def add(self, builtin: Any, name: str, home: Any) -> None:
-        if id(builtin) in self._added or not isinstance(builtin, cpython.BUILTIN_TYPES):
+        """Guard this attribute of a home, if it is a builtin that may launch."""
+        if not isinstance(builtin, cpython.BUILTIN_TYPES):
             return
+        entry = self._table.entries.get(id(builtin))
+        if entry is not None:
+            return self.add_op(builtin, name, home, entry.op)
         fn = cpython.native(builtin)
-        if isinstance(home, torch._ops._OpNamespace):
-            op = op_for(f"{home.name}::{name}", fn)
-        elif name in OPERATOR_METHODS or not (name.startswith("__") or _NO_KERNEL.match(name)):
+        op: Optional[Op] = None
+        if isinstance(home, OpNamespace):
+            op = op_for(f"{vars(home)['name']}::{name}", fn)
+        elif name in OPERATOR_METHODS or not (name.startswith("__") or launches_nothing(name)):
             op = TorchOp(f"aten::{op_name(name)}", fn)
-        else:
-            op = None
         self.add_op(builtin, name, home, op)
 
     def add_op(self, builtin: Any, name: str, home: Any, op: Optional[Op]) -> None:
-        if id(builtin) not in self._added and table.add(op, builtin):
+        entry = self._table.add(builtin, op)
+        if entry.op is not None and not entry.is_redirected:
             self.redirect.add(builtin, name, home)
-        self._added[id(builtin)] = builtin
+            entry.is_redirected = True
 
     def search(self) -> None:
         """Look again in each home that has changed, or whose search was cut short."""
@@ -173,10 +158,16 @@ class Builtins:
             held = getattr(home, "__dict__", {})
             if self._searched.get(id(home)) != held:
                 held = dict(held)
-                for name in dir(home) if home is _C._VariableFunctions else held:
+                for name in dir(home) if home is FUNCTIONS else held:
                     self.add(getattr(home, name, None), name, home)
                 self._searched[id(home)] = held
 
+    def subclass_patch(self) -> Attribute:
+        """The patch that repairs each tensor class that is made while indexing is redirected."""
 
-torch_builtins = Builtins(_torch_homes)
-extension_builtins = Builtins(_op_namespaces)
+        def init_subclass(kind: Any, **options: Any) -> None:
+            super(torch.Tensor, kind).__init_subclass__(**options)  # type: ignore[misc]
+            self.redirect.repair_indexing(kind)
+
+        method: Callable[..., None] = init_subclass
+        return Attribute(torch.Tensor, "__init_subclass__", lambda original: classmethod(method))

@@ -7,109 +7,102 @@ pass switches on a spare dispatch key instead, at which only the ops that launch
 import contextlib
 import functools
 import sys
-from typing import Any, Callable, Dict, Optional, Set, Tuple, TypeVar
+from typing import Any, Callable, ContextManager, Optional, Set, Tuple, TypeVar
 
 import torch
 
 from .._compat import dispatch
 from .._compat.compiler import hide_from_compiler
+from .._compat.dispatch import SpareKey
 from .._compat.modes import is_transformed
-from .._model.ops import Args, Function, op_for
+from .._model import facts
+from .._model.ops import Args, Function, Kwargs, Place, op_for
 from .._state.process import state
-from .table import table
+from .table import Entry, Table, as_in_forward
 
 T = TypeVar("T")
-_dispatched: Dict[int, Tuple[Any, ...]] = {}  # By id: the op, its function, its key, `_plainly`.
 
 
-def _plainly(name: str) -> Any:
-    """Autograd calls torch's own from C++, where no `__torch_function__` runs."""
-    return torch._C.DisableTorchFunction if name.startswith("aten") else contextlib.ExitStack
+def _as_from_cpp(name: str) -> Callable[[], ContextManager[Any]]:
+    """The block to call an op in. Autograd calls torch's own with no `__torch_function__`."""
+    return dispatch.without_torch_function if name.startswith("aten") else contextlib.ExitStack
 
 
-def _each_op(mode: Any, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-    if id(func) not in _dispatched:
-        fields = {"below_autograd": True, "takes_guards_name": True}
-        op = op_for(func._schema.name, func._op, **fields) if dispatch.launches(func) else None
-        _dispatched[id(func)] = (
-            func,
-            getattr(func, "_op", func),
-            table.add(op),
-            _plainly(str(func)),
-        )
-    _, fn, key, as_from_cpp = _dispatched[id(func)]
-    if key is not None:
-        fn = mode.handlers[key]
-    with as_from_cpp():
+def _each_op(
+    mode: Any, func: Any, types: object, args: Args = (), kwargs: Optional[Kwargs] = None
+) -> Any:
+    """Give an op that the dispatch mode has seen to its handler."""
+    fn = dispatch.cpp_function(func)
+    if fn is func:  # A higher-order op.
+        return fn(*args, **kwargs or {})
+    entry = mode.table.entries.get(id(fn))
+    if entry is None:
+        op = op_for(dispatch.qualified_name(func), fn, place=Place.MODE)
+        entry = mode.table.add(fn, op if dispatch.launches(func) else None)
+    if entry.op is not None:
+        fn = mode.handlers[entry]
+    with _as_from_cpp(func.namespace)():
         return fn(*args, **kwargs) if kwargs else fn(*args)
 
 
-def _kernel(name: str, switch: Callable[[bool], None]) -> Function:
-    """`name` is "namespace::op.overload". The op is looked up when it is first called."""
-    key: Any = None
-    as_from_cpp = _plainly(name)
+def _kernel(table: Table, name: str, switch: Callable[[bool], None]) -> Function:
+    """Our kernel for "namespace::op.overload". The op is looked up when it is first called."""
+    entry: Optional[Entry] = None
+    as_from_cpp = _as_from_cpp(name)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        nonlocal key
-        if key is None:
+        nonlocal entry
+        if entry is None:
             func = dispatch.overload(name)
-            key = table.add(op_for(func._schema.name, func._op, takes_guards_name=True))
+            fn = dispatch.cpp_function(func)
+            entry = table.add(
+                kernel, op_for(dispatch.qualified_name(func), fn, place=Place.BACKWARD)
+            )
         switch(False)
         try:
             with as_from_cpp():
-                return table.quick[key](*args, **kwargs)
+                return table.quick[entry](*args, **kwargs)
         finally:
             switch(True)
 
+    hide_from_compiler(kernel)
     return kernel
 
 
-class _Kernels:
-    """Ours at the spare key. They stay for good, and do nothing while it is off."""
+class Watcher:
+    """Gives each op of a backward pass to the pipeline."""
 
-    def __init__(self) -> None:
-        self._seen: Set[str] = set()
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._seen: Set[str] = set()  # The overloads that have been given a kernel, or need none.
         self._loaded: Optional[Tuple[int, int]] = None
 
-    def register(self, spare: dispatch.SpareKey) -> None:
+    def call(self, run: Callable[[], T], is_careful: bool, makes_graph: bool) -> T:
+        """Run a pass. With `is_careful`, no op takes the fast path.
+
+        The key lies above autograd and torch.func, so a pass that they take part in gets the mode.
+        """
+        needs_mode = is_careful or makes_graph or is_transformed()
+        spare = None if needs_mode else dispatch.spare_key()
+        if spare is not None:
+            self._register_kernels(spare)
+            return spare.call(True, run)
+        mode = dispatch.mode_class(_each_op)()
+        mode.table = self._table
+        mode.handlers = self._table.careful if is_careful else self._table.quick
+        return as_in_forward(functools.partial(dispatch.call_with_mode, mode, True, run))
+
+    def _register_kernels(self, spare: SpareKey) -> None:
+        """Give each new op a kernel at the key. They stay, and do nothing while the key is off."""
         loaded = (len(sys.modules), len(torch.ops.loaded_libraries))
         if loaded == self._loaded:
             return
         with state.lock():
             for name in dispatch.all_overloads() - self._seen:
-                if op_for(name, bool) is not None and dispatch.has_own_kernel(name):
-                    kernel = _kernel(name, spare.switch)
-                    hide_from_compiler(kernel)
-                    spare.register(name, kernel)
+                if not facts.is_left_alone(name) and dispatch.has_own_kernel(name):
+                    spare.register(name, _kernel(self._table, name, spare.switch))
                 self._seen.add(name)
             self._loaded = loaded
 
 
-_kernels = _Kernels()
-
-
-def watching(run: Callable[[], T], is_careful: bool, makes_graph: bool) -> T:
-    """Give each op of a backward pass to the pipeline. With `is_careful` none takes the fast path.
-
-    The key lies above autograd and torch.func, so a pass that they take part in gets the mode.
-    """
-    spare = None if is_careful or makes_graph or is_transformed() else dispatch.spare_key()
-    if spare is not None:
-        _kernels.register(spare)
-        return spare.call(True, run)
-    mode = dispatch.mode_class(_each_op)()
-    mode.handlers = table.careful if is_careful else table.quick
-    return unwatched(lambda: dispatch.call_with_mode(mode, True, run))
-
-
-def unwatched(fn: Callable[[], T]) -> T:
-    """Python code in a backward pass, such as a checkpoint's, must run as in the forward pass."""
-    mode = dispatch.innermost_mode()
-    if mode is not None and type(mode) is dispatch.mode_class(_each_op):
-        fn = functools.partial(dispatch.call_with_mode, mode, False, fn)
-    spare = dispatch.spare_key()
-    return spare.call(False, fn) if spare is not None and spare.is_on() else fn()
-
-
-table.unwatched = unwatched
 hide_from_compiler(_each_op)

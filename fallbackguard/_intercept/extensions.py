@@ -5,47 +5,51 @@ dispatch mode would see only the innocent torch ops inside it.
 """
 
 import functools
-from typing import Any, Dict
-
-import torch
+from typing import Any, List
 
 from .._compat import dispatch
+from .._compat.builtins import OpNamespace
 from .._compat.compiler import is_compiling
-from .._model.ops import op_for
+from .._model.ops import Function, op_for
 from .._state.process import state
-from .builtins import extension_builtins
-from .patches import Attribute, patches
-from .table import table
+from .attribute import Attribute
+from .builtins import Builtins
+from .table import Table
 
 
-def _patch_call(native: Any) -> Any:
-    keys: Dict[int, Any] = {}  # By the id of an op that we have met: that op, and its key.
+def _guard_calls(table: Table, native: Function) -> Function:
+    """The `__call__` of an op or an overload."""
 
     @functools.wraps(native)
     def call(*args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return native(*args, **kwargs)
         target = args[0]
-        if id(target) not in keys:
+        entry = table.entries.get(id(target))
+        if entry is None:
             op = op_for(dispatch.qualified_name(target), functools.partial(native, target))
-            keys[id(target)] = (target, table.add(op))
-        key = keys[id(target)][1]
-        return table.quick[key](*args[1:], **kwargs) if key else native(*args, **kwargs)
+            entry = table.add(target, op)
+        if entry.op is None:
+            return native(*args, **kwargs)
+        return table.quick[entry](*args[1:], **kwargs)
 
     return call
 
 
-def _patch_lookup(native: Any) -> Any:
-    def look_up(namespace: Any, name: str) -> Any:
+def _add_on_lookup(builtins: Builtins, native: Function) -> Function:
+    """The `__getattr__` of a namespace, on a torch whose ops are builtins."""
+
+    def look_up(namespace: object, name: str) -> object:
         found = native(namespace, name)
         with state.lock():
-            extension_builtins.add(found, name, namespace)
+            builtins.add(found, name, namespace)
         return vars(namespace).get(name, found)
 
     return look_up
 
 
-if dispatch.ops_are_builtins():
-    patches.attributes.append(Attribute(torch._ops._OpNamespace, "__getattr__", _patch_lookup))
-else:
-    patches.attributes += [Attribute(k, "__call__", _patch_call) for k in dispatch.op_classes()]
+def patches(table: Table, builtins: Builtins) -> List[Attribute]:
+    if dispatch.ops_are_builtins():
+        return [Attribute(OpNamespace, "__getattr__", functools.partial(_add_on_lookup, builtins))]
+    make = functools.partial(_guard_calls, table)
+    return [Attribute(kind, "__call__", make) for kind in dispatch.op_classes()]

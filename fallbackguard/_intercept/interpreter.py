@@ -5,11 +5,13 @@ TorchScript itself runs: its meaning is exactly what it was in the graph.
 """
 
 import functools
+import itertools
 import operator
-import re
 from typing import Any, Callable, Dict, FrozenSet, Iterator, List, Optional, Set
 
 from .._compat.script import (
+    GraphNode,
+    Script,
     as_function,
     inlined_graph,
     is_method,
@@ -18,13 +20,12 @@ from .._compat.script import (
     without_fusion,
 )
 from .._compat.tensors import is_plain_memory, storage_key, version
-from .._model import containers
-from .._model.failures import Failure
-from .._model.ops import Args, Kwargs, Op, op_for
-from .._rescue import pipeline
-from .._state.process import state, thread
-from . import isolation
-from .table import table
+from .._model import containers, cures, facts
+from .._model.errors import Obstacle
+from .._model.ops import Args, Kwargs, Op, Place, op_for
+from .._state.process import state
+from .._state.thread import thread
+from .table import Table
 
 _UNSUPPORTED = {
     "prim::PythonOp": "it calls back into Python",
@@ -58,21 +59,25 @@ _CHANGING_CONTAINERS: Dict[str, Callable[..., Any]] = {
         for name in "append extend insert pop clear reverse update setdefault popitem".split()
     },
 }
-_NORMS = re.compile("aten::(batch|instance)_norm$")
+_numbers = itertools.count()
 
 
-class Unsafe(Exception):
-    """Running the graph again could give a wrong answer. The message says why."""
+def _cannot_rerun(why: str) -> Obstacle:
+    reason = f"a launch was refused in scripted code that cannot be rerun: {why}"
+    return Obstacle(reason, cures.WITHOUT_JIT, is_final=True)
 
 
 class _Frame:
-    def __init__(self, replay: bool) -> None:
+    """The values of one run of a graph."""
+
+    def __init__(self, is_repeating: bool) -> None:
         self.values: Dict[int, Any] = {}
-        self.replay = replay  # A failed run has already been where we are.
+        self.is_repeating = is_repeating  # A failed attempt has already been where we are.
         self.outside: Set[int] = set()  # Storages and containers that outlive the call.
 
     def admit(self, value: Any) -> Any:
-        if self.replay:
+        """Note that the value comes from outside the call, and give it back."""
+        if self.is_repeating:
             tensors = filter(is_plain_memory, containers.tensors(value))
             self.outside.update(map(storage_key, tensors))
         return value
@@ -96,49 +101,56 @@ def _is_container(value: Any) -> bool:
     return value.type().kind() in ("ListType", "DictType")
 
 
-def _launches(node: Any) -> bool:
+def _launches(node: GraphNode) -> bool:
     values = (*node.inputs(), *node.outputs())
     return not node.kind().startswith("prim::") and any("Tensor" in str(v.type()) for v in values)
 
 
-def _name(node: Any) -> str:
+def _name(node: GraphNode) -> str:
     if node.kind() == "aten::__interpolate" and node.inputsAt(3).toIValue() == "bilinear":
         return "upsample_bilinear2d"
-    return node.kind().partition("::")[2]
+    return str(node.kind()).partition("::")[2]
 
 
 class Program:
-    def __init__(self, script: Any) -> None:
-        self.names: FrozenSet[str] = frozenset()
-        self.has_extensions = self.has_run = False
-        self.fused_failure: Optional[Failure] = None  # Of a kernel that TorchScript made itself.
+    """A script's graph, as steps that Python can run. It must not keep the script alive."""
+
+    def __init__(self, script: Script, table: Table) -> None:
+        self.number = next(_numbers)
+        self.names: FrozenSet[str] = frozenset()  # Of its ops.
+        self.has_extensions = False
+        self.has_run = False
+        self._table = table
         self._steps: Optional[List[Step]] = None
         self._constants: Dict[int, Any] = {}  # Those that no step can change.
         try:
             self._graph = inlined_graph(script)
         except RuntimeError as error:
-            self._obstacle: Optional[str] = f"its graph cannot be read ({error})"
+            self._flaw: Optional[str] = f"its graph cannot be read ({error})"
             return
         nodes = list(_nodes(self._graph))
         self.names = frozenset(_name(node) for node in nodes if _launches(node))
         self.has_extensions = any(
             n.kind().partition("::")[0] not in ("aten", "prim") for n in nodes
         )
-        self._obstacle = next(filter(None, map(self._obstacle_in, nodes)), None)
+        self._flaw = next(filter(None, map(self._flaw_in, nodes)), None)
 
-    def obstacle(self, script: Any) -> Optional[str]:
+    def can_run(self, script: Script) -> bool:
+        return self._why_not(script) is None
+
+    def _why_not(self, script: Script) -> Optional[str]:
         """Why this call cannot be interpreted, if it cannot."""
-        if self._obstacle is None and self._steps is None:
+        if self._flaw is None and self._steps is None:
             try:
                 self._steps = self._compile(self._graph)
             except (RuntimeError, TypeError) as error:
-                self._obstacle = f"a node cannot run alone ({str(error).splitlines()[0]})"
+                self._flaw = f"a node cannot run alone ({str(error).splitlines()[0]})"
         if is_method(script) and script_owner(script) is None:
             return "this torch does not tell which module the method belongs to"
-        return self._obstacle
+        return self._flaw
 
     @staticmethod
-    def _obstacle_in(node: Any) -> Optional[str]:
+    def _flaw_in(node: GraphNode) -> Optional[str]:
         kind = node.kind()
         if "c10d" in kind:
             return "it calls a distributed collective"
@@ -150,11 +162,12 @@ class Program:
                 return "it changes a list or dict of its module"
         return _UNSUPPORTED.get(kind)
 
-    def run(self, script: Any, args: Args, kwargs: Kwargs, replay: bool) -> Any:
-        obstacle = self.obstacle(script)
-        if obstacle:
-            raise Unsafe(obstacle)
-        frame = _Frame(replay)
+    def run(self, script: Script, args: Args, kwargs: Kwargs, is_second_run: bool) -> Any:
+        """Interpret one call. It raises `Obstacle` if that cannot be done safely."""
+        why_not = self._why_not(script)
+        if why_not is not None:
+            raise _cannot_rerun(why_not)
+        frame = _Frame(is_repeating=is_second_run)
         # TorchScript takes lists and dicts by value.
         given = frame.admit(
             containers.replaced(self._bind(script, args, kwargs), {}, copy_all=True)
@@ -168,7 +181,8 @@ class Program:
         results = [frame.values[index] for index in _ids(self._graph.outputs())]
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _bind(self, script: Any, args: Args, kwargs: Kwargs) -> List[Any]:
+    def _bind(self, script: Script, args: Args, kwargs: Kwargs) -> List[Any]:
+        """The call's arguments, all by position."""
         given, named = list(args), dict(kwargs)
         if is_method(script):
             given.insert(0, script_owner(script))
@@ -201,7 +215,7 @@ class Program:
 
         return run
 
-    def _step(self, node: Any) -> Step:
+    def _step(self, node: GraphNode) -> Step:
         inputs, outputs, evaluate = _ids(node.inputs()), _ids(node.outputs()), self._meaning(node)
         spreads = len(outputs) != 1 or node.kind().endswith(("::If", "::Loop", "Unpack"))
 
@@ -215,7 +229,7 @@ class Program:
 
         return step
 
-    def _meaning(self, node: Any) -> Callable[..., Any]:
+    def _meaning(self, node: GraphNode) -> Callable[..., Any]:
         """A function of the frame and the node's inputs."""
         kind, blocks = node.kind(), [self._block(block) for block in node.blocks()]
         if kind == "prim::Constant":
@@ -237,20 +251,22 @@ class Program:
         on_container = any(map(_is_container, list(node.inputs())[:1]))
         if on_container and kind in _CHANGING_CONTAINERS:
             return functools.partial(_change, kind)
-        plain = _IN_PYTHON.get(kind) or (_ON_CONTAINERS.get(kind) if on_container else None)
+        plain = _IN_PYTHON.get(kind)
+        if plain is None and on_container:
+            plain = _ON_CONTAINERS.get(kind)
         fn = plain or as_function(node)
         op = None
         if plain is None and _launches(node):
             writes = "!" in getattr(node, "schema", str)()
-            op = op_for(kind, fn, name=_name(node), in_script=True, out_by_position=writes)
+            op = op_for(kind, fn, _name(node), Place.SCRIPT, writes)
         if op is None:
             return lambda frame, *values: fn(*values)
-        return functools.partial(_launch, op, pipeline.fast_path(op, isolation.run))
+        return _NodeOp(op, self._table)
 
 
-def _is_needed(node: Any) -> bool:
-    """Inlining leaves constants behind that name functions, and have no Python value."""
-    return node.kind() != "prim::Constant" or node.hasUses()
+def _is_needed(node: GraphNode) -> bool:
+    """Whether the node must run. Inlining leaves unused constants that have no Python value."""
+    return bool(node.kind() != "prim::Constant" or node.hasUses())
 
 
 def _loop(
@@ -270,8 +286,8 @@ def _unpack(count: int, frame: _Frame, values: Any) -> Any:
 
 
 def _set_attribute(name: str, frame: _Frame, owner: Any, value: Any) -> None:
-    if frame.replay:
-        raise Unsafe(f"it had already set its module's {name}")
+    if frame.is_repeating:
+        raise _cannot_rerun(f"it had already set its module's {name}")
     owner.setattr(name, value)
 
 
@@ -280,29 +296,34 @@ def _change(kind: str, frame: _Frame, container: Any, *args: Any) -> Any:
     return result if kind in ("aten::pop", "aten::popitem", "aten::setdefault") else container
 
 
-def _launch(op: Op, quick: Callable[..., Any], frame: _Frame, *args: Any) -> Any:
-    if not frame.replay:
-        actual = table.underneath(op)
-        is_plain = actual is op and thread.rerun is None and not op.is_random
-        return (
-            quick(*args)
-            if is_plain and not isolation.applies_to(op)
-            else isolation.run(actual, args, {})
-        )
-    if _NORMS.match(op.qualified):
-        written = containers.tensors(args[3:5]) if args[5] else []
-    else:
-        written = (
-            containers.tensors(args[0]) if op.name.endswith("_") and op.name[-2] != "_" else []
-        )
-    if any(storage_key(tensor) in frame.outside for tensor in written):
-        raise Unsafe(f"{op.name} had already changed one of its inputs or buffers")
-    tensors = [t for t in containers.tensors(args) if is_plain_memory(t)]
-    watched = [(t, version(t)) for t in tensors if storage_key(t) in frame.outside]
-    was_known = op.name in state.decisions.names
-    result = isolation.run(table.underneath(op), args, {})
-    if any(version(tensor) != count for tensor, count in watched):
-        raise Unsafe(f"{op.name} had already changed one of its inputs or buffers")
-    if op.is_torchs and not was_known and op.name in state.decisions.names:
-        frame.replay = False  # This is where the failed run stopped.
-    return result
+class _NodeOp:
+    """A node that launches, as an op."""
+
+    def __init__(self, op: Op, table: Table) -> None:
+        self._op = op
+        self._table = table
+        self._underneath = table.underneath
+        self._quick = table.quick_handler(op)
+
+    def __call__(self, frame: _Frame, *args: Any) -> Any:
+        if frame.is_repeating:
+            return self._repeat(frame, args)
+        if thread.rerun is None and self._table.underneath is self._underneath:
+            return self._quick(*args)
+        return self._table.careful_handler(self._op)(*args)
+
+    def _repeat(self, frame: _Frame, args: Args) -> Any:
+        """Run an op that the failed attempt may have run too, unless it writes to what outlives."""
+        op = self._op
+        wrote = f"{op.name} had already changed one of its inputs or buffers"
+        if any(storage_key(t) in frame.outside for t in facts.written_by(op.name, args, {})):
+            raise _cannot_rerun(wrote)
+        tensors = [t for t in containers.tensors(args) if is_plain_memory(t)]
+        versions = [(t, version(t)) for t in tensors if storage_key(t) in frame.outside]
+        was_known = op.name in state.decisions.names
+        result = self._table.careful_handler(op)(*args)
+        if any(version(tensor) != before for tensor, before in versions):
+            raise _cannot_rerun(wrote)
+        if op.is_torchs and not was_known and op.name in state.decisions.names:
+            frame.is_repeating = False  # This is where the attempt failed.
+        return result

@@ -10,7 +10,6 @@ tensor that it was given.
 """
 
 import functools
-import re
 from typing import Any, Dict, List, Optional
 
 import torch
@@ -22,7 +21,8 @@ from .._cuda.copies import view_like
 from .._model import containers
 from .._model.ops import Args, Kwargs, Op
 from .._rescue import pipeline
-from .._state.process import state, thread
+from .._state.process import state
+from .._state.thread import GUARDED, thread
 from .recompute import (
     Gradients,
     Recomputation,
@@ -32,38 +32,29 @@ from .recompute import (
     nodes_between,
 )
 
-# torch's ops whose backward step has a kernel of its own with 512 threads or more. The generic
-# kernels are compiled with launch bounds, and isolating every op would be too slow.
-_REFUSABLE = re.compile(
-    r".*(upsample_|conv(_transpose|_dilated|_depthwise)?[123]d|pool[123]d|_pad[123]d|grid_sampler)"
-    r"|.*(softmax|(layer|group|batch|instance|weight)_norm(_cuda_interface)?|convolution)$"
-    r"|(nll|ctc|cross_entropy|multi_margin|multilabel_margin)_loss|(lstm|gru)(_cell)?$"
-    r"|(im2col|col2im|embedding|embedding_bag|prelu|pad|flip|roll|rot90|cdist|pdist|renorm)$"
-    r"|masked_(select|scatter)$"
-)
 _NO_EDGE = torch.empty(0, device="cpu")
 
 
 def applies_to(op: Op) -> bool:
-    if op.below_autograd or op.name.endswith("_"):
+    """Whether the op is isolated when it is given a tensor that needs a gradient."""
+    if op.is_below_autograd or op.facts.is_in_place:
         return False
-    return not op.is_torchs or (not dispatch.has_modes and bool(_REFUSABLE.match(op.name)))
+    return not op.is_torchs or (not dispatch.has_modes and op.facts.has_large_backward)
 
 
 def _inputs_to_alias(op: Op, args: Args, kwargs: Kwargs) -> List[torch.Tensor]:
-    if (
-        not torch.is_grad_enabled()
-        or not applies_to(op)
-        or kwargs.get("inplace")
-        or "out" in kwargs
-    ):
+    """The arguments that need a gradient, or none if this call is not isolated."""
+    if not torch.is_grad_enabled() or not applies_to(op):
         return []
-    if thread.suspended or thread.rerun is not None or not (state.scoped or state.guard()):
+    if kwargs.get("inplace") or "out" in kwargs:
+        return []
+    if thread.mode is not GUARDED or not (state.scoped or state.guard()):
         return []
     return differentiable_inputs(args, kwargs)
 
 
 def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """The slow path: call the op through the pipeline, isolated if it needs to be."""
     inputs = _inputs_to_alias(op, args, kwargs)
     if not inputs:
         return pipeline.run(op, args, kwargs)
@@ -86,15 +77,20 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
         replacements.update({id(view): view_like(view, alias, tensor) for view in views})
     places = [index for index, tensor in enumerate(every) if tensor.requires_grad]
     outputs = [every[index] for index in places]
-    nodes = nodes_between(outputs, aliases, [(entry, 0) for entry in entries]) if is_pure else None
+    nodes = None
+    if is_pure:  # An output may also be an argument that needed no gradient, given as its `out`.
+        nodes = nodes_between(
+            outputs, containers.tensors((args, kwargs)), [(entry, 0) for entry in entries]
+        )
     reached = {earlier for node in nodes or () for earlier, _ in node.next_functions}
     used = [alias for alias in aliases if alias.grad_fn in reached]
     if nodes and used:
         # Ours has the edges of the op's own node, if it is one: a module's hooks count on them.
-        own = [alias.grad_fn for alias in used]
-        edges = [earlier for earlier, _ in nodes[0].next_functions] if len(nodes) == 1 else own
+        edges = [alias.grad_fn for alias in used]
+        if len(nodes) == 1:
+            edges = [earlier for earlier, _ in nodes[0].next_functions]
         ends = {edges.index(alias.grad_fn): replacements[id(alias)] for alias in used}
-        again = Recomputation(op, args, kwargs, inputs=used, places=places)
+        again = Recomputation(op, args, kwargs, used, places, thread.guard)
         step = functools.partial(_Piece(again, used, outputs, ends).backward, len(edges))
         given = [ends[at] if at in ends else _NO_EDGE for at in range(len(edges))]
         replacements.update(zip(map(id, outputs), new_node(given, outputs, step)))
@@ -104,23 +100,35 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
 class _Piece:
     """One call's piece of the graph. `ends` has each alias's original, by its edge's place."""
 
-    def __init__(self, again: Recomputation, aliases: Any, outputs: Any, ends: Any) -> None:
+    def __init__(
+        self,
+        again: Recomputation,
+        aliases: List[torch.Tensor],
+        outputs: List[torch.Tensor],
+        ends: Dict[int, torch.Tensor],
+    ) -> None:
         self._again: Optional[Recomputation] = again
-        self._aliases, self._outputs, self._places = aliases, outputs, list(ends)
+        self._aliases = aliases
+        self._outputs = outputs
+        self._places = list(ends)
         self._leaves = [pair for pair in zip(aliases, ends.values()) if pair[1].is_leaf]
         self._is_exposed = False  # A gradient's own graph leads into it, and may run it later.
 
     def backward(self, edges: int, gradients: Gradients) -> Gradients:
+        """The step of our node, which has so many edges."""
         if not self._outputs:
             raise RuntimeError(
                 "Trying to backward through the graph a second time, but its saved tensors have "
                 "been freed. Specify retain_graph=True when calling backward the first time."
             )
-        again, was_exposed, is_last = self._again, self._is_exposed, state.frees_graph()
+        again = self._again
+        was_exposed = self._is_exposed
+        is_last = state.frees_graph()
         self._is_exposed = was_exposed or torch.is_grad_enabled()
         keep = self._is_exposed or not is_last
-        for alias, leaf in self._leaves if SEES_NEW_DATA else ():
-            alias.data = leaf.data
+        if SEES_NEW_DATA:
+            for alias, leaf in self._leaves:
+                alias.data = leaf.data
 
         def on_device() -> Gradients:
             try:
@@ -131,7 +139,7 @@ class _Piece:
                     raise
                 return again.on_device(gradients)
 
-        attempt = functools.partial(thread.call, on_device, suspended=True)
+        attempt = functools.partial(thread.call_unguarded, on_device)
         found = again.backward(attempt, gradients) if again else attempt()
         if again and is_last:
             self._let_go(was_freed=not keep and not again.was_recomputed)
@@ -139,7 +147,7 @@ class _Piece:
         return [by_place.get(place) for place in range(edges)]
 
     def _let_go(self, was_freed: bool) -> None:
-        """An op that saved no tensor can be passed through again, so we keep its bare nodes."""
+        """Free the tensors. An op that saved none can be passed again, so its nodes stay."""
         self._again, self._leaves = None, []
         if not was_freed or any(base_of(output) is not None for output in self._outputs):
             self._aliases, self._outputs = [], []

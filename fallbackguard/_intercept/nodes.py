@@ -8,70 +8,47 @@ import atexit
 import contextlib
 import functools
 import os
-import re
-from typing import Any, Callable, Dict, List, Set, Tuple, TypeVar
+from typing import Callable, Dict, List, Optional, Set, Tuple, TypeVar
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
-from .._compat.autograd import nodes_under, root_nodes
+from .._compat.autograd import Node, function_of
+from .._compat.builtins import is_function_name
 from .._compat.devices import cuda_started
 from .._compat.interrupts import bracket
 from .._cuda.flag import flag
-from .._model import cures, failures
-from .._model.errors import FallbackError, unclaimed
-from .._model.failures import Failure
+from .._model import cures, explain, failures
+from .._model.errors import FallbackError, Obstacle
+from .._model.failures import Failure, Kinds
+from .._model.names import op_of_node
 from .._rescue.blame import vague_failure
-from .._state.process import state, thread
-from .recompute import new_node
-from .table import table
+from .._state.escapes import counted
+from .._state.passes import BackwardPass
+from .._state.process import state
+from .._state.thread import thread
+from .recompute import Gradients, new_node
 
 T = TypeVar("T")
-# Nodes that are named after an inner op, and what the user called.
-_CALLED = {
-    **dict.fromkeys(("copy", "to_copy"), "to"),
-    **dict.fromkeys(("fused_dropout", "native_dropout"), "dropout"),
-    **dict.fromkeys(("cpp_function", "differentiable_graph"), "scripted code"),
-    "copy_slices": "index_put_",
-    "rrelu_with_noise": "rrelu",
-    "s_where": "where",
-}
 
 
-def _op_of(node: Any) -> str:
-    """`IndexSelectBackward0` is the node of `index_select`."""
-    words = re.sub(r"Backwards?\d*$", "", type(node).__name__)
-    name = re.sub(r"(?<=\w)(?=[A-Z][a-z]|L\d)", "_", words).lower()
-    return _CALLED.get(name, name)
-
-
-def _cannot_rescue(failure: Failure, suspects: List[Any]) -> FallbackError:
-    name, explanation = _explain(suspects)
-    error = unclaimed(failure, f"A kernel launch was refused in the backward pass, {explanation}")
-    error._op = name
-    return error
-
-
-def _explain(suspects: List[Any]) -> Tuple[str, str]:
-    functions = [
-        n._forward_cls for n in suspects if cures.is_users(getattr(n, "_forward_cls", None))
-    ]
-    if functions:
-        name, cure = f"{functions[0].__name__}.backward", cures.for_function(functions[0])
-        return name, f"in {name}, where it could not be rescued. {cure}"
-    names = sorted(set(map(_op_of, suspects)))
+def _cannot_rescue(failure: Failure, suspects: List[Node]) -> FallbackError:
+    """The error for a refusal in one of these nodes."""
+    reason = "a kernel launch was refused in the backward pass"
+    for function in map(function_of, suspects):
+        if function is not None and cures.is_users(function):
+            obstacle = Obstacle(f"{reason}, outside any guard", cures.for_function(function))
+            return explain.error_for(f"{function.__name__}.backward", failure, [obstacle])
+    names = sorted({op_of_node(type(node).__name__) for node in suspects})
     # A node does not tell whether its op was the in-place one.
-    known = {op.name for _, op in list(table.ops.values())}
-    ops = [op for name in names for op in (name, name + "_") if op in known]
-    cure = "fallbackguard.guard(fn, force=True) on the code that makes that step"
-    if ops:
-        cure = f"force={cures.among(ops, state.ops_seen)}, or the op that calls it"
-    return " or ".join(f"{name}_backward" for name in names), (
-        f"at the step of {' or '.join(names)}, which this torch cannot rescue. Run the forward op "
-        f"on the CPU, and its backward follows: {cure}. For scripted code, set PYTORCH_JIT=0 first."
-    )
+    spellings = [op for name in names for op in (name, name + "_")]
+    ops = [op for op in spellings if is_function_name(op) or hasattr(torch.Tensor, op)]
+    reason += f", at the step of {' or '.join(names)}, which this torch cannot rescue"
+    obstacle = Obstacle(reason, cures.for_old_step(ops, state.ops_seen))
+    return explain.error_for(" or ".join(f"{name}_backward" for name in names), failure, [obstacle])
 
 
-def _on_autograd_s_thread(device: str, node_for: Callable[[torch.Tensor], Any]) -> None:
+def _on_autograd_s_thread(device: str, node_for: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """Run a backward pass of one node, which launches nothing."""
 
     def run() -> None:
@@ -81,12 +58,12 @@ def _on_autograd_s_thread(device: str, node_for: Callable[[torch.Tensor], Any]) 
 
     if device == "cpu" or cuda_started():
         with contextlib.suppress(RuntimeError):  # The context may be dead.
-            thread.call(run, suspended=True)
+            thread.call_unguarded(run)
 
 
 @functools.lru_cache(maxsize=None)
 def _wait_at_exit() -> None:
-    """The process aborts if it ends while autograd's threads are still letting go of our hooks."""
+    """Have the process wait for autograd's threads to let go of our hooks, or it would abort."""
 
     def wait(pid: int) -> None:
         if pid == os.getpid():  # A forked child has no such threads, and would wait for ever.
@@ -96,44 +73,64 @@ def _wait_at_exit() -> None:
     atexit.register(wait, os.getpid())
 
 
-def watch(run: Callable[[], T], roots: Any, also: Any) -> T:
+def _take_on_autograd_s_thread(also: Kinds) -> Optional[Failure]:
+    """Empty that thread's flag. thrust raises and leaves it set, which would fail the next pass."""
+    left: List[Optional[Failure]] = []
+
+    def take(gradients: Gradients) -> Gradients:
+        left.append(flag.take(also))
+        return gradients
+
+    _on_autograd_s_thread("cuda", lambda leaf: new_node([leaf], [leaf], take)[0])
+    return left[0] if left else None
+
+
+def _whose_turn_had_come(nodes: List[Node], finished: Set[Node]) -> List[Node]:
+    """The unfinished nodes that waited for no other. The one that raised is among them."""
+    waiting: Dict[Node, None] = dict.fromkeys(node for node in nodes if node not in finished)
+    for node in list(waiting):
+        for earlier, _ in node.next_functions:
+            waiting.pop(earlier, None)
+    return list(waiting)
+
+
+def watch(run: Callable[[], T], this: BackwardPass, also: Kinds) -> T:
+    """Run the pass, and raise a `FallbackError` that names any step whose launch is refused."""
     _wait_at_exit()
-    nodes = list(nodes_under(root_nodes(roots)))
-    finished: Set[Any] = set()
-    handles: List[Any] = []
+    nodes = list(this.nodes())
+    finished: Set[Node] = set()
+    unchecked: List[Tuple[Failure, Node]] = []
+    handles: List[RemovableHandle] = []
 
-    def hook_for(node: Any) -> Callable[..., None]:
-        def after(*gradients: Any) -> None:
-            failure = flag.take(also) if flag.may_be_set else None
-            if failure:
-                raise _cannot_rescue(failure, [node])
-            finished.add(node)
+    def after(node: Node) -> None:
+        failure = flag.take(also) if flag.may_be_set else None
+        if failure is not None:
+            unchecked.append((failure, node))
+            raise RuntimeError(failure.text)
+        finished.add(node)
 
-        return after
+    def hook_for(node: Node) -> Callable[..., None]:
+        return lambda *gradients: after(node)  # Old torch wants a hook to have a name.
 
     def add_hooks() -> None:
         for node in nodes:
             handles.append(node.register_hook(hook_for(node)))
 
+    def remove_hooks() -> None:
+        for handle in handles:
+            handle.remove()
+
     try:
-        return bracket(add_hooks, run, lambda: [handle.remove() for handle in handles])
+        return bracket(add_hooks, run, remove_hooks)
     except Exception as error:
+        if unchecked:
+            raise counted(_cannot_rescue(unchecked[0][0], [unchecked[0][1]])) from None
+        left = _take_on_autograd_s_thread(also)
         if isinstance(error, FallbackError):
             raise
-        # thrust raises and leaves the flag set, which would fail the next pass, cure or no cure.
-        left: List[Any] = []
-
-        def take(gradients: Any) -> Any:
-            left.append(flag.take(also))
-            return gradients
-
-        _on_autograd_s_thread("cuda", lambda leaf: new_node([leaf], [leaf], take))
-        failure = failures.rescuable(error, also) or next(iter(left), None) or vague_failure(error)
+        failure = failures.rescuable(error, also)
+        if failure is None and not failures.is_handled(error):
+            failure = left or vague_failure(error)
         if failure is None:
             raise
-        # The node that raised is among those whose turn had come.
-        waiting: Dict[Any, None] = dict.fromkeys(node for node in nodes if node not in finished)
-        for node in list(waiting):
-            for earlier, _ in node.next_functions:
-                waiting.pop(earlier, None)
-        raise _cannot_rescue(failure, list(waiting)) from error
+        raise counted(_cannot_rescue(failure, _whose_turn_had_come(nodes, finished))) from error

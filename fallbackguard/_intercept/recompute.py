@@ -1,32 +1,36 @@
-"""Rescuing a backward step by running its forward op again on the CPU, and the nodes for that."""
+"""Rescuing a backward step by running its forward op again, and the nodes for that."""
 
 import functools
-from typing import Any, Callable, List, Optional, Sequence, Tuple, cast
+from typing import Any, Callable, Iterable, List, NoReturn, Optional, Sequence, Tuple
 
 import torch
 
 from .._compat import modes
-from .._compat.autograd import leave_missing_gradients, nodes_under
+from .._compat.autograd import Node, leave_missing_gradients, nodes_under
 from .._compat.devices import is_accelerator
 from .._compat.tensors import (
     identity_of,
     is_plain_memory,
     is_subclass,
-    memory_of,
     standalone,
     version,
 )
-from .._model import containers
-from .._model.errors import FallbackError
-from .._model.ops import Args, BackwardOp, Function, Kwargs, Op
+from .._kernels.registry import Plan
+from .._model import containers, cures
+from .._model.errors import Obstacle
+from .._model.ops import Args, BackwardStep, Function, Kwargs, Op
 from .._rescue import pipeline
 from .._routes import cpu, stand_in
-from .._state.process import state, thread
+from .._state.guards import Guard
+from .._state.process import state
+from .._state.thread import thread
 
-Gradients = Sequence[Any]
+Gradients = Sequence[Any]  # Each is a tensor, or None.
 
 
 class FallbackGuard(torch.autograd.Function):
+    """A node of ours, whose step is any function. Its name is what a `grad_fn` shows."""
+
     @staticmethod
     def forward(ctx: Any, outputs: List[Any], backward: Any, *inputs: torch.Tensor) -> Any:
         leave_missing_gradients(ctx)
@@ -44,7 +48,7 @@ def new_node(
     backward: Callable[[Gradients], Gradients] = tuple,
 ) -> Tuple[torch.Tensor, ...]:
     """Aliases of the outputs, whose history is one node that leads to the inputs."""
-    return FallbackGuard.apply(list(map(standalone, outputs)), backward, *inputs)
+    return tuple(FallbackGuard.apply(list(map(standalone, outputs)), backward, *inputs))
 
 
 def differentiable_inputs(args: Args, kwargs: Kwargs) -> List[torch.Tensor]:
@@ -59,13 +63,17 @@ def differentiable_inputs(args: Args, kwargs: Kwargs) -> List[torch.Tensor]:
     return [] if any(check() for check in special) else inputs
 
 
-def nodes_between(outputs: Any, inputs: Any, input_edges: Any) -> Optional[List[Any]]:
+def nodes_between(
+    outputs: Sequence[torch.Tensor],
+    inputs: Sequence[torch.Tensor],
+    input_edges: Iterable[Tuple[Node, int]],
+) -> Optional[List[Node]]:
     """A call's piece of the graph, or None if that piece cannot be put behind a node of ours."""
     if not all(is_plain_memory(t) and not is_subclass(t) and t.grad_fn for t in outputs):
         return None
     # Outputs that are views of an input, or of each other, must stay so for autograd.
     memories = [identity_of(tensor) for tensor in outputs]
-    if len(set(memories)) < len(memories) or set(memories).intersection(map(memory_of, inputs)):
+    if len(set(memories)) < len(memories) or set(memories).intersection(map(identity_of, inputs)):
         return None
     nodes = []
     for node in nodes_under([t.grad_fn for t in outputs], stop=[node for node, _ in input_edges]):
@@ -75,7 +83,13 @@ def nodes_between(outputs: Any, inputs: Any, input_edges: Any) -> Optional[List[
     return nodes
 
 
-def differentiate(outputs: Any, inputs: Any, gradients: Gradients, keep: bool) -> Gradients:
+def differentiate(
+    outputs: Sequence[torch.Tensor],
+    inputs: Sequence[torch.Tensor],
+    gradients: Gradients,
+    keep: bool,
+) -> Gradients:
+    """The inputs' gradients, given the outputs'. With `keep`, the graph is not freed."""
     pairs = [(out, grad) for out, grad in zip(outputs, gradients) if grad is not None]
     if not pairs:
         return (None,) * len(inputs)
@@ -89,77 +103,112 @@ def differentiate(outputs: Any, inputs: Any, gradients: Gradients, keep: bool) -
     )
 
 
+def _gone(*args: object, **kwargs: object) -> NoReturn:
+    raise AssertionError("a backward step has called its forward op's code")
+
+
+def without_code(op: Op) -> Op:
+    """The op of a guarded callable, for the graph to keep.
+
+    The callable may own its result, and Python cannot collect a cycle through the graph.
+    """
+    other = op.calling(_gone)
+    other.bound = ()
+    return other
+
+
 class Recomputation:
-    """One forward call: `inputs` are among its arguments, and `places` index its results."""
+    """One forward call, kept so that its gradients can be computed by running it again.
 
-    def __init__(self, op: Op, args: Args, kwargs: Kwargs, inputs: Any, places: List[int]) -> None:
-        self._op, self._args, self._kwargs = op, args, kwargs
-        self._inputs, self._places = tuple(inputs), places
+    `inputs` are among its arguments, and `places` index its results. `guard` is the one that it
+    ran under.
+    """
+
+    def __init__(
+        self,
+        op: Op,
+        args: Args,
+        kwargs: Kwargs,
+        inputs: Sequence[torch.Tensor],
+        places: List[int],
+        guard: Optional[Guard],
+    ) -> None:
+        self._op = op
+        self._args = args
+        self._kwargs = kwargs
+        self._inputs = tuple(inputs)
+        self._places = places
         self._versions = self._read_versions()
-        guard = state.guard_for_backward(thread.guard)
-        self._guard = guard._replace(lease=guard.lease or state.new_lease(guard.options))
-        self.was_recomputed = False
+        self._guard = state.guard_for_backward(guard)
+        if self._guard.lease is None:
+            self._guard = self._guard._replace(lease=state.lease_from_scope(self._guard.options))
+        self.was_recomputed = False  # In the latest call of `backward`.
 
-    def _read_versions(self) -> List[Any]:
+    def _read_versions(self) -> List[Optional[int]]:
         values = (*self._args, *self._kwargs.values())
         return [version(value) for value in values if isinstance(value, torch.Tensor)]
 
     def backward(self, on_device: Callable[[], Any], gradients: Gradients) -> Any:
-        """What `on_device()` gives or, if that is refused, the inputs' gradients from the CPU."""
+        """What `on_device()` gives or, if that is refused, the inputs' gradients by a route."""
         self.was_recomputed = False
-        op: Op = BackwardOp(self._op, lambda *args, **kwargs: on_device(), twin=self._on_cpu)
+        on_cpu = functools.partial(self._differentiate, self._compute_on_cpu)
+        op = BackwardStep(self._op, lambda *args, **kwargs: on_device(), twin=on_cpu)
         if self._op.stand_in is not None:
-            op = op.but(stand_in=self._with_stand_in)
-        elif self._op.is_torchs:
-            op = op.but(plans=self._plans)
+            op.stand_in = functools.partial(self._differentiate, self._op.stand_in)
+        elif self._op.is_torchs and stand_in.stand_in_of(self._op) is not None:
+            op.plans = self._plans
+        # As arguments, the inputs and the gradients go wherever a route takes the others.
         kwargs = dict(self._kwargs, _inputs=self._inputs, _gradients=tuple(gradients))
         return thread.call(lambda: pipeline.run(op, self._args, kwargs), guard=self._guard)
 
     def on_device(self, gradients: Gradients) -> Gradients:
         """The inputs' gradients, for when the call's own nodes are of no more use."""
-        return self._anew(self._op.fn, (self._args, self._kwargs, self._inputs), gradients)
+        kwargs = dict(self._kwargs, _inputs=self._inputs, _gradients=gradients)
+        return self._differentiate(self._op.fn, *self._args, **kwargs)
 
-    def _on_cpu(self, *args: Any, _inputs: Any, _gradients: Gradients, **kwargs: Any) -> Gradients:
-        def compute(*args: Any, **kwargs: Any) -> Any:
-            return cpu.compute(self._op, args, kwargs, self._inputs[0].device)
+    def _compute_on_cpu(self, *args: Any, **kwargs: Any) -> Any:
+        return cpu.compute(self._op, args, kwargs, self._inputs[0].device)
 
-        self.was_recomputed = True
-        return self._anew(compute, (args, kwargs, _inputs), _gradients)
+    def _plans(self, *given: Any, _inputs: Any, _gradients: Any, **named: Any) -> List[Plan]:
+        """Each plan of the forward op's stand-in, differentiated."""
 
-    def _with_stand_in(self, *args: Any, _inputs: Any, _gradients: Any, **kwargs: Any) -> Gradients:
-        self.was_recomputed = True
-        return self._anew(cast(Function, self._op.stand_in), (args, kwargs, _inputs), _gradients)
-
-    def _plans(self, *args: Any, _inputs: Any, _gradients: Any, **kwargs: Any) -> List[Any]:
-        """Each way to stand in for the forward op, differentiated."""
+        def forward(place: int, *args: Any, **kwargs: Any) -> Any:
+            return stand_in.plans_for(self._op, args, kwargs)[place]()
 
         def run(place: int) -> Gradients:
-            def forward(*args: Any, **kwargs: Any) -> Any:
-                return stand_in.plans_for(self._op, args, kwargs)[place]()
+            plan = functools.partial(forward, place)
+            return self._differentiate(
+                plan, *given, _inputs=_inputs, _gradients=_gradients, **named
+            )
 
-            self.was_recomputed = True
-            return self._anew(forward, (args, kwargs, _inputs), _gradients)
-
-        count = len(stand_in.plans_for(self._op, args, kwargs))
+        count = len(stand_in.plans_for(self._op, given, named))
         return [functools.partial(run, place) for place in range(count)]
 
-    def _anew(self, forward: Function, given: Any, gradients: Gradients) -> Gradients:
+    def _differentiate(
+        self, _forward: Function, *args: Any, _inputs: Any, _gradients: Gradients, **kwargs: Any
+    ) -> Gradients:
+        """Run some version of the forward op again, and give the inputs' gradients."""
+        self.was_recomputed = True
+        cure = cures.force_both_passes(self._op.force_option())
         if self._read_versions() != self._versions:
-            raise FallbackError("its input was changed after the forward pass")
+            raise Obstacle("its input was changed after the forward pass", cure, is_final=True)
         # Copies, so that running statistics are not updated a second time.
+        given = (args, kwargs, _inputs)
         fresh = {id(tensor): tensor.clone() for tensor in containers.tensors(given)}
         args, kwargs, inputs = containers.replaced(given, fresh)
-        inputs, draws = [tensor.requires_grad_() for tensor in inputs], _draws(inputs[0])
+        inputs = [tensor.requires_grad_() for tensor in inputs]
+        draws = _draws(inputs[0])
         with torch.enable_grad():
-            every = containers.tensors(forward(*args, **kwargs))
+            every = containers.tensors(_forward(*args, **kwargs))
         if not torch.equal(draws, _draws(inputs[0])):
-            raise FallbackError("it draws random numbers, so it cannot be recomputed")
+            raise Obstacle("it draws random numbers, so it cannot be recomputed", cure)
         outputs = [every[index] for index in self._places]
         if not all(output.requires_grad for output in outputs):
-            raise FallbackError("its CPU version is not differentiable")
-        gradients = [g if g is None else g.to(out.dtype) for g, out in zip(gradients, outputs)]
+            raise Obstacle("the version that stands for it is not differentiable")
+        gradients = [g if g is None else g.to(out.dtype) for g, out in zip(_gradients, outputs)]
         return differentiate(outputs, inputs, gradients, keep=True)
 
 
 def _draws(tensor: torch.Tensor) -> torch.Tensor:
+    """The state of the generator that an op on this tensor would draw from."""
     return torch.cuda.get_rng_state(tensor.device) if tensor.is_cuda else torch.get_rng_state()

@@ -6,6 +6,7 @@ from typing import Any, List, Optional
 import torch
 from torch import Tensor
 
+from .._compat.dispatch import cpp_function
 from .._compat.tensors import is_channels_last
 from .registry import STAND_INS, Plan, pieces
 from .windows import Gradients, Setting, Window, like, pair, widened
@@ -116,7 +117,7 @@ def depthwise_backward(
     def through_cudnn() -> Gradients:
         """Call the op on channels-last copies. Only then does torch leave the work to cuDNN."""
         last = [each.contiguous(memory_format=torch.channels_last) for each in (gradient, input)]
-        native = torch.ops.aten.convolution_backward.default._op
+        native = cpp_function(torch.ops.aten.convolution_backward.default)
         to_input, to_weight, to_bias = native(*last, weight, *settings)
         if to_weight is not None:
             to_weight = to_weight.contiguous().view(weight.shape)

@@ -33,9 +33,7 @@ PROVEN = (
 
 def _decomposed(name: str, *args: Any, **kwargs: Any) -> Any:
     """Compute the aten op with torch's decomposition of it."""
-    from torch._decomp import decomposition_table
-
-    decomposition = decomposition_table.get(dispatch.overload(f"aten::{name}"))
+    decomposition = dispatch.decomposition_of(f"aten::{name}")
     if decomposition is None:
         raise NotImplementedError(f"this torch has no decomposition of {name}")
     return decomposition(*args, **kwargs)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._compat.cpython import native
-from .._compat.dispatch import has_modes
+from .._compat.dispatch import cpp_function, has_modes
 from .._compat.tensors import is_subclass
 from .layouts import Run
 from .registry import ADAPTERS, STAND_INS, TWINS, Plan
@@ -124,7 +124,7 @@ def backward(gradient: Tensor, input: Tensor, *saved: Any) -> List[Plan]:
         product = given * normal
         found: List[Optional[Tensor]] = [None] * 3
         if wanted[0] and keeps_one_kernel:
-            kernel = torch.ops.aten.native_layer_norm_backward.default._op
+            kernel = cpp_function(torch.ops.aten.native_layer_norm_backward.default)
             found[0] = kernel(gradient, input, *saved[:-1], [True, False, False])[0]
         elif wanted[0]:
             weighted = given if weight is None else given * weight

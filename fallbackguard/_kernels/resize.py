@@ -8,6 +8,7 @@ from typing import Any, List, NamedTuple, Optional, Sequence, Tuple, Union
 
 import torch
 
+from .._compat.builtins import NN_FUNCTIONS
 from .._compat.cpython import native
 from .._compat.devices import CPU, is_discrete_gpu
 from .._compat.modes import is_transformed, outside_inference_mode
@@ -18,7 +19,7 @@ from .registry import ADAPTERS, CHUNK, STAND_INS, TWINS, Plan, pieces
 from .windows import Setting, like, widened
 
 _OP = "aten::upsample_bilinear2d"
-_upsample = native(vars(torch._C._nn)["upsample_bilinear2d"])
+_upsample = native(vars(NN_FUNCTIONS)["upsample_bilinear2d"])
 Scales = Tuple[Optional[float], Optional[float]]
 
 

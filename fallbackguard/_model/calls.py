@@ -22,10 +22,9 @@ from .._compat.devices import is_accelerator, is_cudnn_enabled, with_index
 from .._compat.modes import autocast_dtype
 from .._compat.tensors import without_subclasses
 from . import containers
-from .ops import CONVERSIONS, Args, Kwargs, Op
+from .ops import Args, Kwargs, Op
 
 _WORD = re.compile(r"[A-Za-z_-]{1,24}$")
-_CONVOLUTION = re.compile(r"aten::_?conv(_transpose)?([123]d|olution)")
 
 
 class Key(NamedTuple):
@@ -50,13 +49,15 @@ class Call(NamedTuple):
 
 
 def option_words(settings: Iterable[Tuple[Any, Any]]) -> Iterator[str]:
-    """Flags, modes and dtypes. Numbers are left out, since most are sizes."""
+    """A word for each flag, mode and dtype. Numbers are left out, since most are sizes."""
     for place, value in settings:
-        if isinstance(value, (bool, torch.dtype)) or isinstance(value, str) and _WORD.match(value):
+        is_mode = isinstance(value, str) and _WORD.match(value)
+        if is_mode or isinstance(value, (bool, torch.dtype)):
             yield f"{place}={value}"
 
 
 def _as_device(value: Any) -> Optional[torch.device]:
+    """The device that an argument of `to`, `type` or a factory stands for, if it stands for one."""
     if isinstance(value, torch.Tensor):
         return value.device
     if isinstance(value, type):  # torch.cuda.FloatTensor and its kin.
@@ -76,25 +77,28 @@ def _named_target(op: Op, args: Args, kwargs: Kwargs, has_tensors: bool) -> Opti
     if not op.is_torchs:
         return None
     if op.name in ("cpu", "cuda"):
-        return _as_device(args[1] if op.name == "cuda" and len(args) > 1 else op.name)
-    if op.name in CONVERSIONS and len(args) > 1 and not isinstance(args[1], int):
+        has_index = op.name == "cuda" and len(args) > 1
+        return _as_device(args[1] if has_index else op.name)
+    if op.facts.is_conversion and len(args) > 1 and not isinstance(args[1], int):
         return _as_device(args[1])
     named = next((arg for arg in args if isinstance(arg, torch.device)), None)
     if named is not None:
         return _as_device(named)
-    return None if has_tensors else torch.empty_strided((0,), (1,)).device
+    if has_tensors:
+        return None
+    return torch.empty_strided((0,), (1,)).device  # The default device.
 
 
 def _convolution_words(op: Op, args: Args, kwargs: Kwargs) -> Iterator[str]:
     """The settings that send a convolution to one kernel or another."""
     if "convolution" in op.name:
-        at = 6 if op.qualified == "aten::convolution_backward" else 5
-        places = {"dilation": at, "groups": at + 3}
-    elif "transpose" in op.name:
-        places = {"dilation": 7, "groups": 6}
+        dilation_at = 6 if op.qualified == "aten::convolution_backward" else 5
+        groups_at = dilation_at + 3
     else:
-        places = {"dilation": 5, "groups": 6}
-    dilation, groups = (args[i] if i < len(args) else kwargs.get(n, 1) for n, i in places.items())
+        dilation_at = 7 if "transpose" in op.name else 5
+        groups_at = 6
+    dilation = args[dilation_at] if dilation_at < len(args) else kwargs.get("dilation", 1)
+    groups = args[groups_at] if groups_at < len(args) else kwargs.get("groups", 1)
     steps = dilation if isinstance(dilation, (tuple, list)) else (dilation,)
     yield "dilated" if any(step != 1 for step in steps) else "undilated"
     yield "ungrouped" if groups == 1 else "grouped"
@@ -102,19 +106,19 @@ def _convolution_words(op: Op, args: Args, kwargs: Kwargs) -> Iterator[str]:
 
 
 @functools.lru_cache(maxsize=None)
-def _dtype_name(dtype: Any) -> str:
+def _dtype_name(dtype: object) -> str:
     return str(dtype)[len("torch.") :]
 
 
 _AS_THEY_ARE = frozenset([bool, int, str, type(None), torch.dtype, torch.Size])
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _MOST_REMEMBERED = 2000
-_remembered: Dict[Hashable, Tuple[Any, ...]] = {}
+_remembered: Dict[Hashable, Tuple[Key, Optional[torch.device], Optional[torch.device], bool]] = {}
 
 
 def _signature(op: Op, args: Args) -> Optional[Hashable]:
     """All that `_describe` reads of plain arguments, or None if they are not plain."""
-    found: List[Any] = [op.qualified, op.name, autocast_dtype(), is_cudnn_enabled()]
+    found: List[Any] = [op.qualified, op.name, op.variant, autocast_dtype(), is_cudnn_enabled()]
     for value in args:
         kind = type(value)
         if kind in _PLAIN_TENSORS and value.layout is torch.strided:
@@ -131,9 +135,13 @@ def _signature(op: Op, args: Args) -> Optional[Hashable]:
 
 
 def describe(op: Op, args: Args, kwargs: Kwargs) -> Call:
-    """A decided op pays for this at each call, so calls of one form share most of the work."""
-    is_fixed = not kwargs and op.twin is None and not op.is_users and op.name not in CONVERSIONS
-    signature = _signature(op, args) if is_fixed else None
+    """Work out a call's key and devices.
+
+    A decided op pays for this at each call, so calls of one form share most of the work.
+    """
+    signature = None
+    if not (kwargs or op.twin or op.runs_users_code or op.facts.is_conversion):
+        signature = _signature(op, args)
     if signature in _remembered:
         with contextlib.suppress(KeyError):  # Another thread has just made room.
             key, device, target, mixes = _remembered[signature]
@@ -148,46 +156,42 @@ def describe(op: Op, args: Args, kwargs: Kwargs) -> Call:
     return call
 
 
-def _describe(op: Op, args: Args, kwargs: Kwargs, tensors: List[torch.Tensor]) -> Call:
-    devices = [tensor.device for tensor in tensors]
-    accelerators = set(filter(is_accelerator, set(devices)))
-    ours = [tensor for tensor, where in zip(tensors, devices) if where in accelerators]
-    target = _named_target(op, args, kwargs, bool(tensors))
-    device = ours[0].device if ours else None
-    if device is None and target is not None and is_accelerator(target):
-        device = target
-
-    words = {*op.words, *option_words((*enumerate(args), *kwargs.items()))}
-    if _CONVOLUTION.match(op.qualified):
-        words.update(_convolution_words(op, args, kwargs))
-    dtype = ours[0].dtype if ours else kwargs.get("dtype") or torch.get_default_dtype()
-    words.update([f"with-{_dtype_name(other)}" for other in {t.dtype for t in ours} - {dtype}])
-    if op.is_torchs and ours:
-        contiguous = all([t.layout == torch.strided and t.is_contiguous() for t in ours])
-        words.add("contiguous" if contiguous else "strided")
+def _words(op: Op, args: Args, kwargs: Kwargs, on_gpu: List[torch.Tensor]) -> Iterator[str]:
+    """The settings of a call that pick its kernel, beside its first tensor's dtype."""
+    yield from op.words
+    yield from option_words((*enumerate(args), *kwargs.items()))
+    if op.is_torchs and op.facts.is_convolution:
+        yield from _convolution_words(op, args, kwargs)
+    for tensor in on_gpu:
+        if tensor.dtype != on_gpu[0].dtype:
+            yield f"with-{_dtype_name(tensor.dtype)}"
+    if op.is_torchs and on_gpu:
+        is_contiguous = all([t.layout == torch.strided and t.is_contiguous() for t in on_gpu])
+        yield "contiguous" if is_contiguous else "strided"
     narrow = autocast_dtype()
-    if narrow:
-        words.add(f"autocast-{_dtype_name(narrow)}")
+    if narrow is not None:
+        yield f"autocast-{_dtype_name(narrow)}"
 
-    strays = [tensor for tensor, where in zip(tensors, devices) if where != device and tensor.dim()]
-    mixes = False
+
+def _describe(op: Op, args: Args, kwargs: Kwargs, tensors: List[torch.Tensor]) -> Call:
+    on_gpu = [tensor for tensor in tensors if is_accelerator(tensor.device)]
+    target = _named_target(op, args, kwargs, bool(tensors))
+    device = None
+    if on_gpu:
+        device, dtype = on_gpu[0].device, on_gpu[0].dtype
+    else:
+        dtype = kwargs.get("dtype") or torch.get_default_dtype()
+        if target is not None and is_accelerator(target):
+            device = target
+
+    words = set(_words(op, args, kwargs, on_gpu))
+    strays = [tensor for tensor in tensors if tensor.device != device and tensor.dim()]
+    mixes_devices = False
     if strays and device is not None:
         words.add("two-devices")
-        indices = not any(t.dtype == dtype or t.is_floating_point() for t in strays)
-        mixes = not op.takes_two_devices and not indices
-    return Call(
-        op=op,
-        args=args,
-        kwargs=kwargs,
-        key=Key(
-            op=op.qualified,
-            device=str(device or "the GPU"),
-            dtype=_dtype_name(dtype),
-            options=frozenset(words),
-            variant=op.variant,
-        ),
-        device=device,
-        target=target or device,
-        tensors=tensors,
-        mixes_devices=mixes,
+        are_indices = not any(t.dtype == dtype or t.is_floating_point() for t in strays)
+        mixes_devices = not op.takes_two_devices() and not are_indices
+    key = Key(
+        op.qualified, str(device or "the GPU"), _dtype_name(dtype), frozenset(words), op.variant
     )
+    return Call(op, args, kwargs, key, device, target or device, tensors, mixes_devices)

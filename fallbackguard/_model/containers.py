@@ -7,14 +7,15 @@ import copyreg
 import sys
 import types
 import weakref
-from typing import Any, Dict, Iterator, List, Optional, Set, Tuple
+from typing import Any, Dict, Iterator, List, Optional, Set, Tuple, TypeVar
 
 import torch
 
 from .._compat.autograd import FunctionContext
 from .._compat.tensors import keeps_grad
-from .errors import FallbackError
+from .errors import Obstacle
 
+T = TypeVar("T")
 MAX_DEPTH = 100
 Entries = List[Tuple[Any, Any]]  # Each item, under a key that tells where it sits.
 
@@ -59,6 +60,7 @@ def fields_of(value: object) -> Optional[Dict[str, Any]]:
 
 
 def _base_of(value: Any) -> Any:
+    """The builtin container that the value is, or None."""
     return next((base for base in _BASES if issubclass(type(value), base)), None)
 
 
@@ -110,7 +112,10 @@ def _put(container: Any, key: Any, item: Any) -> None:
     if _is_attribute(key):
         key, slot = key[1], getattr(type(container), key[1], None)
         if isinstance(slot, types.MemberDescriptorType):
-            slot.__delete__(container) if item is _MISSING else slot.__set__(container, item)
+            if item is _MISSING:
+                slot.__delete__(container)
+            else:
+                slot.__set__(container, item)
             return
         target, base = object.__getattribute__(container, "__dict__"), dict
     elif base is None:
@@ -139,6 +144,7 @@ def rewrite(container: Any, before: Entries, after: Entries) -> None:
 
 
 def is_same(before: Entries, after: Entries) -> bool:
+    """Whether a container holds the very same objects, in the same places."""
     return len(before) == len(after) and all(
         old[1] is new[1] and (old[0] is new[0] or old[0] == new[0])
         for old, new in zip(before, after)
@@ -152,13 +158,15 @@ def walk(root: Any, into_tensors: bool = False) -> Iterator[Tuple[Any, Optional[
         value = stack.pop()
         if type(value) not in ATOMS and id(value) not in seen:
             seen[id(value)] = value
-            held = entries(value) if into_tensors or not isinstance(value, torch.Tensor) else None
+            is_leaf = isinstance(value, torch.Tensor) and not into_tensors
+            held = None if is_leaf else entries(value)
             yield value, held
             if held:
                 stack.extend([item for _, item in reversed(held)])
 
 
 def tensors(root: Any, into_tensors: bool = False) -> List[torch.Tensor]:
+    """Each tensor inside `root`, once, in order."""
     if type(root) is tuple and not into_tensors:  # Most ops take nothing nested.
         found = {id(value): value for value in root if type(value) not in ATOMS}
         if all([type(value) is torch.Tensor for value in found.values()]):
@@ -179,7 +187,8 @@ class Replacer:
         for value, held in walk(root, into_tensors=False):
             if held is not None:
                 self._entries[id(value)] = held
-                plain += [id(value)] if type(value) in (list, dict) else []
+                if type(value) in (list, dict):
+                    plain.append(id(value))
                 for key, item in held:
                     holders.setdefault(id(item), []).append(id(value))
                     if isinstance(key, torch.Tensor):
@@ -192,15 +201,19 @@ class Replacer:
             stack.extend(fresh)
 
     def all_of(self, held: Entries, depth: int = 0) -> Entries:
+        """These entries, with the replacements made."""
         keys = [self._done.get(id(k), k) if isinstance(k, torch.Tensor) else k for k, _ in held]
         return list(zip(keys, [self(item, depth + 1) for _, item in held]))
 
-    def __call__(self, value: Any, depth: int = 0) -> Any:
+    def __call__(self, value: T, depth: int = 0) -> T:
+        """The value with the replacements made. It must be the root, or inside it."""
         if id(value) in self._done or id(value) not in self._to_copy:
-            return self._done.get(id(value), value)
+            kept: T = self._done.get(id(value), value)
+            return kept
         if depth > MAX_DEPTH:
-            raise FallbackError(f"the containers are nested more than {MAX_DEPTH} deep")
+            raise Obstacle(f"its containers are nested more than {MAX_DEPTH} deep")
         held = self._entries[id(value)]
+        made: T
         if isinstance(value, (tuple, frozenset)):
             made = _immutable_like(value, self.all_of(held, depth))
             # A cycle through a list may have copied this tuple meanwhile.
@@ -217,7 +230,7 @@ def _empty_like(model: Any) -> Any:
         return type(model)()
     made = copy.copy(model)
     if made is model:
-        raise FallbackError(f"a {type(model).__name__} holds tensors, and cannot be copied")
+        raise Obstacle(f"a {type(model).__name__} holds tensors, and cannot be copied")
     rewrite(made, entries(made) or [], [])
     return made
 
@@ -231,6 +244,6 @@ def _immutable_like(model: Any, held: Entries) -> Any:
     return made
 
 
-def replaced(root: Any, replacements: Dict[int, Any], copy_all: bool = False) -> Any:
+def replaced(root: T, replacements: Dict[int, Any], copy_all: bool = False) -> T:
     """`root`, with the objects that have these ids replaced. It is not changed itself."""
     return Replacer(root, replacements, copy_all)(root)

@@ -6,15 +6,17 @@ in other classes.
 
 import functools
 import re
-from typing import Any, Iterable, NamedTuple, Optional, Pattern
+import traceback
+from typing import Iterable, NamedTuple, Optional, Pattern, Union
 
-from .errors import is_settled, unclaimed_failure
+from .errors import FallbackError
 
 LAUNCH = "launch_resources"
 OPTIONAL_KINDS = ("oom", "no_kernel", "launch_config")
 PATTERN = "pattern"
 # These depend on the input's size, so one failure says nothing about the next call.
 SIZE_DEPENDENT = ("oom", "launch_config")
+Kinds = Iterable[Union[str, Pattern[str]]]  # What `also=` gave.
 
 
 class Kernel(NamedTuple):
@@ -28,14 +30,58 @@ class Kernel(NamedTuple):
         return f"the kernel {self.name}{threads} in {self.library}"
 
 
+class Inner(NamedTuple):
+    """An op that had its turn at a failure, and its error's message."""
+
+    name: str
+    message: str
+
+
 class Failure(NamedTuple):
     kind: str
     text: str  # The line of the message that names the cause.
     kernel: Optional[Kernel] = None  # If the launch watch saw it.
-    can_relaunch: bool = False
+    can_relaunch: bool = False  # The kernel could be relaunched, but another route came first.
+    not_relaunched: str = ""  # Why the relaunch could not serve, if it was asked.
+    is_on_own_thread: bool = False  # The launch was made on a thread that the extension started.
+    inner: Optional[Inner] = None  # If it comes from an op inside, which was not rescued.
+
+    def inside(self, name: str, message: str) -> "Failure":
+        """The failure as the next guard outward sees it, once the op `name` has given up."""
+        return self._replace(inner=Inner(name, message))
 
 
 FORCED = Failure("forced", "")
+
+
+class Note:
+    """What we know of an exception. It is the only thing that we ever attach to one."""
+
+    def __init__(self, name: str, failure: Failure, is_open: bool) -> None:
+        self.name = name  # What the report calls the op.
+        self.failure = failure
+        self.is_open = is_open  # A guard further out may rescue the call.
+
+
+def attach(error: BaseException, note: Note) -> None:
+    vars(error)["_fallbackguard"] = note
+
+
+def note_of(error: BaseException) -> Optional[Note]:
+    return vars(error).get("_fallbackguard")
+
+
+def is_handled(error: BaseException) -> bool:
+    """Whether the exception is ours, or is one that we have let through."""
+    return isinstance(error, FallbackError) or note_of(error) is not None
+
+
+def is_rewrapped(error: BaseException) -> bool:
+    """Whether the program has put an error that we have handled inside one of its own."""
+    inner = error.__cause__ or error.__context__
+    if inner is None or str(inner).strip() not in str(error):
+        return False
+    return is_handled(inner) or is_rewrapped(inner)
 
 
 def _any_of(*phrases: str) -> Pattern[str]:
@@ -116,6 +162,7 @@ def _search(kind: str, pattern: Pattern[str], text: str) -> Optional[Failure]:
 
 @functools.lru_cache(maxsize=16)  # A relaunched kernel gives the same text at every launch.
 def classify(text: str) -> Failure:
+    """The kind of failure that `text` tells of, be it one that we rescue or not."""
     for kind, pattern in _KINDS:
         failure = _search(kind, pattern, text)
         if failure:
@@ -123,7 +170,7 @@ def classify(text: str) -> Failure:
     return Failure("other", text.partition("\n")[0][:300])
 
 
-def rescuable_text(text: str, also: Iterable[Any]) -> Optional[Failure]:
+def rescuable_text(text: str, also: Kinds) -> Optional[Failure]:
     """The failure that `text` tells of, if it is one that we were asked to rescue."""
     failure = classify(text)
     if failure.kind == "fatal":
@@ -131,7 +178,9 @@ def rescuable_text(text: str, also: Iterable[Any]) -> Optional[Failure]:
     if failure.kind == LAUNCH or failure.kind in also:
         return failure
     for pattern in also:
-        found = None if isinstance(pattern, str) else pattern.search(text)
+        if isinstance(pattern, str):
+            continue
+        found = pattern.search(text)
         if found:
             # A group with this name is how a user's pattern says that the failure depends on size.
             by_size = found.groupdict().get("launch_config") is not None
@@ -139,9 +188,13 @@ def rescuable_text(text: str, also: Iterable[Any]) -> Optional[Failure]:
     return None
 
 
-def rescuable(error: BaseException, also: Iterable[Any]) -> Optional[Failure]:
-    if is_settled(error):
-        return unclaimed_failure(error)
+def rescuable(error: BaseException, also: Kinds) -> Optional[Failure]:
+    """The failure behind an exception, if it is one that we were asked to rescue."""
+    note = note_of(error)
+    if note is not None:
+        return note.failure if note.is_open else None
+    if isinstance(error, FallbackError):
+        return None
     try:
         text = str(error)
     except Exception:  # A broken __str__ must not replace the user's exception.
@@ -159,4 +212,18 @@ _VAGUE = re.compile(
 
 
 def vague(error: BaseException) -> Optional[Failure]:
+    """The refusal that one of old torch's vague errors may stand for."""
     return _search(LAUNCH, _VAGUE, str(error)) if type(error) is RuntimeError else None
+
+
+_ABOUT_DEVICES = re.compile("cuda|cpu|gpu|same device|not implemented", re.IGNORECASE)
+
+
+def is_about_devices(error: Exception) -> bool:
+    """Whether an exception from the CPU may mean only that the code has no CPU path.
+
+    The line that raised counts too, since `assert x.is_cuda` has no message.
+    """
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    line = last.line if isinstance(error, AssertionError) else ""
+    return isinstance(error, NotImplementedError) or bool(_ABOUT_DEVICES.search(f"{error} {line}"))

@@ -11,7 +11,8 @@ from typing import Any, Iterator, Optional, Tuple
 import torch
 
 from .calls import option_words
-from .ops import Args, CallableOp, Function, Op
+from .levels import CallAt
+from .ops import Args, CallableOp, Function
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
 _OPAQUE: Any = (torch.Tensor, torch.nn.Module, *weakref.ProxyTypes)
@@ -42,7 +43,7 @@ def _settings(fn: Any, depth: int = 0) -> Iterator[Tuple[Any, Any]]:
 
 
 def _fingerprint(value: Any) -> Any:
-    """It must not keep the user's objects alive."""
+    """A stand for a setting in a hash, which does not keep the user's objects alive."""
     if type(value) in _PLAIN:
         return value
     if type(value) is types.FunctionType:
@@ -53,14 +54,16 @@ def _fingerprint(value: Any) -> Any:
 
 
 def _bound_objects(fn: Any) -> Args:
+    """The objects that a partial, a method or a callable object is given at every call."""
     if isinstance(fn, functools.partial):
         return (*fn.args, *fn.keywords.values(), *_bound_objects(fn.func))
     owner = fn.__self__ if inspect.ismethod(fn) else fn
     return () if inspect.isroutine(owner) or inspect.isclass(owner) else (owner,)
 
 
-def identify(fn: Any, name: Optional[str], twin: Optional[Function]) -> Op:
-    inner: Any = fn.func if isinstance(fn, functools.partial) else fn
+def _names(fn: Any) -> Tuple[str, str, str]:
+    """The callable's own name, its module, and where in that module it is."""
+    inner = fn.func if isinstance(fn, functools.partial) else fn
     inner = getattr(inner, "__func__", inner)
     own = getattr(inner, "__name__", None) or getattr(inner, "name", None) or type(inner).__name__
     where = getattr(inner, "__qualname__", str(own))
@@ -70,17 +73,26 @@ def identify(fn: Any, name: Optional[str], twin: Optional[Function]) -> Op:
         code = getattr(inner, "__code__", None) or getattr(inspect.unwrap(inner), "__code__", None)
         if code is not None:
             where += f":{code.co_firstlineno}"
-    module = str(getattr(inner, "__module__", None) or "builtins")
-    name = name or str(own)
-    settings = list(itertools.islice(_settings(fn), 10 * _MOST_SETTINGS))
-    keywords = fn.keywords.items() if isinstance(fn, functools.partial) else ()
-    return CallableOp(
-        f"{module.partition('.')[0]}::{name}@{module}.{where}",
-        fn,
-        name=name,
-        twin=twin,
-        has_users_twin=twin is not None,
-        bound=_bound_objects(fn),
-        words=frozenset(option_words(keywords)),
-        variant=hash(tuple(_fingerprint(value) for _, value in settings)),
-    )
+    return str(own), str(getattr(inner, "__module__", None) or "builtins"), where
+
+
+def identify(
+    fn: Any,
+    name: Optional[str],
+    twin: Optional[Function],
+    stand_in: Optional[Function],
+    call_at: CallAt,
+) -> CallableOp:
+    """The op for a guarded callable, given the `name=`, `cpu=` and `gpu=` of its guard."""
+    own, module, where = _names(fn)
+    name = name or own
+    op = CallableOp(f"{module.partition('.')[0]}::{name}@{module}.{where}", fn, name, call_at)
+    op.twin = twin
+    op.stand_in = stand_in
+    op.has_users_version = twin is not None
+    op.bound = _bound_objects(fn)
+    if isinstance(fn, functools.partial):
+        op.words = frozenset(option_words(fn.keywords.items()))
+    settings = itertools.islice(_settings(fn), 10 * _MOST_SETTINGS)
+    op.variant = hash(tuple(_fingerprint(value) for _, value in settings))
+    return op

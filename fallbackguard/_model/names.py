@@ -1,7 +1,9 @@
-"""How ops are named, and which ops a user's spelling means."""
+"""Every translation between names: torch's, autograd's, the user's and the report's."""
 
 import re
-from typing import Tuple
+from typing import List, NamedTuple, Tuple
+
+from .._compat.builtins import is_function_name
 
 _OPERATORS = {
     "and": "bitwise_and",
@@ -48,16 +50,61 @@ _ENDS_IN = {
     "graclus_cluster": ("graclus",),
 }
 
+# Autograd nodes that are named after an inner op, and what the user called.
+_MADE_BY = {
+    **dict.fromkeys(("copy", "to_copy"), "to"),
+    **dict.fromkeys(("fused_dropout", "native_dropout"), "dropout"),
+    **dict.fromkeys(("cpp_function", "differentiable_graph"), "scripted code"),
+    "copy_slices": "index_put_",
+    "rrelu_with_noise": "rrelu",
+    "s_where": "where",
+}
+
+# Words in the name of a backward op, and the functions that a user calls to reach it.
+_REACHED_BY = {
+    "attention": ["scaled_dot_product_attention"],
+    "cudnn_rnn": ["lstm", "gru", "rnn_tanh", "rnn_relu"],
+    "lstm_cell": ["lstm", "lstm_cell"],
+    "gru_cell": ["gru", "gru_cell"],
+    "rms_norm": ["rms_norm"],
+    "grid_sampler": ["grid_sampler"],
+    "batch_norm": ["batch_norm", "instance_norm"],
+    "conv": [f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)],
+    "embedding_dense": ["embedding"],
+    "max_pool2d": ["max_pool2d"],
+    "max_pool3d": ["max_pool3d"],
+    "nll_loss": ["nll_loss_nd", "cross_entropy_loss"],
+    "flection_pad|plication_pad": ["pad"],
+}
+
+
+class Name(NamedTuple):
+    name: str  # In the report, and in `force` and `exclude`.
+    qualified: str  # In a decisions file.
+
+    def backward(self) -> "Name":
+        """The names of this op's whole backward step."""
+        before, at, where = self.qualified.partition("@")
+        return Name(f"{self.name}_backward", f"{before}_backward{at}{where}")
+
+
+def short_name(qualified: str) -> str:
+    """`radius` for "torch_cluster::radius", and `resize` for "app::resize@app.resize"."""
+    return qualified.partition("::")[2].rsplit("@", 1)[0]
+
 
 def op_name(attribute: str) -> str:
     """The name under which a torch function, method or operator is reported."""
     attribute = _ALIASES.get(attribute, attribute)
     if attribute not in OPERATOR_METHODS:
         return attribute[len("thnn_") :] if attribute.startswith("thnn_") else attribute
-    name, suffix = attribute.strip("_"), ""
-    if name[1:] in _BINARY and name[0] in "ri":
-        name, suffix = name[1:], "_" if name[0] == "i" else ""
-    return _OPERATORS.get(name, name) + suffix
+    name = attribute.strip("_")
+    side, rest = name[0], name[1:]
+    if rest in _BINARY and side == "r":
+        return _OPERATORS.get(rest, rest)
+    if rest in _BINARY and side == "i":
+        return _OPERATORS.get(rest, rest) + "_"
+    return _OPERATORS.get(name, name)
 
 
 def meanings(spelling: str) -> Tuple[str, ...]:
@@ -67,3 +114,19 @@ def meanings(spelling: str) -> Tuple[str, ...]:
     if len(parts) > 1 and parts[-2] in ("linalg", "fft", "special"):
         last = f"{parts[-2]}_{last}"
     return (spelling, op_name(last)) + _ENDS_IN.get(last, ())
+
+
+def op_of_node(class_name: str) -> str:
+    """The op that made an autograd node: `index_select` for `IndexSelectBackward0`."""
+    words = re.sub(r"Backwards?\d*$", "", class_name)
+    name = re.sub(r"(?<=\w)(?=[A-Z][a-z]|L\d)", "_", words).lower()
+    return _MADE_BY.get(name, name)
+
+
+def forward_ops(backward: str) -> List[str]:
+    """The functions whose backward step may end in this op."""
+    for words, ops in _REACHED_BY.items():
+        if re.search(words, backward):
+            return ops
+    name = re.sub(r"^_*(native_|cudnn_)?|_backward.*", "", backward)
+    return [name] if is_function_name(name) else []

@@ -4,19 +4,21 @@ import difflib
 import functools
 import os
 import re
-from typing import Any, Dict, Iterable, List, Mapping, NamedTuple, Optional, Tuple
+from typing import Any, Iterable, List, Mapping, NamedTuple, Optional, Pattern, Tuple, Union
 
 from .failures import OPTIONAL_KINDS
 from .names import meanings
 
 PREFIX = "FALLBACKGUARD_"
 
+Spellings = Mapping[str, str]  # By an op's name, the user's spelling of it.
+
 
 class Options(NamedTuple):
-    force: Mapping[str, str] = {}  # Op name -> the user's spelling of it.
-    exclude: Mapping[str, str] = {}
+    force: Spellings = {}
+    exclude: Spellings = {}
     strict: Optional[bool] = None
-    also: Tuple[Any, ...] = ()
+    also: Tuple[Union[str, Pattern[str]], ...] = ()
     prefer: Optional[str] = None
     decisions: Optional[str] = None
 
@@ -25,7 +27,7 @@ class Options(NamedTuple):
         if inner == NO_OPTIONS:
             return self
 
-        def names(ours: Mapping[str, str], more: Any, overruled: Any) -> Dict[str, str]:
+        def names(ours: Spellings, more: Spellings, overruled: Spellings) -> Spellings:
             return {**{op: ours[op] for op in ours if op not in overruled}, **more}
 
         return Options(
@@ -41,7 +43,8 @@ class Options(NamedTuple):
 NO_OPTIONS = Options()
 
 
-def unknown(what: str, given: Any, known: Iterable[str]) -> str:
+def unknown(what: str, given: object, known: Iterable[str]) -> str:
+    """The message for a value that is not among the known ones, with the nearest of those."""
     known = list(known)
     nearest = difflib.get_close_matches(str(given), known, n=1, cutoff=0.5)
     guess = f" Did you mean {nearest[0]!r}?" if nearest else ""
@@ -68,7 +71,8 @@ def _name_of(function: object) -> Optional[str]:
     return getattr(getattr(function, "overloadpacket", function), "__name__", None)
 
 
-def op_names(option: str, value: Any) -> Dict[str, str]:
+def op_names(option: str, value: object) -> Spellings:
+    """The ops that the value of `force=` or `exclude=` may mean."""
     names = {}
     for given in _listed(option, value):
         spelling = _name_of(given) if callable(given) else given
@@ -87,7 +91,9 @@ def _kinds(value: Any) -> Tuple[Any, ...]:
 
 
 def parse(given: Mapping[str, Any]) -> Options:
-    force, exclude = (op_names(option, given.get(option)) for option in ("force", "exclude"))
+    """Check the options as the user gave them."""
+    force = op_names("force", given.get("force"))
+    exclude = op_names("exclude", given.get("exclude"))
     both = sorted(set(force.values()) & set(exclude.values()))
     if both:
         raise ValueError(f"{both[0]!r} is in both force= and exclude=")
@@ -110,15 +116,17 @@ def _truth(variable: str, text: str) -> bool:
     return word in ("1", "true", "yes", "on")
 
 
-def _from_text(option: str, text: str) -> Any:
+def _from_text(option: str, text: str) -> object:
+    """The value that a variable's text stands for. A list has commas, and a pattern slashes."""
     if option == "strict":
         return _truth("strict", text)
     if option in ("prefer", "decisions"):
         return text
     words = [word.strip() for word in re.findall(r"\s*/.+?/\s*(?=,|$)|[^,]+", text)]
+    words = [word for word in words if word]
     if option == "also":
-        return [re.compile(w[1:-1]) if re.fullmatch("/.+/", w) else w for w in words if w]
-    return [word for word in words if word]
+        return [re.compile(word[1:-1]) if re.fullmatch("/.+/", word) else word for word in words]
+    return words
 
 
 @functools.lru_cache(maxsize=8)
@@ -140,7 +148,10 @@ _DISABLE = os.fsencode(PREFIX + "DISABLE")
 
 
 def _stored(name: bytes) -> Any:
-    """A guarded model reads every variable at each call, and `os.environ.get` is slow to miss."""
+    """A variable's text or bytes, or None.
+
+    A guarded model reads every variable at each call, and `os.environ.get` is slow to miss.
+    """
     data = getattr(os.environ, "_data", None) if os.name == "posix" else None
     return os.environ.get(os.fsdecode(name)) if data is None else data.get(name)
 
@@ -150,5 +161,6 @@ def from_environment() -> Options:
 
 
 def switched_off() -> bool:
+    """Whether FALLBACKGUARD_DISABLE is set."""
     text = _stored(_DISABLE)
     return text is not None and _truth(PREFIX + "DISABLE", os.fsdecode(text))

@@ -1,1 +1,1 @@
-"""The pipeline: attempt, blame, choose a route, record."""
+"""Who handles a failure, and by which route: the pipeline, blame and the ladder."""

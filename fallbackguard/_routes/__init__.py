@@ -1,1 +1,1 @@
-"""The ways round a refused launch: the CPU, a stand-in on the GPU, or a relaunch."""
+"""The ways round a refused launch. `route.py` says what a route is."""

@@ -6,7 +6,7 @@ from typing import Any, Dict, Iterator, List, NamedTuple, Tuple
 
 import torch
 
-from .._compat.autograd import nodes_under
+from .._compat.autograd import Node, nodes_under
 from .._compat.devices import CPU, is_accelerator
 from .._compat.tensors import (
     count_hooks,
@@ -18,23 +18,27 @@ from .._compat.tensors import (
     version,
 )
 from .._cuda import copies
+from .._cuda.slices import extent
 from .._model import containers, hidden
 from .._model.calls import Call
 from .._model.containers import Entries
-from .._model.errors import FallbackError
-from .._state.process import Rerun
+from .._model.errors import Obstacle
+from .._model.ops import Args, Kwargs
+from .._state.thread import Rerun
 
 
-def geometry(tensor: torch.Tensor) -> Any:
+def geometry(tensor: torch.Tensor) -> object:
+    """A value that changes when the tensor is reshaped in place."""
     return (tensor.shape, tensor.stride()) if is_plain_memory(tensor) else shape(tensor)
 
 
 def size_in_bytes(tensor: torch.Tensor) -> int:
-    count = copies.extent(tensor) if is_plain_memory(tensor) else tensor.numel()
+    count = extent(tensor) if is_plain_memory(tensor) else tensor.numel()
     return count * tensor.element_size()
 
 
 def take_class(copy: torch.Tensor, source: torch.Tensor) -> None:
+    """Make the copy of a parameter a parameter too."""
     if issubclass(type(source), torch.nn.Parameter) and type(copy) is torch.Tensor:
         copy.__class__ = type(source)
 
@@ -67,20 +71,29 @@ class HostCopy:
         return self.host.grad_fn is not self._history
 
     @property
+    def is_reshaped(self) -> bool:
+        return geometry(self.host) != self._geometry
+
+    @property
     def changed(self) -> bool:
-        if self.counted_writes or geometry(self.host) != self._geometry or self._cannot_tell:
+        if self.counted_writes or self.is_reshaped or self._cannot_tell:
             return True
         return self._contents is not None and copies.contents(self.host) != self._contents
 
+    def values_before(self) -> torch.Tensor:
+        """What a copy that was noted `by_value` held before the rerun."""
+        return copies.with_contents(self.host, self._contents or b"")
+
     def write_back(self) -> None:
+        """Do to the original what the rerun did to the copy."""
         original, host = self.original, self.host
-        if geometry(host) != self._geometry and is_plain_memory(host):
+        if self.is_reshaped and is_plain_memory(host):
             with torch.set_grad_enabled(self.has_new_history):
                 if memory_of(host) != self.memory and not self.counted_writes:  # `.data = ...`
                     original.data = copies.copy_to([host.detach()], original.device)[0]
                     return
                 if self._is_compact:
-                    raise FallbackError("it reshapes a thin slice in place: pass it a clone")
+                    raise Obstacle("it reshapes a thin slice in place: pass it a clone")
                 copies.take_layout(original, host)
         if self.has_new_history:
             copies.overwrite(original, host)
@@ -100,60 +113,89 @@ class Edit(NamedTuple):
 
 
 class HostArguments:
-    def __init__(self, call: Call, substitutes: Dict[int, Any], rerun: Rerun) -> None:
-        self.call, self._writes = call, rerun.writes
-        # The user's code can reach and change more than an op of torch's can.
-        self._is_users = is_users = call.op.is_users
-        reached = [value for value, _ in containers.walk((call.args, call.kwargs), is_users)]
-        tensors = [value for value in reached if isinstance(value, torch.Tensor)]
-        originals = [tensor for tensor in tensors if is_accelerator(tensor.device)]
-        staying = [tensor for tensor in tensors if not is_accelerator(tensor.device)]
-        if len({tensor.device for tensor in originals}) > 1:
-            raise FallbackError("its tensors are on several devices")
-        with torch.enable_grad() if is_users else contextlib.ExitStack():
-            reads_between = "as_strided" in call.op.name
-            hosts = copies.copy_to(
-                originals, CPU, not reads_between, call.op.may_write(call.kwargs)
-            )
-        self.bytes_moved = sum(map(size_in_bytes, hosts))
-        rerun.on_host.update({identity_of(tensor): tensor for tensor in staying})
+    """A call's `args` and `kwargs` as the rerun gets them, with every tensor on the CPU."""
 
-        replacements: Dict[int, Any] = {
-            id(v): CPU for v in reached if isinstance(v, torch.device) and is_accelerator(v)
-        }
-        replacements = {**replacements, **substitutes, **dict(zip(map(id, originals), hosts))}
-        extras = [containers.entries(tensor) or [] for tensor in originals] if is_users else []
+    def __init__(self, call: Call, substitutes: Dict[int, Any], rerun: Rerun) -> None:
+        self.call = call
+        self._writes = rerun.writes
+        # The user's code can reach and change more than an op of torch's can.
+        self._is_users = call.op.runs_users_code
+        reached = [value for value, _ in containers.walk((call.args, call.kwargs), self._is_users)]
+        tensors = [value for value in reached if isinstance(value, torch.Tensor)]
+        moving = [tensor for tensor in tensors if is_accelerator(tensor.device)]
+        staying = [tensor for tensor in tensors if not is_accelerator(tensor.device)]
+        rerun.on_host.update({identity_of(tensor): tensor for tensor in staying})
+        may_write = call.op.may_write(call.kwargs)
+        hosts = self._copy_to_host(moving, may_write)
+        self.bytes_moved = sum(map(size_in_bytes, hosts))
+
+        # By id, the caller's object for each one that the rerun is given.
+        self.originals: Dict[int, Any] = {}
+        self.args, self.kwargs = self._replace(reached, moving, hosts, substitutes)
+        self.copies = [HostCopy(*pair, by_value=may_write) for pair in zip(moving, hosts)]
+
+        self._shared: List[HostCopy] = []  # The rerun is given these CPU tensors themselves.
+        self._containers: List[Tuple[object, Entries]] = []
+        self._hidden: List[Tuple[object, List[torch.Tensor]]] = []
+        if self._is_users:
+            self._shared = [HostCopy(tensor, tensor, may_write) for tensor in staying]
+            self._note_objects(reached)
+            rerun.before_backward = functools.partial(_require_independent, hosts)
+        self._hooks = self._count_hooks()
+
+    def _copy_to_host(self, tensors: List[torch.Tensor], may_write: bool) -> List[torch.Tensor]:
+        if len({tensor.device for tensor in tensors}) > 1:
+            raise Obstacle("its tensors are on several devices")
+        compacts = not self.call.op.facts.reads_between_elements
+        with torch.enable_grad() if self._is_users else contextlib.ExitStack():
+            return copies.copy_to(tensors, CPU, compacts=compacts, must_share=may_write)
+
+    def _replace(
+        self,
+        reached: List[Any],
+        moving: List[torch.Tensor],
+        hosts: List[torch.Tensor],
+        substitutes: Dict[int, Any],
+    ) -> Tuple[Args, Kwargs]:
+        """The arguments, with the host copies, the substitutes and the CPU put in their places."""
+        call = self.call
+        devices = [v for v in reached if isinstance(v, torch.device) and is_accelerator(v)]
+        replacements: Dict[int, Any] = dict.fromkeys(map(id, devices), CPU)
+        replacements.update(substitutes)
+        replacements.update(zip(map(id, moving), hosts))
+        # The user's code also sees each tensor's class, attributes and `.grad`.
+        extras = [containers.entries(tensor) or [] for tensor in moving if self._is_users]
         outward = containers.Replacer((call.args, call.kwargs, extras), replacements)
-        self.args, self.kwargs = outward(call.args), dict(outward(call.kwargs))
-        if self.kwargs.get("device") is not None and call.device is not None:
-            self.kwargs["device"] = CPU
+        args, kwargs = outward(call.args), dict(outward(call.kwargs))
+        if kwargs.get("device") is not None and call.device is not None:
+            kwargs["device"] = CPU
         if call.op.qualified == "aten::to":  # Given "cuda", it could convert with a kernel.
-            self.args = tuple(CPU if isinstance(arg, str) else arg for arg in self.args)
-        for original, host, held in zip(originals, hosts, extras):
+            args = tuple(CPU if isinstance(arg, str) else arg for arg in args)
+        for original, host, held in zip(moving, hosts, extras):
             take_class(host, original)
             if host.requires_grad and keeps_grad(original):
                 host.retain_grad()
             containers.rewrite(host, [], outward.all_of(held))
 
-        by_value = call.op.may_write(call.kwargs)
-        self.copies = [HostCopy(*pair, by_value=by_value) for pair in zip(originals, hosts)]
-        self._shared = [HostCopy(tensor, tensor, by_value) for tensor in staying if is_users]
-        # By id, the caller's object for each one that the rerun is given.
-        self.originals = {id(replacements[id(v)]): v for v in reached if id(v) in replacements}
+        self.originals.update(
+            {id(replacements[id(v)]): v for v in reached if id(v) in replacements}
+        )
         self.originals.pop(id(CPU), None)
         self.originals.update(outward.originals)
-        seen = containers.walk((*self.args, *self.kwargs.values()), True) if is_users else ()
-        self._containers = [(value, held) for value, held in seen if held is not None]
-        # A module stays where it is, but what the rerun stores on it must come back.
-        modules = [vars(value) for value in reached if isinstance(value, torch.nn.Module)]
-        self._containers += [(fields, list(fields.items())) for fields in modules]
+        return args, kwargs
+
+    def _note_objects(self, reached: List[Any]) -> None:
+        """Note what each object among the arguments holds, to see later what the rerun changed."""
+        for value, held in containers.walk((*self.args, *self.kwargs.values()), into_tensors=True):
+            if held is not None:
+                self._containers.append((value, held))
+        for value in reached:
+            if isinstance(value, torch.nn.Module):  # It stays, but what is stored on it must move.
+                self._containers.append((vars(value), list(vars(value).items())))
+            elif _is_closed(value):
+                self._hidden.append((value, hidden.tensors_in(value, None)))
         for value, _ in self._containers:
             self.originals.setdefault(id(value), value)
-        self._hooks = self._count_hooks()
-        closed = [value for value in reached if is_users and _is_closed(value)]
-        self._hidden = [(value, hidden.tensors_in(value, None)) for value in closed]
-        if is_users:
-            rerun.before_backward = functools.partial(_require_independent, hosts)
 
     def _count_hooks(self) -> int:
         return sum(count_hooks(copy.host) for copy in self.copies if self._is_users)
@@ -164,17 +206,17 @@ class HostArguments:
 
     def changed_tensors(self) -> List[HostCopy]:
         if self._count_hooks() != self._hooks:
-            raise FallbackError("it registers a hook on an argument: do that before the call")
+            raise Obstacle("it registers a hook on an argument: do that before the call")
         every = self.copies + self._shared
         return [copy for copy in every if copy.changed or self.uncounted_writes(copy)]
 
     def edits(self) -> List[Edit]:
-        now = ((value, held, containers.entries(value) or []) for value, held in self._containers)
-        return [
-            Edit(self.originals[id(value)], before, after)
-            for value, before, after in now
-            if not containers.is_same(before, after)
-        ]
+        found = []
+        for value, before in self._containers:
+            after = containers.entries(value) or []
+            if not containers.is_same(before, after):
+                found.append(Edit(self.originals[id(value)], before, after))
+        return found
 
     def newly_hidden(self) -> Iterator[Tuple[object, List[torch.Tensor]]]:
         """The arguments that cannot be looked into, each with the tensors that it has gained."""
@@ -183,6 +225,7 @@ class HostArguments:
             yield value, [t for t in hidden.tensors_in(value, None) if id(t) not in known]
 
     def untouched(self) -> bool:
+        """Whether the rerun has changed nothing so far."""
         return not self.changed_tensors() and not self.edits()
 
     def pass_on_requires_grad(self) -> bool:
@@ -191,16 +234,16 @@ class HostArguments:
         turned = [c for c in copied if c.host.requires_grad and c.host.is_leaf]
         turned = [copy for copy in turned if not copy.original.requires_grad]
         if turned and not self.untouched():
-            raise FallbackError("it sets an argument's requires_grad: do that before the call")
+            raise Obstacle("it sets an argument's requires_grad: do that before the call")
         for copy in turned:
             copy.original.requires_grad_()
         return bool(turned)
 
 
 def _require_independent(hosts: List[torch.Tensor]) -> None:
-    """Autograd does not know that one copy was computed from another, as the originals were."""
-    tied: List[Any] = [host.grad_fn for host in hosts if host.grad_fn]
+    """Raise if one original was computed from another. Autograd cannot know that of the copies."""
+    tied: List[Node] = [host.grad_fn for host in hosts if host.grad_fn]
     sources = {node.next_functions[0][0] for node in tied if node.next_functions} - {None}
     earlier = [node for source in sources for node, _ in source.next_functions]
     if len(sources) > 1 and not sources.isdisjoint(nodes_under(earlier)):
-        raise FallbackError("it takes a gradient, and one argument is computed from another")
+        raise Obstacle("it takes a gradient, and one argument is computed from another")

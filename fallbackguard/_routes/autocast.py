@@ -6,9 +6,12 @@ import torch
 
 from .._compat.dispatch import has_autocast_rule
 from .._compat.modes import autocast_dtype
-from .._model import containers
+from .._model import containers, cures
+from .._model.errors import Obstacle
 from .._model.ops import Args, Kwargs, Op
 
+# These run in the narrow dtype. The next run in the widest among their inputs'. Any other op that
+# has a rule runs in float32.
 _NARROW = frozenset(
     "_convolution convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d "
     "conv_transpose3d prelu addmm addmv addr addbmm baddbmm matmul mm mv bmm linear einsum "
@@ -31,15 +34,17 @@ _UNPREDICTABLE = frozenset(["ldexp", "linalg_pinv", "pinverse", "matrix_exp", "l
 
 
 def is_special(name: str) -> bool:
+    """Whether autocast's own rules cannot be left to give this op its dtype."""
     return name in _INHERITED or name in _UNPREDICTABLE
 
 
 def cast(op: Op, args: Args, kwargs: Kwargs) -> Tuple[Args, Kwargs]:
+    """The arguments, in the dtype that autocast would give the op."""
     narrow = autocast_dtype()
-    if narrow is None or not op.is_torchs or op.below_autograd or kwargs.get("out") is not None:
+    if narrow is None or not op.is_torchs or op.is_below_autograd or kwargs.get("out") is not None:
         return args, kwargs
     if op.name in _UNPREDICTABLE:
-        raise ValueError("its dtype under autocast cannot be known: call it with autocast off")
+        raise Obstacle("its dtype under autocast cannot be known", cures.WITHOUT_AUTOCAST)
     name = _INHERITED.get(op.name, op.name)
     if not has_autocast_rule(f"aten::{name}"):
         return args, kwargs

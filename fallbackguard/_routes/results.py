@@ -1,6 +1,6 @@
 """The way back from the CPU: changes are written to the arguments, and results go to the device."""
 
-from typing import Any, Dict, List, Set, Tuple
+from typing import Any, Dict, List, Optional, Set, Tuple
 
 import torch
 
@@ -9,8 +9,8 @@ from .._compat.devices import CPU, is_accelerator
 from .._compat.tensors import base_of, identity_of, memory_of
 from .._cuda import copies
 from .._model import containers, hidden
-from .._model.errors import FallbackError
-from .._state.process import Rerun
+from .._model.errors import Obstacle
+from .._state.thread import Rerun
 from .arguments import HostArguments, HostCopy, size_in_bytes, take_class
 
 
@@ -18,7 +18,7 @@ def bring_back(
     result: Any, arguments: HostArguments, changed: List[HostCopy], rerun: Rerun
 ) -> Tuple[Any, int]:
     """The result as the device would have given it, and how many bytes that moved."""
-    is_users, edits = arguments.call.op.is_users, arguments.edits()
+    is_users, edits = arguments.call.op.runs_users_code, arguments.edits()
     changed = [copy for copy in changed if copy.host is not copy.original]
     _check_overlaps(arguments, changed)
     everything = (result, [edit.after for edit in edits])
@@ -59,33 +59,36 @@ def _require_on_host(
             continue  # A key that is an argument is put back.
         if tensor.device == CPU and identity_of(tensor) not in rerun.on_host:
             kind = type(holder).__name__
-            raise FallbackError(f"it leaves tensors inside a {kind}, where they cannot be moved")
+            raise Obstacle(f"it leaves tensors inside a {kind}, where they cannot be moved")
 
 
 def _check_overlaps(arguments: HostArguments, changed: List[HostCopy]) -> None:
+    """Raise if the rerun wrote to arguments that overlap in a way that their copies do not."""
     if not changed:
         return
-    dtypes: Dict[Any, Set[Any]] = {}
+    dtypes: Dict[Optional[int], Set[torch.dtype]] = {}
     for copy in arguments.copies:
         dtypes.setdefault(memory_of(copy.original), set()).add(copy.original.dtype)
     dtypes.pop(None, None)
     if any(len(dtypes.get(memory_of(copy.original), ())) > 1 for copy in changed):
-        raise FallbackError("it writes to memory that its arguments view as different dtypes")
+        raise Obstacle("it writes to memory that its arguments view as different dtypes")
     # Overlapping copies share values, but autograd does not know that they do.
-    memories = [copy.memory for copy in arguments.copies if arguments.call.op.is_users]
+    memories = [copy.memory for copy in arguments.copies if arguments.call.op.runs_users_code]
     if any(c.has_new_history and c.memory and memories.count(c.memory) > 1 for c in changed):
-        raise FallbackError("it writes to one of two overlapping tensors that need gradients")
+        raise Obstacle("it writes to one of two overlapping tensors that need gradients")
 
 
-def _to_device(new: List[torch.Tensor], arguments: HostArguments) -> Tuple[Dict[int, Any], int]:
+def _to_device(
+    new: List[torch.Tensor], arguments: HostArguments
+) -> Tuple[Dict[int, torch.Tensor], int]:
     """By id, the device's version of each new tensor, aliased as it is on the CPU."""
     target = arguments.call.target
     if target is None:
         return {}, 0
-    inputs: Dict[Any, List[HostCopy]] = {}
+    inputs: Dict[Optional[int], List[HostCopy]] = {}
     for copy in arguments.copies:
         inputs.setdefault(memory_of(copy.host), []).append(copy)
-    brought: Dict[int, Any] = {}
+    brought: Dict[int, torch.Tensor] = {}
     siblings: Dict[int, Tuple[torch.Tensor, List[torch.Tensor]]] = {}
     for tensor in new:
         memory = memory_of(tensor)
@@ -116,14 +119,14 @@ def _to_device(new: List[torch.Tensor], arguments: HostArguments) -> Tuple[Dict[
 
 
 def _copy_roots(roots: List[torch.Tensor], target: torch.device) -> List[torch.Tensor]:
-    """A new leaf must come back as a leaf, and a result with a history must keep it."""
+    """Copy results to the device. A new leaf stays a leaf, and any other keeps its history."""
     leaves = {id(root) for root in roots if root.requires_grad and root.is_leaf}
     if not any(root.requires_grad for root in roots):
         return copies.copy_to(roots, target)
     if leaves:
         nodes = nodes_under(root.grad_fn for root in roots)
         if any(id(getattr(node, "variable", None)) in leaves for node in nodes):
-            raise FallbackError("it returns a new leaf together with a result that depends on it")
+            raise Obstacle("it returns a new leaf together with a result that depends on it")
     with torch.enable_grad():
         made = copies.copy_to([r.detach() if id(r) in leaves else r for r in roots], target)
     return [copy.requires_grad_() if id(r) in leaves else copy for r, copy in zip(roots, made)]

@@ -2,78 +2,92 @@
 
 import functools
 import time
-from typing import Any, Dict, List, Optional, cast
+from typing import Any, List, Optional
 
-from .._compat.modes import autocast_dtype, without_autocast
-from .._cuda.flag import flag
+from .._compat.modes import autocast_dtype, is_control_flow, without_autocast
 from .._kernels import STAND_INS
 from .._kernels.registry import Plan
-from .._model import containers, failures
+from .._model import failures
 from .._model.calls import Call
-from .._model.errors import FallbackError
-from .._model.ops import Args, Function, Kwargs, Op
-from .._state.process import state, thread
+from .._model.errors import Obstacle
+from .._model.ops import Args, Kwargs, Op, Plans
+from .._state.process import state
+from .._state.thread import thread
 from . import autocast
-from .cpu import Attempt, Outcome
+from .route import Outcome, Refused, Rescue, Route, checked
+
+
+def stand_in_of(op: Op) -> Optional[Plans]:
+    return op.plans or STAND_INS.get(op.qualified)
 
 
 def plans_for(op: Op, args: Args, kwargs: Kwargs) -> List[Plan]:
-    make = op.plans or STAND_INS.get(op.qualified)
-    if make is None or "out" in kwargs:
+    """The ways in which our stand-in could compute this call's result, from the quickest."""
+    stand_in = stand_in_of(op)
+    if stand_in is None or "out" in kwargs:
         return []
-    try:
-        plans = make(*args, **kwargs)
-    except (TypeError, ValueError, AttributeError):  # The op itself will say what is wrong.
-        return []
+    plans = stand_in(*args, **kwargs)
     if autocast_dtype() is None:
         return plans
 
     def after_casts(place: int) -> Any:
         cast_args, cast_kwargs = autocast.cast(op, args, kwargs)
         with without_autocast():
-            return make(*cast_args, **cast_kwargs)[place]()
+            return stand_in(*cast_args, **cast_kwargs)[place]()
 
     return [functools.partial(after_casts, place) for place in range(len(plans))]
 
 
-def find(call: Call) -> Dict[int, Plan]:
-    """The ways to compute the call's result that have not been refused, each under its place."""
-    plans, failed = plans_for(call.op, call.args, call.kwargs), state.decisions.failed_stand_ins
-    return {place: plan for place, plan in enumerate(plans) if (call.key, place) not in failed}
-
-
-def run(call: Call, plans: Dict[int, Plan]) -> Optional[Outcome]:
-    """None if they fail too. Bad arguments then get torch's own message from the CPU route."""
-    began = time.perf_counter()
-    for place, plan in plans.items():
-        try:
-            result = thread.call(plan, suspended=True)
-        except Exception as error:
-            failure = failures.rescuable(error, failures.OPTIONAL_KINDS) or failures.vague(error)
-            failure = flag.take(failures.OPTIONAL_KINDS) or failure if flag.is_set else failure
-        else:
-            failure = flag.take(failures.OPTIONAL_KINDS) if flag.is_set else None
-            if failure is None:
-                return Outcome(result, route="gpu", compute_seconds=time.perf_counter() - began)
-        if failure and failure.kind not in failures.SIZE_DEPENDENT:
-            state.decisions.failed_stand_ins.add((call.key, place))
-    return None
-
-
-def run_users(call: Call, attempt: Attempt) -> Outcome:
-    """What was given as `gpu=`. It may change its arguments, so nothing is tried after it."""
-    began, stand_in = time.perf_counter(), cast(Function, call.op.stand_in)
-    args, kwargs = call.args, call.kwargs
-    if attempt.substitutes:
-        args, kwargs = containers.replaced((args, kwargs), attempt.substitutes)
+def could_serve(call: Call) -> bool:
+    """Whether the stand-in has a plan for the call that has not been refused."""
     try:
-        result = stand_in(*args, **kwargs)
-    except Exception as error:
-        failure = failures.rescuable(error, state.options().also)
-        if failure is None:
-            raise
-        raise FallbackError(
-            f"{call.op.name} cannot run on the GPU, and neither can its gpu= version. Pass "
-            f'prefer="cpu" to its guard.\n  CUDA said: {failure.text}'
-        ) from error
-    return Outcome(result, route="gpu", compute_seconds=time.perf_counter() - began)
+        count = len(plans_for(call.op, call.args, call.kwargs))
+    except Exception:  # This is only for a hint in the report.
+        return False
+    return any((call.key, place) not in state.decisions.refused_plans for place in range(count))
+
+
+def _broken(error: Exception) -> Obstacle:
+    """The obstacle for a stand-in that has raised for a reason of its own."""
+    cause = str(error).strip().partition("\n")[0][:400]
+    obstacle = Obstacle(f"its stand-in raised {type(error).__name__}: {cause}")
+    obstacle.is_logged = True
+    return obstacle
+
+
+class StandIn(Route):
+    title = "stand-in"
+
+    def applies(self, rescue: Rescue) -> bool:
+        if stand_in_of(rescue.call.op) is None or rescue.failure.kind == "oom":
+            return False
+        # A stand-in checks less than a kernel does, so it must not get what the CPU has rejected.
+        return all(obstacle.own_error is None for obstacle in rescue.obstacles)
+
+    def serve(self, rescue: Rescue) -> Outcome:
+        call, began = rescue.call, time.perf_counter()
+        try:
+            plans = plans_for(call.op, call.args, call.kwargs)
+        except Exception as error:
+            raise _broken(error) from None
+        obstacle = Obstacle("its stand-in cannot serve this call")
+        for place, plan in enumerate(plans):
+            if (call.key, place) in state.decisions.refused_plans:
+                continue
+            run = functools.partial(thread.call_unguarded, plan)
+            try:
+                result = checked(call.op, run, failures.OPTIONAL_KINDS)
+            except Refused as refused:
+                if refused.failure.kind not in failures.SIZE_DEPENDENT:
+                    state.decisions.refused_plans.add((call.key, place))
+                obstacle = Obstacle(f"its stand-in failed too: {refused.failure.text}")
+            except Exception as error:
+                if is_control_flow(error):
+                    raise
+                obstacle = _broken(error)
+                rescue.obstacles.append(obstacle)  # It is logged even if the next plan serves.
+            else:
+                return Outcome(result, "gpu", compute_seconds=time.perf_counter() - began)
+        if obstacle.is_logged:
+            rescue.obstacles.remove(obstacle)
+        raise obstacle

@@ -12,50 +12,57 @@ from .._compat import dispatch
 from .._compat.modes import autocast_dtype
 from .._kernels import ADAPTERS
 from .._model.calls import Call, describe
-from .._model.errors import FallbackError
-from .._model.failures import Failure
-from .._model.ops import Args, op_for
-from .._state.process import thread
+from .._model.errors import Obstacle
+from .._model.ops import Args, Kwargs, Place, op_for
+from .._state.thread import thread
 from . import autocast, cpu
+from .route import Changes, Outcome
 
 
 def applies(call: Call) -> bool:
     op = call.op
-    if not dispatch.has_modes or not op.is_torchs or op.below_autograd:
+    if not dispatch.has_modes or not op.is_torchs or op.is_below_autograd:
         return False
     if autocast_dtype() is None or op.may_write(call.kwargs):
         return False
     return op.qualified not in ADAPTERS and not autocast.is_special(op.name)
 
 
-def _on_cpu(mode: Any, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-    op = op_for(dispatch.qualified_name(func), dispatch.cpp_function(func), below_autograd=True)
-    call = describe(op, args, kwargs or {}) if op and not func.is_view else None
-    if call is None or call.device is None:
-        return dispatch.cpp_function(func)(*args, **kwargs or {})
+def _on_cpu(
+    mode: Any, func: Any, types: object, args: Args = (), kwargs: Optional[Kwargs] = None
+) -> Any:
+    """Run on the CPU one op that autocast has let through."""
+    fn, kwargs = dispatch.cpp_function(func), kwargs or {}
+    op = op_for(dispatch.qualified_name(func), fn, place=Place.MODE)
+    if op is None or func.is_view:
+        return fn(*args, **kwargs)
+    call = describe(op, args, kwargs)
+    if call.device is None:
+        return fn(*args, **kwargs)
     with torch.no_grad():
-        outcome = cpu.rerun(call, mode.failure, cpu.Attempt())
+        outcome = cpu.rerun(call, Changes())
     mode.parts.append(outcome._replace(result=None))
     return outcome.result
 
 
-def rerun(call: Call, failure: Failure) -> Optional[cpu.Outcome]:
-    """None if a part, such as a fused attention kernel, has no CPU version."""
-    parts: List[cpu.Outcome] = []
+def rerun(call: Call) -> Optional[Outcome]:
+    """Run the call's parts on the CPU. It gives None if one, such as fused attention, cannot be."""
+    parts: List[Outcome] = []
     mode = dispatch.mode_class(_on_cpu)()
-    mode.failure, mode.parts = failure, parts
+    mode.parts = parts
 
     def run() -> Any:
         return dispatch.call_with_mode(
-            mode, True, lambda: call.op.on_cpu(*call.args, **call.kwargs)
+            mode, True, lambda: call.op.native(*call.args, **call.kwargs)
         )
 
     try:
-        result = thread.call(run, suspended=True)
-    except FallbackError:
+        result = thread.call_unguarded(run)
+    except Obstacle:
         return None
-    return cpu.Outcome(
+    return Outcome(
         result,
+        "cpu",
         transfer_seconds=sum(part.transfer_seconds for part in parts),
         compute_seconds=sum(part.compute_seconds for part in parts),
         bytes_moved=sum(part.bytes_moved for part in parts),

@@ -1,15 +1,19 @@
 """What is known to fail: in this process's memory, and in decisions files."""
 
 import os
-from typing import Any, Dict, Hashable, List, Mapping, Optional, Set, Tuple
+from typing import Any, Dict, Hashable, List, Mapping, NamedTuple, Optional, Set, Tuple, Union
 
 from .._model.calls import Key
 from .._model.failures import Failure
+from .._model.names import short_name
+from .._model.options import Options
+from .._model.report import Record
 from . import decision_file, near_misses
 from .log import warn
 
 
 def entry(key: Key, failure: Failure, environment: Mapping[str, str]) -> Dict[str, Any]:
+    """A decision, as a file holds it."""
     return {
         "op": key.op,
         "dtype": key.dtype,
@@ -31,6 +35,7 @@ class Store:
         self._complaints: Set[str] = set()
 
     def refresh(self) -> None:
+        """Read the file, unless it is as it was when last read."""
         try:
             status = os.stat(self.path)
             stamp: Optional[Tuple[int, ...]] = (status.st_ino, status.st_mtime_ns, status.st_size)
@@ -49,9 +54,10 @@ class Store:
         self.by_op, self._stamp = by_op, stamp
 
     def names(self) -> Set[str]:
-        return {op.partition("::")[2].rsplit("@", 1)[0] for op in self.by_op}
+        return set(map(short_name, self.by_op))
 
     def find(self, key: Key, environment: Mapping[str, str]) -> Optional[Failure]:
+        """The failure that an entry lists for this call, if one does."""
         for stored in self.by_op.get(key.op, ()):
             if (
                 stored["dtype"] == key.dtype
@@ -68,18 +74,19 @@ class Store:
     def why_not(self, key: Key, environment: Mapping[str, str], every_kind: bool) -> Optional[str]:
         """Why no entry applies. Without `every_kind`, only if that looks like a mistake."""
         if self._stamp is None:
-            reason, plain = near_misses.of_path(self.path), "it does not exist"
+            reason = near_misses.of_path(self.path)
+            plain = "it does not exist"
         else:
             reason = near_misses.of_entries(self._entries, key, environment, every_kind)
             plain = self._trouble or f"it has no entry for {key.op}"
-        reason = reason or (plain if every_kind else None)
+        if reason is None and every_kind:
+            reason = plain
         return f"The decisions file is {self.path!r}, and {reason}." if reason else None
 
     def tell_of_near_miss(self, key: Key, environment: Mapping[str, str]) -> None:
         reason = self.why_not(key, environment, every_kind=False)
-        if reason and reason not in self._complaints:
-            self._complaints.add(reason)
-            warn("decisions_file", reason, path=self.path, error=reason)
+        if reason is not None:
+            self._warn_once(reason, reason)
 
     def save(self, key: Key, failure: Failure, environment: Mapping[str, str]) -> None:
         try:
@@ -88,19 +95,44 @@ class Store:
             self._complain(error)
 
     def _complain(self, error: Exception) -> None:
-        if str(error) not in self._complaints:
-            self._complaints.add(str(error))
-            message = f"{error} The file is left as it is, and decisions are kept in memory."
-            warn("decisions_file", message, path=self.path, error=str(error))
+        message = f"{error} The file is left as it is, and decisions are kept in memory."
+        self._warn_once(str(error), message)
+
+    def _warn_once(self, error: str, message: str) -> None:
+        if error not in self._complaints:
+            self._complaints.add(error)
+            warn("decisions_file", message, path=self.path, error=error)
+
+
+class Relaunch(NamedTuple):
+    """A relaunch that has been decided on, and that a later launch can repeat at once."""
+
+    options: Options  # Those under which it was allowed.
+    prepared: Hashable  # What `relaunch.prepare` gave.
+    key: Key
+    record: Record
+
+
+class Capped(NamedTuple):
+    """A kernel that has been compiled again, with a cap on its registers."""
+
+    function: int
+    cap: int
 
 
 class Decisions:
+    """All that failures have taught this process. `reset()` replaces it."""
+
     def __init__(self) -> None:
         self.failures: Dict[Key, Failure] = {}
         self.names: Set[str] = set()  # Of the ops in `failures`.
-        self.failed_stand_ins: Set[Tuple[Key, int]] = set()
-        self.relaunches: Dict[Hashable, Any] = {}  # See `_rescue.launches`.
-        self.without_cpu: Set[str] = set()  # Extension ops whose rerun failed, by qualified name.
+        # By an op's qualified name and variant, the routes that declined while a later one served.
+        self.demoted: Dict[Tuple[str, Hashable], Set[str]] = {}
+        self.refused_plans: Set[Tuple[Key, int]] = set()  # Each with its place in its stand-in.
+        self.logged_obstacles: Set[Tuple[str, str]] = set()
+        self.relaunches: Dict[Hashable, Relaunch] = {}
+        # By context, kernel and block size: the kernel's second copy, or why there can be none.
+        self.capped: Dict[Hashable, Union[Capped, str]] = {}
         self.stores: Dict[str, Store] = {}
         self.saved: Set[Tuple[str, Key]] = set()
 

@@ -1,25 +1,34 @@
 """Counting rescues and failures, and logging the first of each."""
 
 import time
-from typing import Callable, Dict, Hashable, List, Optional
+from typing import Callable, Dict, Hashable, List, NamedTuple, Optional
 
 from .._compat.interrupts import ProcessLock
+from .._model.calls import Key
 from .._model.report import Record, Report, Site, Tally, Unrescued, shapes_text
 from .log import warn
 
 _ROUTES = {"cpu": "the CPU", "gpu": "the GPU by another route", "relaunch": "the GPU, relaunched"}
 
 
+class Row(NamedTuple):
+    """What tells one record of the report from another."""
+
+    key: Key
+    name: str
+    route: str
+    detail: Hashable  # The kind of failure or, for a relaunch, the library and the cap.
+
+
 class Ledger:
     def __init__(self) -> None:
         self._lock = ProcessLock()
-        self._tallies: Dict[Hashable, Tally] = {}
+        self._tallies: Dict[Row, Tally] = {}
         self._failures: Dict[Hashable, Unrescued] = {}
-        self.calls = 0  # Rescued ones, of any op. It never goes back.
-        self._matched: Dict[str, bool] = {}
+        self._matched: Dict[str, bool] = {}  # By a `force` or `exclude` name, whether an op had it.
         self._began: Optional[float] = None
-        # Each hears of every rescued call: its key, its first record, and that one call's cost.
-        self.on_call: List[Callable[[Hashable, Record, Site], None]] = []
+        # Each hears of every rescued call: its row, its first record, and that one call's cost.
+        self.on_call: List[Callable[[Row, Record, Site], None]] = []
         self.on_failure: List[Callable[[Unrescued], None]] = []
         # Each hears when a `force` or `exclude` name is given or first matches.
         self.on_names: List[Callable[[Dict[str, bool]], None]] = []
@@ -32,6 +41,7 @@ class Ledger:
                 self._note({name: False for name in spellings if name not in self._matched})
 
     def match(self, spelling: str) -> None:
+        """Note that an op has had this `force` or `exclude` name."""
         if not self._matched.get(spelling):
             with self._lock():
                 self._note({spelling: True})
@@ -42,17 +52,17 @@ class Ledger:
             for listener in self.on_names:
                 listener(names)
 
-    def count(self, key: Hashable, describe: Callable[[], Record], site: Site) -> None:
+    def count(self, row: Row, describe: Callable[[], Record], site: Site) -> None:
+        """Count a rescued call. The first of its row is logged, with what `describe` gives."""
         with self._lock():
-            tally = self._tallies.get(key)
+            tally = self._tallies.get(row)
             is_new = tally is None
             if tally is None:
                 first = describe()._replace(where=site.where, shapes=site.shapes)
-                tally = self._tallies[key] = Tally(first)
+                tally = self._tallies[row] = Tally(first)
             tally.add(site)
-            self.calls += 1
             for listener in self.on_call:
-                listener(key, tally.first, site)
+                listener(row, tally.first, site)
             record = tally.record() if is_new else None
         if record is not None:
             inputs = ", ".join(filter(None, [record.inputs(), shapes_text(record.shapes)]))
@@ -63,21 +73,17 @@ class Ledger:
                 **record.to_dict(),
             )
 
-    def fail(self, op: str, where: str, error: BaseException) -> None:
-        """Count an error that is on its way to the program. It may pass here several times."""
-        if vars(error).get("_fallbackguard_counted"):
-            return
-        vars(error)["_fallbackguard_counted"] = True
-        failure = Unrescued(op, where, str(error).strip()[:2000])
+    def fail(self, failure: Unrescued) -> None:
+        """Count an error that has reached the program, and log the first of its kind."""
         with self._lock():
             known = self._failures.get(failure.key())
-            self._failures[failure.key()] = (
-                known._replace(calls=known.calls + 1) if known else failure
-            )
+            calls = 1 if known is None else known.calls + 1
+            self._failures[failure.key()] = (known or failure)._replace(calls=calls)
             for listener in self.on_failure:
                 listener(failure)
         if known is None:
-            message = f"{op} was not rescued, at {failure.where}: {' '.join(failure.error.split())}"
+            error = " ".join(failure.error.split())
+            message = f"{failure.op} was not rescued, at {failure.where}: {error}"
             warn("not_rescued", message, **failure._asdict())
 
     def report(self) -> Report:
@@ -93,4 +99,5 @@ class Ledger:
             self._failures.clear()
             if not keeps_names:
                 self._matched.clear()
-            self._began = self._began and time.perf_counter()
+            if self._began is not None:
+                self._began = time.perf_counter()

@@ -4,10 +4,10 @@ import threading
 from typing import Any, Iterable, List, Sequence
 
 from .._compat.cpython import Truth
-from .._compat.devices import CPU
 from .._cuda.flag import ErrorSource
 from .._model import containers
-from .._state.process import Rerun, state, thread
+from .._state.process import state
+from .._state.thread import HOST, thread
 
 MESSAGE = "CUDA error: too many resources requested for launch (simulated)"
 
@@ -24,9 +24,8 @@ class _Runtime(threading.local, ErrorSource):
 
     pending = False
 
-    @property
-    def is_set(self) -> Any:
-        return Truth(lambda: self.pending)
+    def __init__(self) -> None:
+        self.is_set = Truth(lambda: self.pending)
 
     def text(self) -> str:
         return MESSAGE
@@ -40,6 +39,7 @@ runtime = _Runtime()
 
 
 def refuses(names: Sequence[str]) -> bool:
+    """Whether a launch of an op with any of these names is refused. If so, that is counted."""
     for refusal in active:
         if not refusal.names.isdisjoint(names) or ("*" in refusal.names and names):
             with state.lock():
@@ -49,15 +49,15 @@ def refuses(names: Sequence[str]) -> bool:
 
 
 def check_launch(names: Sequence[str], reads_the_flag: bool = True) -> None:
-    """What one of torch's own kernels does: launch, then read the flag."""
+    """Do what one of torch's own ops does: launch, then read the flag."""
     if refuses(names) or (reads_the_flag and runtime.pending):
         runtime.clear()
         raise RuntimeError(MESSAGE)
 
 
 def spoil(result: Any) -> Any:
-    """What a launch that nobody checks leaves behind."""
+    """Leave behind what a launch that nobody checks does: garbage, and an error in the flag."""
     tensors = containers.tensors(result)
-    thread.call(lambda: [t.data.zero_() for t in tensors], rerun=Rerun(CPU), suspended=True)
+    thread.call(lambda: [t.data.zero_() for t in tensors], mode=HOST)
     runtime.pending = True
     return result

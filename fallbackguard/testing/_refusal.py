@@ -4,20 +4,19 @@ import contextlib
 import functools
 from typing import Any, Iterator, Sequence
 
-import torch
-
-from .._compat import dispatch
+from .._compat import autograd, dispatch
 from .._compat.modes import is_symbolic
 from .._cuda.flag import flag
-from .._intercept.backward import EngineProxy
-from .._intercept.patches import OFF, QUICK, Attribute, patches
-from .._intercept.table import table
+from .._intercept.attribute import Attribute
+from .._intercept.wiring import patches, table
 from .._model import containers
 from .._model.calls import describe
+from .._model.levels import OFF, QUICK
 from .._model.ops import Args, Op, ScriptOp, op_for
 from .._model.options import op_names
 from .._state.log import warn
-from .._state.process import state, thread
+from .._state.process import state
+from .._state.thread import thread
 from ._devices import choose
 from ._launches import Refusal, active, check_launch, refuses, runtime, spoil
 
@@ -26,10 +25,10 @@ _COPIES = ("to", "cpu", "cuda", "item", "tolist", "tensor", "as_tensor", "_to_co
 
 
 def _refuse_backward(name: str, result: Any) -> None:
-    """With no dispatch modes, a hook on the op's node is the only way into the backward pass."""
+    """Refuse the op's backward step by a hook on its node, the only way with no dispatch modes."""
 
     def hook(*gradients: Any) -> None:
-        if thread.rerun is None:
+        if not thread.is_on_host:
             check_launch([name])
 
     for tensor in containers.tensors(result):
@@ -38,11 +37,12 @@ def _refuse_backward(name: str, result: Any) -> None:
 
 
 def _launch(__op: Op, *args: Any, **kwargs: Any) -> Any:
+    """Call the op, or fail as it would if its launch were refused."""
     op = __op
     named = {name.partition("[")[0] for refusal in active for name in refusal.names}
     is_script, backward = isinstance(op, ScriptOp), f"{op.name}_backward"
     matters = is_script or runtime.pending or not named.isdisjoint((op.name, backward, "*"))
-    if not matters or thread.rerun is not None or is_symbolic():
+    if not matters or thread.is_on_host or is_symbolic():
         return op.fn(*args, **kwargs)
     call = describe(op, args, kwargs)
     if call.device is None:
@@ -61,35 +61,36 @@ def _launch(__op: Op, *args: Any, **kwargs: Any) -> Any:
 
 
 def _refusable(op: Op) -> Op:
-    is_dispatched = op.takes_guards_name  # The mode below refuses those.
-    return op if is_dispatched else op.but(fn=functools.partial(_launch, op))
+    """The op with a simulated launch underneath. In a backward pass, `_Engine` sees to that."""
+    return op if op.is_in_backward else op.launching_through(functools.partial(_launch, op))
 
 
 def _each_op(mode: Any, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-    fn = getattr(func, "_op", func)
-    op = op_for(func._schema.name, fn) if dispatch.launches(func) else None
+    fn = dispatch.cpp_function(func)
+    op = op_for(dispatch.qualified_name(func), fn) if dispatch.launches(func) else None
     return _launch(op, *args, **kwargs or {}) if op else fn(*args, **kwargs or {})
 
 
-class _Engine(EngineProxy):
+class _Engine(autograd.EngineProxy):
     """Its mode goes on the stack first, and so lies underneath the one that guards the pass."""
 
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-        run = functools.partial(self._engine.run_backward, *args, **kwargs)
-        if not dispatch.has_modes or thread.rerun is not None or is_symbolic():
+        run = functools.partial(autograd.call_engine, self.engine, args, kwargs)
+        if not dispatch.has_modes or thread.is_on_host or is_symbolic():
             return run()
         return dispatch.call_with_mode(dispatch.mode_class(_each_op)(), True, run)
 
 
-_engine = Attribute(torch.autograd.Variable, "_execution_engine", _Engine)
+_engine = Attribute(*autograd.ENGINE_HOME, _Engine)
 
 
 def _update() -> None:
+    """Put the simulation in place while any refusal is active, and take it out after the last."""
     if active:
         patches.need(runtime, QUICK)
     _engine.switch(bool(active))
     table.put_underneath(_refusable if active else lambda op: op)
-    flag.include(runtime, lambda: bool(active))
+    flag.include(runtime, bool(active))
     if not active:
         patches.need(runtime, OFF)
 

@@ -16,7 +16,7 @@ from .._compat.devices import CPU
 from .._compat.tensors import NO_TORCH_FUNCTION, new_wrapper
 from .._kernels import TWINS
 from .._model import containers
-from .._state.process import Rerun, thread
+from .._state.thread import HOST, thread
 from . import _launches
 
 DEVICE = torch.device("lazy", 0)
@@ -38,7 +38,7 @@ class SimulatedTensor(torch.Tensor):
         self.host = host
         return self
 
-    def __repr__(self) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:
         return f"simulated({self.host})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -60,7 +60,7 @@ class SimulatedTensor(torch.Tensor):
     data = property(_DATA.__get__, _set_data)
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _run(op, *args, **(kwargs or {}))
 
 
@@ -70,12 +70,13 @@ def _restore(host: torch.Tensor, requires_grad: bool, is_parameter: bool) -> tor
 
 
 def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run an op of torch's on the host tensors, unless its launch is refused."""
     name = dispatch.qualified_name(op).partition("::")[2]
     if name == "to":  # Run on the host tensor, it would alias where a real device copies.
         return op.decompose(*args, **kwargs)
     is_copy = name in _COPIES or torch.Tag.inplace_view in op.tags
     launches = dispatch.launches(op) and not is_copy
-    if launches and thread.rerun is None:
+    if launches and not thread.is_on_host:
         _launches.check_launch([name])
     given: Dict[int, Any] = {}
 
@@ -118,11 +119,11 @@ def _follow_host(tensor: torch.Tensor) -> None:
 
 
 def _run_extension(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """An extension that picks its kernel by `is_cuda` knows no other device, so we step in."""
+    """Run an extension's op on the host tensors, since it may know no device but CUDA."""
     qualified = dispatch.qualified_name(op)
     refused = _launches.refuses([qualified.partition("::")[2]])
     on_host = functools.partial(_extension_on_host, op, args, kwargs)
-    result = thread.call(on_host, rerun=Rerun(DEVICE), suspended=True)
+    result = thread.call(on_host, mode=HOST)
     return _launches.spoil(result) if refused else result
 
 
@@ -140,8 +141,10 @@ def _extension_on_host(op: Any, args: Any, kwargs: Any) -> Any:
     return containers.replaced(result, back)
 
 
-def _copy_from(source: Any, target: Any, non_blocking: bool = False) -> torch.Tensor:
-    """`torch.tensor(data, device=...)` goes around `__torch_dispatch__`, and ends here."""
+def _copy_from(
+    source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False
+) -> torch.Tensor:
+    """Copy a tensor's values. `torch.tensor(data, device=...)` goes round the dispatch, to here."""
     getattr(target, "host", target).copy_(getattr(source, "host", source))
     return target
 

@@ -14,7 +14,7 @@ import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
 from fallbackguard._cuda import driver, hook
 from fallbackguard._cuda.extension import may_be_an_extension
-from fallbackguard._routes import relaunch
+from fallbackguard._routes import second_copy
 
 from ..support import REFUSED, assert_same, python, write
 from . import toy
@@ -41,7 +41,6 @@ def toy_driver(monkeypatch, ext):
         [ctypes.c_void_p] + [ctypes.c_uint] * 7 + [ctypes.c_void_p] * 3
     )
     monkeypatch.setattr(driver, "_library", toy.runtime)
-    relaunch._capped.clear()
     yield
     toy.runtime().toy_needs(b"", 16)
     toy.runtime().cudaGetLastError()
@@ -49,7 +48,7 @@ def toy_driver(monkeypatch, ext):
 
 @pytest.fixture
 def no_relaunch(monkeypatch):
-    monkeypatch.setattr(relaunch, "_source", lambda *_: "the library has no PTX for this GPU")
+    monkeypatch.setattr(second_copy, "_source", lambda *_: "the library has no PTX for this GPU")
 
 
 @pytest.fixture

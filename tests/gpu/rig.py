@@ -8,7 +8,8 @@ from unittest import mock
 import pytest
 import torch
 
-from fallbackguard._routes import relaunch
+from fallbackguard._routes import second_copy
+from fallbackguard._state.process import state
 
 from ..support import ROOT
 
@@ -42,9 +43,9 @@ def as_on_a_nano():
 
 @contextlib.contextmanager
 def without_ptx():
-    with mock.patch.dict(relaunch._capped, clear=True):
+    with mock.patch.dict(state.decisions.capped, clear=True):
         with mock.patch.object(
-            relaunch, "_source", lambda *_: "the library has no PTX for this GPU"
+            second_copy, "_source", lambda *_: "the library has no PTX for this GPU"
         ):
             yield
 

@@ -3,7 +3,7 @@ import torch
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._cuda.watch import watch
+from fallbackguard._intercept.wiring import watch
 
 from ..support import REFUSED, RESIZE, assert_same, fallen, has_modes, image, needs, resize
 from .rig import careless, needs_rig, refused_count, refusing

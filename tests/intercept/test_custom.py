@@ -5,7 +5,7 @@ import torch
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._state.process import thread
+from fallbackguard._state.thread import thread
 
 from ..support import REFUSED, assert_same, fallen, image
 

@@ -13,8 +13,9 @@ import torch.nn.functional as F
 import fallbackguard
 from fallbackguard import enabled, guard
 from fallbackguard._compat import dispatch
-from fallbackguard._intercept import builtins
-from fallbackguard._state.process import state, thread
+from fallbackguard._intercept import builtins, wiring
+from fallbackguard._state.process import state
+from fallbackguard._state.thread import GUARDED, thread
 from fallbackguard.testing import refuse
 
 from ..support import REFUSED, RESIZE, ROOT, Lambda, assert_same, fallen, image, output_of, resize
@@ -71,7 +72,8 @@ def test_ctrl_c_at_any_line(device, name):
             if not interrupted(functools.partial(ACTIONS[name], x), moment):
                 break
             assert not state.scopes and torch.is_grad_enabled(), moment
-            assert (thread.guard, thread.rerun, thread.suspended) == (None, None, False), moment
+            running = (thread.guard, thread.attempt, thread.rerun, thread.second_run)
+            assert running == (None,) * 4 and thread.mode is GUARDED, moment
             assert dispatch.innermost_mode() is None, moment
             with pytest.raises(RuntimeError, match=REFUSED):
                 resize(x)
@@ -191,4 +193,4 @@ def test_a_scope_entered_by_hand_stays_open(device):
 
 
 def test_this_interpreter_takes_the_quick_way():
-    assert isinstance(builtins.torch_builtins.redirect, builtins.InPlace)
+    assert isinstance(wiring.torch_builtins.redirect, builtins.InPlace)

@@ -11,6 +11,7 @@ import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
 from fallbackguard._model import cures
 from fallbackguard._routes import cpu
+from fallbackguard._state.thread import thread
 from fallbackguard.testing import refuse
 
 from ..support import REFUSED, assert_same, has_modes, image, needs_torch
@@ -75,7 +76,7 @@ class Triple(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        if fallbackguard._state.process.thread.rerun is None:
+        if thread.rerun is None:
             raise RuntimeError(f"CUDA error: {REFUSED}")
         return gradient * 3
 

@@ -8,7 +8,7 @@ import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
 from fallbackguard._cuda import generators
 from fallbackguard._cuda.flag import flag
-from fallbackguard._intercept.table import table
+from fallbackguard._intercept.wiring import table
 from fallbackguard._model.ops import TorchOp
 from fallbackguard._routes import cpu
 from fallbackguard.testing import _launches, refuse
@@ -28,7 +28,7 @@ def kernel(long_way):
             def fn(*args, **kwargs):
                 return behave(lambda: op.fn(*args, **kwargs), *args)
 
-            return op.but(fn=fn) if op.name == name else op
+            return op.launching_through(fn) if op.name == name else op
 
         if long_way:
             with enabled(exclude=[name]):

@@ -1,0 +1,106 @@
+"""Lost launches: those that the watch saw fail, and that no call has answered for yet.
+
+They are one more error flag. While a thread has one, or reruns unknown code on the CPU, the hooks
+hold every launch and ask what to do with it.
+"""
+
+import sys
+import threading
+import time
+from typing import Callable, Dict, List, Optional, Set, TypeVar
+
+from .._compat.cpython import Truth
+from .._compat.interrupts import ProcessLock, bracket
+from .._model import explain
+from .._model.failures import Failure, Kinds
+from .._state.escapes import counted
+from .._state.process import state
+from .._state.thread import thread
+from . import hook
+from .extension import Launch
+from .flag import ErrorSource, flag
+
+T = TypeVar("T")
+NOBODY = 0  # In place of the id of a thread that is not Python's.
+
+
+class Lost:
+    def __init__(
+        self, failure: Failure, launch: Launch, code: int, interrupt: Optional[BaseException]
+    ) -> None:
+        self.failure = failure
+        self.launch = launch
+        self.code = code  # CUDA's, or `hook.HELD` for a launch that a rerun tried to make.
+        self.interrupt = interrupt  # What a signal raised meanwhile. It is raised in our place.
+        self.is_in_a_guard = thread.guard is not None
+        self.later_launches = 0  # Those that the extension has tried since, in vain.
+        self.since = time.monotonic()
+
+
+class LostLaunches(ErrorSource):
+    def __init__(self) -> None:
+        self._lock = ProcessLock()
+        self._by_thread: Dict[int, Lost] = {}
+        self._reruns: Set[object] = set()
+        self.is_set = Truth(lambda: self._owner() in self._by_thread)
+
+    def add(self, thread_id: int, lost: Lost) -> None:
+        self._by_thread[thread_id] = lost
+        self._update()
+
+    def own(self) -> Optional[Lost]:
+        """The one that this thread must answer for, if there is one."""
+        return self._by_thread.get(self._owner())
+
+    def every(self) -> List[Lost]:
+        return list(self._by_thread.values())
+
+    def take(self, also: Kinds) -> Optional[Failure]:
+        owner = self._owner()
+        lost = self._by_thread.pop(owner, None)
+        self._update()
+        if lost is None:
+            return None
+        if lost.code == hook.HELD:  # The extension may have gone on to copy from host pointers.
+            lost.launch.extension.clear_error()
+        if lost.interrupt is not None:
+            raise lost.interrupt
+        if owner not in (threading.get_ident(), NOBODY):
+            raise counted(explain.leftover("an extension", lost.failure, "in another thread"))
+        return lost.failure
+
+    def hold_during(self, rerun: Callable[[], T]) -> T:
+        """Call `rerun`, with every launch held meanwhile."""
+        key = object()
+
+        def enter() -> None:
+            self._reruns.add(key)
+            self._update()
+
+        def leave() -> None:
+            self._reruns.discard(key)
+            self._update()
+            lost = self._by_thread.get(threading.get_ident())
+            if lost is not None and lost.code == hook.HELD:
+                self.take(())
+
+        return bracket(enter, rerun, leave)
+
+    def _owner(self) -> int:
+        """Whose lost launch this thread must answer for: its own, or one that would be missed."""
+        me = threading.get_ident()
+        if me in self._by_thread or not self._by_thread:
+            return me
+        running = sys._current_frames()
+        for other, lost in list(self._by_thread.items()):
+            if other not in running or not (state.scoped or lost.is_in_a_guard):
+                return other
+        return me
+
+    def _update(self) -> None:
+        with self._lock():
+            hook.hold(bool(self._by_thread or self._reruns))
+            flag.include(self, bool(self._by_thread))
+
+
+lost_launches = LostLaunches()

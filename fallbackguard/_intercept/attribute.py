@@ -1,0 +1,41 @@
+"""The usual patch: one attribute of a class, replaced for a while."""
+
+from typing import TYPE_CHECKING, Any, Callable
+
+if TYPE_CHECKING:
+    from typing import Protocol
+else:
+    Protocol = object  # Python 3.6 has none.
+
+_ABSENT = object()
+
+
+class Patch(Protocol):
+    """A change to the process that can be made and undone any number of times."""
+
+    def switch(self, on: bool) -> None: ...
+
+
+class Attribute:
+    """`make(original)` gives the replacement, which must pass on any call that is not guarded."""
+
+    def __init__(self, owner: type, name: str, make: Callable[[Any], object]) -> None:
+        self._owner = owner
+        self._name = name
+        self._make = make
+        self._original = self._patch = _ABSENT
+
+    def switch(self, on: bool) -> None:
+        """Put ours in or take it out. One that somebody else has put over ours is left alone."""
+        owner, name = self._owner, self._name
+        now = vars(owner).get(name, _ABSENT)
+        is_ours = now is self._patch and now is not _ABSENT
+        if on and not is_ours:
+            if now is not self._original or self._patch is _ABSENT:
+                self._original, self._patch = now, self._make(getattr(owner, name, None))
+            setattr(owner, name, self._patch)
+        elif is_ours and not on:
+            if self._original is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, self._original)

@@ -1,0 +1,52 @@
+"""The one place where the parts are made, and given to each other."""
+
+import atexit
+from typing import Any, Callable, List
+
+from .._compat import builtins as torchs
+from .._compat import dispatch
+from .._cuda.cub import CubErrors
+from .._cuda.watch import Watch
+from .._model.levels import Level
+from .._rescue import launches
+from . import backward, collectives, custom, dispatched, extensions, isolation, script
+from .attribute import Patch
+from .bindings import Loading
+from .builtins import Builtins
+from .patches import Patches
+from .table import Table
+
+
+def call_at(level: Level, fn: Callable[[], Any]) -> Any:
+    """Call `fn` with the patches at this level. Some of the patches need that themselves."""
+    return patches.call_at(level, fn)
+
+
+table = Table(isolation.run, isolation.applies_to)
+torch_builtins = Builtins(table, torchs.torch_homes)
+extension_builtins = Builtins(table, torchs.op_namespaces)
+watch = Watch(launches.judge, launches.check_flag)
+loading = Loading(watch, extension_builtins)
+
+
+def _for_any_guard() -> List[Patch]:
+    """The patches that are in place while any scope is open, or any guard is alive."""
+    found: List[Patch] = [] if dispatch.has_modes else [CubErrors()]
+    found.append(backward.patch(dispatched.Watcher(table), call_at))
+    found += loading.patches()
+    found.append(custom.patch(call_at))
+    found += extensions.patches(table, extension_builtins)
+    found += script.patches(table)
+    return found
+
+
+patches = Patches(
+    table,
+    torch_builtins,
+    extension_builtins,
+    for_any_guard=_for_any_guard(),
+    with_builtins=[torch_builtins.subclass_patch(), *collectives.patches()],
+    find_extensions=loading.look_if_needed,
+)
+atexit.register(launches.count_unanswered)
+atexit.register(watch.switch, False)

@@ -1,0 +1,68 @@
+"""The one place where a `FallbackError` for the program is made."""
+
+from typing import List, Sequence
+
+from . import cures
+from .errors import FallbackError, Obstacle
+from .failures import Failure, Note, attach
+
+
+def _sentences(obstacle: Obstacle) -> str:
+    return f"{obstacle.reason.rstrip('.')}. {obstacle.cure}".rstrip()
+
+
+def error_for(
+    name: str, failure: Failure, obstacles: Sequence[Obstacle], is_open: bool = True
+) -> FallbackError:
+    """The error for a failure that the op `name` cannot be rescued from.
+
+    The real reason comes first: an inner op's if there is one, or else the first obstacle. While
+    the error `is_open`, a guard further out gets its turn.
+    """
+    lines: List[str]
+    if failure.inner is None:
+        lines = [f"{name} cannot be rescued: {_sentences(obstacles[0])}"]
+        if failure.text:
+            lines.append(f"  CUDA said: {failure.text}")
+        lines += [f"  Next, {_sentences(obstacle)}" for obstacle in obstacles[1:]]
+    else:
+        lines = [failure.inner.message]
+        lines += [f"  For {name} as a whole, {_sentences(obstacle)}" for obstacle in obstacles]
+        name = failure.inner.name
+    error = FallbackError("\n".join(lines))
+    attach(error, Note(name, failure.inside(name, str(error)), is_open))
+    return error
+
+
+def not_relaunched(failure: Failure) -> Obstacle:
+    """The obstacle for an extension's kernel that the relaunch could not serve."""
+    cure = cures.WRAP_THE_CALL
+    if "no PTX" in failure.not_relaunched:
+        cure += f" {cures.REBUILD_WITH_PTX}"
+    return Obstacle(
+        f"its launch was refused, and cannot be made again: {failure.not_relaunched}", cure
+    )
+
+
+def unchecked(when: str) -> Obstacle:
+    """The obstacle for a launch that was refused in code that we know nothing of."""
+    reason = (
+        f"a kernel launch was refused {when}, probably in code that does not check for errors, "
+        "such as an extension that cannot be watched. Its output is garbage"
+    )
+    return Obstacle(reason, cures.WRAP_THE_CALL, is_final=True)
+
+
+def leftover(name: str, failure: Failure, when: str) -> FallbackError:
+    """The error for a launch that no op has answered for. It names the kernel, if it can."""
+    if failure.kernel is None:
+        return error_for(name, failure, [unchecked(when)])
+    obstacle = Obstacle(f"its launch was refused {when}", cures.WRAP_THE_CALL)
+    if failure.not_relaunched:
+        obstacle = not_relaunched(failure)
+    return error_for(failure.kernel.name, failure, [obstacle])
+
+
+def garbage(name: str, failure: Failure) -> FallbackError:
+    """The error for an op that has not checked its refused launch, and is not to be rescued."""
+    return error_for(name, failure, [Obstacle("a launch in it was refused: its output is garbage")])

@@ -1,0 +1,37 @@
+"""Our own route to the CPU: when it applies, and which of its two ways a call takes."""
+
+from .._compat.modes import is_tracing
+from .._kernels import TWINS
+from .._model import cures
+from .._model.errors import Obstacle
+from .._model.ops import BindingOp, Op
+from .._state.thread import Attempt
+from . import cpu, under_autocast
+from .route import Outcome, Rescue, Route
+
+
+def has_cpu_route(op: Op) -> bool:
+    return op.qualified in TWINS if isinstance(op, BindingOp) else not op.has_users_version
+
+
+class OnCpu(Route):
+    title = "CPU"
+    can_be_demoted = True
+
+    def applies(self, rescue: Rescue) -> bool:
+        return has_cpu_route(rescue.call.op)
+
+    def serve(self, rescue: Rescue) -> Outcome:
+        call = rescue.call
+        if call.device is None and call.op.twin is None:
+            raise Obstacle("none of its arguments is a tensor on the GPU", cures.WRAP_THE_CALL)
+        if call.op.runs_users_code and rescue.failure.is_on_own_thread:
+            reason = "it launches from a thread of its own, where a rerun's launches cannot be held"
+            raise Obstacle(reason, cures.WRAP_THE_CALL)
+        outcome = under_autocast.rerun(call) if under_autocast.applies(call) else None
+        return outcome or cpu.rerun(call, rescue.changes)
+
+    def is_sure(self, attempt: Attempt, op: Op) -> bool:
+        if attempt.has_written is not None and attempt.has_written():
+            return False
+        return has_cpu_route(op) and not is_tracing()
