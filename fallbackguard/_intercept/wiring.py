@@ -9,8 +9,9 @@ from .._cuda.cub import CubErrors
 from .._cuda.watch import Watch
 from .._model.levels import Level
 from .._rescue import launches
-from . import backward, collectives, custom, dispatched, extensions, isolation, script
+from . import collectives, extensions, script
 from .attribute import Patch
+from .backward import custom, dispatched, engine, isolation
 from .bindings import Loading
 from .builtins import Builtins
 from .patches import Patches
@@ -32,7 +33,7 @@ loading = Loading(watch, extension_builtins)
 def _for_any_guard() -> List[Patch]:
     """The patches that are in place while any scope is open, or any guard is alive."""
     found: List[Patch] = [] if dispatch.has_modes else [CubErrors()]
-    found.append(backward.patch(dispatched.Watcher(table), call_at))
+    found.append(engine.patch(dispatched.Watcher(table), call_at))
     found += loading.patches()
     found.append(custom.patch(call_at))
     found += extensions.patches(table, extension_builtins)

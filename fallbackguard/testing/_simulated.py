@@ -38,7 +38,7 @@ class SimulatedTensor(torch.Tensor):
         self.host = host
         return self
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"simulated({self.host})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:

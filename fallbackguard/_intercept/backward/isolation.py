@@ -14,15 +14,15 @@ from typing import Any, Dict, List, Optional
 
 import torch
 
-from .._compat import dispatch
-from .._compat.autograd import SEES_NEW_DATA
-from .._compat.tensors import base_of
-from .._cuda.copies import view_like
-from .._model import containers
-from .._model.ops import Args, Kwargs, Op
-from .._rescue import pipeline
-from .._state.process import state
-from .._state.thread import GUARDED, thread
+from ..._compat import dispatch
+from ..._compat.autograd import SEES_NEW_DATA
+from ..._compat.tensors import base_of
+from ..._cuda.copies import view_like
+from ..._model import containers
+from ..._model.ops import Args, Kwargs, Op
+from ..._rescue import pipeline
+from ..._state.process import state
+from ..._state.thread import GUARDED, thread
 from .recompute import (
     Gradients,
     Recomputation,

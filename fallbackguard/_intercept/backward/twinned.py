@@ -19,15 +19,15 @@ from typing import Any, Dict, List, NamedTuple, Optional, Set, Tuple
 
 import torch
 
-from .._compat.autograd import Node, function_of, nodes_under, root_nodes
-from .._compat.tensors import base_of, standalone
-from .._model import containers, cures, explain, failures
-from .._model.errors import FallbackError, Obstacle
-from .._model.failures import FORCED, Failure
-from .._model.ops import Args, Kwargs, Op
-from .._state.escapes import counted
-from .._state.guards import Backward, Guard, TwinnedCall
-from .._state.process import state
+from ..._compat.autograd import Node, function_of, nodes_under, root_nodes
+from ..._compat.tensors import base_of, standalone
+from ..._model import containers, cures, explain, failures
+from ..._model.errors import FallbackError, Obstacle
+from ..._model.failures import FORCED, Failure
+from ..._model.ops import Args, Kwargs, Op
+from ..._state.escapes import counted
+from ..._state.guards import Backward, Guard, TwinnedCall
+from ..._state.process import state
 from .recompute import (
     FallbackGuard,
     Gradients,

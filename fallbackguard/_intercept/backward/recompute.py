@@ -5,25 +5,25 @@ from typing import Any, Callable, Iterable, List, NoReturn, Optional, Sequence, 
 
 import torch
 
-from .._compat import modes
-from .._compat.autograd import Node, leave_missing_gradients, nodes_under
-from .._compat.devices import is_accelerator
-from .._compat.tensors import (
+from ..._compat import modes
+from ..._compat.autograd import Node, leave_missing_gradients, nodes_under
+from ..._compat.devices import is_accelerator
+from ..._compat.tensors import (
     identity_of,
     is_plain_memory,
     is_subclass,
     standalone,
     version,
 )
-from .._kernels.registry import Plan
-from .._model import containers, cures
-from .._model.errors import Obstacle
-from .._model.ops import Args, BackwardStep, Function, Kwargs, Op
-from .._rescue import pipeline
-from .._routes import cpu, stand_in
-from .._state.guards import Guard
-from .._state.process import state
-from .._state.thread import thread
+from ..._kernels.registry import Plan
+from ..._model import containers, cures
+from ..._model.errors import Obstacle
+from ..._model.ops import Args, BackwardStep, Function, Kwargs, Op
+from ..._rescue import pipeline
+from ..._routes import cpu, stand_in
+from ..._state.guards import Guard
+from ..._state.process import state
+from ..._state.thread import thread
 
 Gradients = Sequence[Any]  # Each is a tensor, or None.
 

@@ -13,20 +13,20 @@ from typing import Callable, Dict, List, Optional, Set, Tuple, TypeVar
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from .._compat.autograd import Node, function_of
-from .._compat.builtins import is_function_name
-from .._compat.devices import cuda_started
-from .._compat.interrupts import bracket
-from .._cuda.flag import flag
-from .._model import cures, explain, failures
-from .._model.errors import FallbackError, Obstacle
-from .._model.failures import Failure, Kinds
-from .._model.names import op_of_node
-from .._rescue.blame import vague_failure
-from .._state.escapes import counted
-from .._state.passes import BackwardPass
-from .._state.process import state
-from .._state.thread import thread
+from ..._compat.autograd import Node, function_of
+from ..._compat.builtins import is_function_name
+from ..._compat.devices import cuda_started
+from ..._compat.interrupts import bracket
+from ..._cuda.flag import flag
+from ..._model import cures, explain, failures
+from ..._model.errors import FallbackError, Obstacle
+from ..._model.failures import Failure, Kinds
+from ..._model.names import op_of_node
+from ..._rescue.blame import vague_failure
+from ..._state.escapes import counted
+from ..._state.passes import BackwardPass
+from ..._state.process import state
+from ..._state.thread import thread
 from .recompute import Gradients, new_node
 
 T = TypeVar("T")
