@@ -1,3 +1,4 @@
+import operator
 import re
 
 import pytest
@@ -24,10 +25,11 @@ def test_force_never_tries_the_gpu(device, name):
 
 
 @pytest.mark.parametrize("option", ["force", "exclude"])
-@pytest.mark.parametrize("function", ["torch.sin", "torch.ops.aten.sin", "overload"])
+@pytest.mark.parametrize("function", ["sin", "ops.aten.sin", "ops.aten.sin.default"])
 def test_one_function_needs_no_list(device, option, function):
-    packet = torch.ops.aten.sin
-    given = getattr(packet, "default", packet) if function == "overload" else eval(function)
+    if "ops" in function and not hasattr(torch, "compile"):
+        pytest.skip("this torch.ops has no overloads")
+    given = operator.attrgetter(function)(torch)
     with enabled(**{option: given}):
         image(device).sin()
     assert not fallbackguard.report().unmatched
