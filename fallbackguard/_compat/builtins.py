@@ -39,4 +39,5 @@ def public_homes() -> List[Optional[Any]]:
 
 
 def is_function_name(name: str) -> bool:
-    return hasattr(torch, name) or hasattr(NN_FUNCTIONS, name)
+    """Whether torch has a function or a tensor method of this name."""
+    return any(hasattr(home, name) for home in (FUNCTIONS, NN_FUNCTIONS, TENSOR_BASE))

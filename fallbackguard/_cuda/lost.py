@@ -33,6 +33,7 @@ class Lost:
         self.code = code  # CUDA's, or `hook.HELD` for a launch that a rerun tried to make.
         self.interrupt = interrupt  # What a signal raised meanwhile. It is raised in our place.
         self.is_in_a_guard = thread.guard is not None
+        self.is_in_a_pass = bool(state.passes)
         self.later_launches = 0  # Those that the extension has tried since, in vain.
         self.since = time.monotonic()
 
@@ -68,6 +69,16 @@ class LostLaunches(ErrorSource):
         if owner not in (threading.get_ident(), NOBODY):
             raise counted(explain.leftover("an extension", lost.failure, "in another thread"))
         return lost.failure
+
+    def take_from_autograd(self) -> Optional[Failure]:
+        """Clear and return what autograd's own threads lost, in a pass that has since raised."""
+        found = None
+        running = sys._current_frames() if self._by_thread else {}
+        for other, lost in list(self._by_thread.items()):
+            if lost.is_in_a_pass and other not in running:
+                found = self._by_thread.pop(other, lost).failure
+                self._update()
+        return found
 
     def hold_during(self, rerun: Callable[[], T]) -> T:
         """Call `rerun`, with every launch held meanwhile."""

@@ -53,14 +53,21 @@ def unchecked(when: str) -> Obstacle:
     return Obstacle(reason, cures.WRAP_THE_CALL, is_final=True)
 
 
+def unanswered(name: str, failure: Failure, obstacle: Obstacle) -> FallbackError:
+    """The error for a failure that no op had a turn at. An op round it may take it as its own."""
+    error = error_for(name, failure, [obstacle])
+    attach(error, Note(name, failure, is_open=True))
+    return error
+
+
 def leftover(name: str, failure: Failure, when: str) -> FallbackError:
-    """The error for a launch that no op has answered for. It names the kernel, if it can."""
+    """The error for a launch that was found in the flag. It names the kernel, if it can."""
     if failure.kernel is None:
-        return error_for(name, failure, [unchecked(when)])
+        return unanswered(name, failure, unchecked(when))
     obstacle = Obstacle(f"its launch was refused {when}", cures.WRAP_THE_CALL)
     if failure.not_relaunched:
         obstacle = not_relaunched(failure)
-    return error_for(failure.kernel.name, failure, [obstacle])
+    return unanswered(failure.kernel.name, failure, obstacle)
 
 
 def garbage(name: str, failure: Failure) -> FallbackError:

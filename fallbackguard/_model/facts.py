@@ -6,8 +6,10 @@ from typing import Any, Dict, FrozenSet, List, NamedTuple, Tuple
 
 import torch
 
+from .._compat.builtins import is_function_name
 from .._compat.dispatch import schemas
 from . import containers
+from .names import OPERATOR_METHODS, op_name
 
 _FACTORIES = (
     "tensor|as_tensor|zeros|ones|full|empty|arange|linspace|logspace|eye|rand|randn|randint"
@@ -41,7 +43,8 @@ _TABLE = {
     "is_in_place": r"[^_]_$|^__i(and|or|xor|lshift|rshift)__$",
     "is_random": (
         r"^(?!.*backward)(.*(dropout|bernoulli|uniform_|multinomial|rrelu|binomial|dirichlet"
-        r"|dot_product|attention_forward|_rnn$|poisson$|standard_gamma$)|rand|normal"
+        r"|dot_product|dot_attention|attention_forward|_rnn$|lstm_mps|poisson$|standard_gamma$)"
+        r"|rand|normal"
         r"|(exponential|geometric|cauchy|log_normal|uniform)_?$|(lstm|gru|rnn_tanh|rnn_relu)$)"
     ),
     "takes_two_devices": (
@@ -88,6 +91,11 @@ _ARGUMENT = re.compile(r"(?:\([^)]*\)|\[[^]]*\]|[^,])+")
 @functools.lru_cache(maxsize=None)
 def facts_of(name: str) -> Facts:
     return Facts(**{fact: bool(re.search(pattern, name)) for fact, pattern in _TABLE.items()})
+
+
+def is_op_name(name: str) -> bool:
+    """Whether a function, a method or an operator of torch's is reported under this name."""
+    return is_function_name(name) or name in map(op_name, OPERATOR_METHODS)
 
 
 def launches_nothing(builtin_name: str) -> bool:

@@ -1,9 +1,10 @@
-"""Every translation between names: torch's, autograd's, the user's and the report's."""
+"""Every translation between names: torch's, autograd's, the user's and the report's.
+
+The command line uses this before it loads torch.
+"""
 
 import re
 from typing import List, NamedTuple, Tuple
-
-from .._compat.builtins import is_function_name
 
 _OPERATORS = {
     "and": "bitwise_and",
@@ -124,9 +125,8 @@ def op_of_node(class_name: str) -> str:
 
 
 def forward_ops(backward: str) -> List[str]:
-    """The functions whose backward step may end in this op."""
+    """The names of the functions whose backward step may end in this op. They may not exist."""
     for words, ops in _REACHED_BY.items():
         if re.search(words, backward):
             return ops
-    name = re.sub(r"^_*(native_|cudnn_)?|_backward.*", "", backward)
-    return [name] if is_function_name(name) else []
+    return [re.sub(r"^_*(native_|cudnn_)?|_backward.*", "", backward)]

@@ -7,6 +7,7 @@ that second run changes on the way, the attempt had changed too, and twice is a 
 import collections
 import functools
 import gc
+import inspect
 import types
 import zlib
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Set, Tuple
@@ -127,23 +128,22 @@ class Surroundings(SecondRun):
         self._checksums: List[Tuple[torch.Tensor, int]] = []
         self._memories: Set[Optional[int]] = set()
         self._is_changed = False
-        seen: Dict[int, object] = {}
-        self._note((call.args, call.kwargs, call.op.bound), seen, is_restored, is_argument=True)
-        self._note(call.op.fn, seen, is_restored, is_argument=False)
+        self._is_restored = is_restored
+        self._seen: Dict[int, object] = {}
+        self._functions: List[object] = [call.op.fn]  # What their closures hold is no argument.
+        self._note([call.args, call.kwargs, call.op.bound], is_argument=True)
+        self._note(self._functions, is_argument=False)
 
-    def _note(
-        self,
-        root: object,
-        seen: Dict[int, object],
-        is_restored: Callable[[object], bool],
-        is_argument: bool,
-    ) -> None:
-        queue = collections.deque([root])
-        while queue and len(seen) < _MOST_OBJECTS:
+    def _note(self, roots: List[object], is_argument: bool) -> None:
+        queue = collections.deque(roots)
+        while queue and len(self._seen) < _MOST_OBJECTS:
             value = queue.popleft()
-            if type(value) in ATOMS or id(value) in seen:
+            if type(value) in ATOMS or id(value) in self._seen:
                 continue
-            seen[id(value)] = value
+            if is_argument and inspect.isroutine(value):
+                self._functions.append(value)
+                continue
+            self._seen[id(value)] = value
             if isinstance(value, torch.Tensor):
                 if not is_subclass(value) and is_plain_memory(value):
                     self._versions.append((value, version(value)))
@@ -152,7 +152,7 @@ class Surroundings(SecondRun):
             else:
                 entries = _entries(value)
                 queue.extend([item for _, item in entries])
-                if entries and not is_restored(value):
+                if (entries or is_argument) and not self._is_restored(value):
                     self._holders.append(_Holder(value, entries, is_argument))
 
     def _save_statistics(self, module: torch.nn.Module) -> None:

@@ -1,5 +1,6 @@
 """When an error of ours is counted: as soon as no attempt round it can still be rescued."""
 
+import threading
 from typing import Optional, TypeVar
 
 from .._model.failures import note_of
@@ -20,8 +21,17 @@ def counted(error: E) -> E:
     return error
 
 
+def _attempt_round_us() -> Optional[Attempt]:
+    """The innermost attempt. Autograd's own threads work for the one that began their pass."""
+    passes = state.passes[:]
+    if thread.attempt is None and len(passes) == 1:
+        if type(threading.current_thread()).__name__ == "_DummyThread":  # Python did not start it.
+            return passes[0].attempt
+    return thread.attempt
+
+
 def _hand_on(escaped: Escaped) -> None:
-    attempt = thread.attempt
+    attempt = _attempt_round_us()
     if attempt is None or attempt.is_shared:
         state.ledger.fail(escaped.record)
     elif escaped.is_open or attempt.op is None:  # After a route, the next one gets its turn.

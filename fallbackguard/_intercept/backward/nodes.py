@@ -14,12 +14,13 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from ..._compat.autograd import Node, function_of
-from ..._compat.builtins import is_function_name
 from ..._compat.devices import cuda_started
 from ..._compat.interrupts import bracket
 from ..._cuda.flag import flag
+from ..._cuda.lost import lost_launches
 from ..._model import cures, explain, failures
 from ..._model.errors import FallbackError, Obstacle
+from ..._model.facts import is_op_name
 from ..._model.failures import Failure, Kinds
 from ..._model.names import op_of_node
 from ..._rescue.blame import vague_failure
@@ -42,7 +43,7 @@ def _cannot_rescue(failure: Failure, suspects: List[Node]) -> FallbackError:
     names = sorted({op_of_node(type(node).__name__) for node in suspects})
     # A node does not tell whether its op was the in-place one.
     spellings = [op for name in names for op in (name, name + "_")]
-    ops = [op for op in spellings if is_function_name(op) or hasattr(torch.Tensor, op)]
+    ops = list(filter(is_op_name, spellings))
     reason += f", at the step of {' or '.join(names)}, which this torch cannot rescue"
     obstacle = Obstacle(reason, cures.for_old_step(ops, state.ops_seen))
     return explain.error_for(" or ".join(f"{name}_backward" for name in names), failure, [obstacle])
@@ -125,7 +126,8 @@ def watch(run: Callable[[], T], this: BackwardPass, also: Kinds) -> T:
     except Exception as error:
         if unchecked:
             raise counted(_cannot_rescue(unchecked[0][0], [unchecked[0][1]])) from None
-        left = _take_on_autograd_s_thread(also)
+        left = lost_launches.take_from_autograd()
+        left = _take_on_autograd_s_thread(also) or left
         if isinstance(error, FallbackError):
             raise
         failure = failures.rescuable(error, also)
@@ -133,4 +135,6 @@ def watch(run: Callable[[], T], this: BackwardPass, also: Kinds) -> T:
             failure = left or vague_failure(error)
         if failure is None:
             raise
-        raise counted(_cannot_rescue(failure, _whose_turn_had_come(nodes, finished))) from error
+        raise counted(
+            _cannot_rescue(left or failure, _whose_turn_had_come(nodes, finished))
+        ) from error

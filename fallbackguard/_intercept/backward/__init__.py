@@ -1,0 +1,1 @@
+"""Guarding the backward pass. `engine.py` is the way in."""
