@@ -62,6 +62,13 @@ def has_modes():
     return dispatch.has_modes
 
 
+def in_a_rerun():
+    """Whether the CPU route is running. Where the CPU plays the GPU, nothing else tells."""
+    from fallbackguard._state.thread import thread
+
+    return thread.rerun is not None
+
+
 def resize(x, mode="bilinear"):
     return F.interpolate(
         x, size=(7, 9), mode=mode, align_corners=False if mode == "bilinear" else None

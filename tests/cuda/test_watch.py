@@ -12,52 +12,20 @@ import torch
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._cuda import driver, hook
+from fallbackguard._cuda import hook
 from fallbackguard._cuda.extension import may_be_an_extension
-from fallbackguard._routes import second_copy
 
 from ..support import REFUSED, assert_same, python, write
 from . import toy
-from .toy import value_after
+from .toy import refuse, value_after
 
-pytestmark = toy.needs_compiler
+pytestmark = [toy.needs_compiler, pytest.mark.usefixtures("toy_driver")]
 NO_PTX = toy.fat_binary((2, 53, b"\x7fELF"), (1, 70, toy.PTX))  # That PTX is for a later GPU.
-
-
-@pytest.fixture(scope="module")
-def ext(tmp_path_factory):
-    return toy.load(toy.module(), tmp_path_factory.mktemp("toy"))
-
-
-@pytest.fixture(scope="module")
-def plain(ext):
-    loaded = ctypes.CDLL(ext.__file__)
-    return lambda name: lambda place: getattr(loaded, name)(ctypes.c_long(place))
-
-
-@pytest.fixture(autouse=True)
-def toy_driver(monkeypatch, ext):
-    toy.runtime().cuLaunchKernel.argtypes = (
-        [ctypes.c_void_p] + [ctypes.c_uint] * 7 + [ctypes.c_void_p] * 3
-    )
-    monkeypatch.setattr(driver, "_library", toy.runtime)
-    yield
-    toy.runtime().toy_needs(b"", 16)
-    toy.runtime().cudaGetLastError()
-
-
-@pytest.fixture
-def no_relaunch(monkeypatch):
-    monkeypatch.setattr(second_copy, "_source", lambda *_: "the library has no PTX for this GPU")
 
 
 @pytest.fixture
 def debugger(monkeypatch):
     monkeypatch.setattr(sys, "gettrace", lambda: print)
-
-
-def refuse(kernel="add_kernel"):
-    toy.runtime().toy_needs(kernel.encode(), 40)
 
 
 def functions(ext):
@@ -362,15 +330,14 @@ def test_where_no_hook_can_be_made_we_say_so_once(monkeypatch, tmp_path, log):
 
 
 @pytest.mark.parametrize("route", ["cpu", "gpu", "forced"])
-def test_a_known_module_gets_its_twins(route, no_relaunch, tmp_path_factory, device, points=[]):  # noqa: B006
+def test_a_known_module_gets_its_twins(route, no_relaunch, points, device):
     x, index = torch.rand(1, 2, 5), torch.tensor([[4, 0]], dtype=torch.int32)
     options = {"force": ["gather_points"]} if route == "forced" else {"prefer": route}
     with enabled(**options):
-        points[:] = points or [toy.load(toy.module(), tmp_path_factory.mktemp("toy"), "toy_points")]
         if route != "forced":
             refuse()
         for _ in range(2):
-            found = points[0].gather_points(x.to(device).requires_grad_(), index.to(device))
+            found = points().gather_points(x.to(device).requires_grad_(), index.to(device))
             assert_same(found, x[:, :, [4, 0]].to(device))
             assert not found.requires_grad
     (record,) = fallbackguard.report()

@@ -131,3 +131,8 @@ def value_after(function):
     place = ctypes.c_float(1)
     function(ctypes.addressof(place))
     return place.value
+
+
+def refuse(kernel="add_kernel"):
+    """Make the kernel need too many registers for its block."""
+    runtime().toy_needs(kernel.encode(), 40)

@@ -86,6 +86,11 @@ PYBIND11_MODULE(toy, m) {
 #pragma omp parallel num_threads(1)
     exits(place);
   });
+  // Like OpenPCDet's, this fills an argument that no version counter knows of.
+  m.def("fill", [](long from, long to, long count, bool adds) {
+    float *given = reinterpret_cast<float *>(from), *out = reinterpret_cast<float *>(to);
+    for (long i = 0; i < count; i++) out[i] = 4 * given[i] + (adds ? out[i] : 0);
+  });
   m.def_submodule("inner").def("nested", exits);
   py::class_<Layer>(m, "Layer").def(py::init<>()).def("method", method).def("__call__", method);
 }

@@ -262,3 +262,23 @@ def test_reflection_padding_is_isolated_whichever_builtin_it_ends_in(device):
     with enabled():
         out = torch.nn.functional.pad(x, (1, 1, 1, 1), "reflect")
     assert "FallbackGuard" in type(out.grad_fn).__name__
+
+
+@needs_torch(getattr(torch, "library", None), "custom_op")
+def test_an_extension_s_out_argument_survives_the_backward_pass(device):
+    class Into(torch.autograd.Function):
+        backward = staticmethod(lambda ctx, gradient: (gradient * 2, None))
+
+        @staticmethod
+        def forward(ctx, x, out):
+            ctx.mark_dirty(out)
+            return out.copy_(x * 2)
+
+    library = torch.library.Library("backward_tests", "DEF")
+    library.define("into(Tensor x, Tensor out) -> Tensor")
+    library.impl("into", Into.apply, "CompositeImplicitAutograd")
+    x, out = image(device, 3, grad=True), image(device, 3)
+    with enabled():
+        assert torch.ops.backward_tests.into(x, out) is out
+        out.sum().backward()
+    assert_same([out, x.grad], [x * 2, torch.full_like(x, 2)])

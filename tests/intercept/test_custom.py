@@ -5,9 +5,8 @@ import torch
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._state.thread import thread
 
-from ..support import REFUSED, assert_same, fallen, image
+from ..support import REFUSED, assert_same, fallen, image, in_a_rerun
 
 attempts = []
 
@@ -23,7 +22,7 @@ class Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        if thread.rerun is None:  # Where the CPU plays the GPU, nothing else tells them apart.
+        if not in_a_rerun():
             attempts.append(1)
             raise RuntimeError("CUDA error: " + REFUSED)
         return gradient * ctx.other, gradient * ctx.saved_tensors[0]

@@ -189,7 +189,7 @@ def test_the_backward_of_a_scripted_extension_op_is_rescued_on_every_call(device
         assert fallen() == {"roi_pool_backward"}
 
 
-def test_a_refused_fused_kernel_is_reported(device, monkeypatch):
+def test_a_refused_fused_kernel_is_reported_and_remembered_until_reset(device, monkeypatch):
     @torch.jit.script
     def chain(x):
         return x * 2 + 1
@@ -204,3 +204,7 @@ def test_a_refused_fused_kernel_is_reported(device, monkeypatch):
         assert_same([chain(x), chain(x)], [x * 2 + 1] * 2)
     (record,) = fallbackguard.report()
     assert (record.op, record.route, record.calls) == ("fused kernel of chain", "gpu", 2)
+    fallbackguard.reset()
+    with enabled():
+        chain(x)
+    assert not fallbackguard.report()

@@ -11,10 +11,9 @@ import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
 from fallbackguard._model import cures
 from fallbackguard._routes import cpu
-from fallbackguard._state.thread import thread
 from fallbackguard.testing import refuse
 
-from ..support import REFUSED, assert_same, has_modes, image, needs_torch
+from ..support import REFUSED, assert_same, has_modes, image, in_a_rerun, needs_torch
 
 
 def forced_by(error):
@@ -76,7 +75,7 @@ class Triple(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        if thread.rerun is None:
+        if not in_a_rerun():
             raise RuntimeError(f"CUDA error: {REFUSED}")
         return gradient * 3
 

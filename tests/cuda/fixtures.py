@@ -1,0 +1,44 @@
+"""The toy extension, for the tests of any folder."""
+
+import ctypes
+import functools
+
+import pytest
+
+from . import toy
+
+
+@pytest.fixture(scope="session")
+def ext(tmp_path_factory):
+    """The toy as a pybind11 module."""
+    return toy.load(toy.module(), tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture(scope="session")
+def plain(ext):
+    """By name, the toy's functions through ctypes."""
+    loaded = ctypes.CDLL(ext.__file__)
+    return lambda name: lambda place: getattr(loaded, name)(ctypes.c_long(place))
+
+
+@pytest.fixture(scope="session")
+def points(tmp_path_factory):
+    """It gives a module with pointnet2_ops's functions, which is loaded at the first call."""
+    folder = tmp_path_factory.mktemp("toy")
+    return functools.lru_cache(maxsize=None)(lambda: toy.load(toy.module(), folder, "toy_points"))
+
+
+@pytest.fixture
+def toy_driver(monkeypatch, ext):
+    words = [ctypes.c_void_p] + [ctypes.c_uint] * 7 + [ctypes.c_void_p] * 3
+    toy.runtime().cuLaunchKernel.argtypes = words
+    monkeypatch.setattr("fallbackguard._cuda.driver._library", toy.runtime)
+    yield
+    toy.runtime().toy_needs(b"", 16)
+    toy.runtime().cudaGetLastError()
+
+
+@pytest.fixture
+def no_relaunch(monkeypatch):
+    reason = "the library has no PTX for this GPU"
+    monkeypatch.setattr("fallbackguard._routes.second_copy._source", lambda *_: reason)
