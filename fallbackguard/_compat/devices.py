@@ -13,9 +13,10 @@ CPU = torch.device("cpu")
 HOST_TYPES = {"cpu", "meta"}
 
 _C: Any = torch._C
-_cuda: Any = torch.cuda
 _is_in_bad_fork: Callable[[], bool] = probe("cuda._is_in_bad_fork", bool)
 _is_capturing: Callable[[], bool] = probe("cuda.is_current_stream_capturing", bool)
+# Whether this process or its parent has started CUDA. Each guarded call asks, so it is not Python.
+was_cuda_started: Callable[[], bool] = functools.partial(getattr, torch.cuda, "_initialized")
 is_cudnn_enabled: Callable[[], bool] = _C._get_cudnn_enabled
 
 
@@ -25,13 +26,7 @@ def is_accelerator(device: torch.device) -> bool:
 
 def cuda_started() -> bool:
     """Whether CUDA is in use. It is not in a forked child, where it cannot be."""
-    return bool(_cuda._initialized) and not _is_in_bad_fork()
-
-
-def has_gpu_generators() -> bool:
-    """Whether torch has made the GPUs' random generators. This is quicker than `cuda_started`."""
-    started: bool = _cuda._initialized
-    return started
+    return was_cuda_started() and not _is_in_bad_fork()
 
 
 def with_index(device: torch.device) -> torch.device:

@@ -11,11 +11,11 @@ from typing import List, Optional
 import torch
 
 from .._compat.cpython import Truth, truth_of
-from .._compat.devices import cuda_started
+from .._compat.devices import cuda_started, was_cuda_started
 from .._compat.interrupts import ProcessLock
 from .._model import failures
 from .._model.failures import Failure, Kinds
-from .._model.ops import Op, PythonOp
+from .._model.ops import Op
 from .._state.thread import thread
 
 # The watch tells of an extension's own threads by a pending call, which Python may put off while
@@ -114,7 +114,7 @@ class Flag:
 
     def _has_just_started(self) -> bool:
         """The flag, until we have seen CUDA start. Asking its runtime would start it."""
-        if not cuda_started():
+        if not (was_cuda_started() and cuda_started()):
             return False
         self._find_runtimes()
         return bool(self.may_be_set)
@@ -139,7 +139,7 @@ class Flag:
         """The test that is worth its cost before and after this op."""
         if op.is_torchs:
             return self.is_set
-        if isinstance(op, PythonOp):  # An extension's op inside it makes the full test.
+        if op.runs_users_code:  # An extension's op inside it makes the full test.
             return self.may_be_set
         return self.may_be_set_anywhere()
 

@@ -6,7 +6,7 @@ from typing import Any, Callable, Optional, Tuple, TypeVar
 
 import torch
 
-from .._compat.devices import has_gpu_generators
+from .._compat.devices import was_cuda_started
 from .._compat.interrupts import ProcessLock, bracket
 from .._model.calls import describe
 from .._model.ops import Args, Kwargs, Op
@@ -22,7 +22,7 @@ def save(op: Op, args: Args, kwargs: Kwargs) -> Optional[Saved]:
     generator: Any = kwargs.get("generator") if kwargs else None
     try:
         if generator is None or not isinstance(generator, torch.Generator):
-            if not has_gpu_generators():  # Any other device draws from the CPU's.
+            if not was_cuda_started():  # Any other device draws from the CPU's.
                 return torch.default_generator.set_state, torch.default_generator.get_state()
             every: Any = torch.cuda.default_generators
             generator = every[0] if len(every) == 1 else every[_gpu_of(op, args, kwargs)]

@@ -93,6 +93,11 @@ def facts_of(name: str) -> Facts:
     return Facts(**{fact: bool(re.search(pattern, name)) for fact, pattern in _TABLE.items()})
 
 
+def is_random(name: str) -> bool:
+    """That one fact, which every op needs before its first call."""
+    return bool(re.search(_TABLE["is_random"], name))
+
+
 def is_op_name(name: str) -> bool:
     """Whether a function, a method or an operator of torch's is reported under this name."""
     return is_function_name(name) or name in map(op_name, OPERATOR_METHODS)
@@ -117,7 +122,7 @@ class Outputs(NamedTuple):
 def outputs_of(qualified: str) -> Outputs:
     """What the op's schemas mark as written. torch_scatter leaves its optional `out` unmarked."""
     is_scatter = qualified.startswith("torch_scatter::")
-    places, names = set(), {"out"}
+    places, names = set(), set()
     for schema in schemas(qualified):
         listed = schema[schema.index("(") + 1 : schema.rindex(") -> ")]
         arguments = [text.strip() for text in _ARGUMENT.findall(listed)]
@@ -135,7 +140,7 @@ def may_write(qualified: str, name: str, kwargs: Dict[str, Any]) -> bool:
     facts, outputs = facts_of(name), outputs_of(qualified)
     if facts.is_in_place or facts.keeps_statistics or outputs.places:
         return True
-    return any(kwargs[key] is not None for key in outputs.names.intersection(kwargs))
+    return any(kwargs[key] is not None for key in kwargs if key == "out" or key in outputs.names)
 
 
 def written_by(name: str, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> List[torch.Tensor]:

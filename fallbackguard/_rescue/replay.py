@@ -88,7 +88,7 @@ class Replay(Changes):
     def _fails(self, args: Args, kwargs: Kwargs) -> bool:
         """Whether the op fails on these arguments too. Nothing in it is rescued or relaunched."""
         op, also = self._call.op, state.options().also
-        draws = generators.save(op, args, kwargs) if op.may_draw() else None
+        draws = generators.save(op, args, kwargs) if op.may_draw else None
         attempt = Attempt(op)
         attempt.relaunches = False
         try:

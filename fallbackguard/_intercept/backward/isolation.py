@@ -44,9 +44,7 @@ def applies_to(op: Op) -> bool:
 
 def _inputs_to_alias(op: Op, args: Args, kwargs: Kwargs) -> List[torch.Tensor]:
     """The arguments that need a gradient, or none if this call is not isolated."""
-    if not torch.is_grad_enabled() or not applies_to(op):
-        return []
-    if kwargs.get("inplace") or "out" in kwargs:
+    if not applies_to(op) or kwargs.get("inplace") or "out" in kwargs:
         return []
     if thread.mode is not GUARDED or not (state.scoped or state.guard()):
         return []
@@ -55,7 +53,7 @@ def _inputs_to_alias(op: Op, args: Args, kwargs: Kwargs) -> List[torch.Tensor]:
 
 def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """The slow path: call the op through the pipeline, isolated if it needs to be."""
-    inputs = _inputs_to_alias(op, args, kwargs)
+    inputs = _inputs_to_alias(op, args, kwargs) if torch.is_grad_enabled() else []
     if not inputs:
         return pipeline.run(op, args, kwargs)
     # A view would not do: its node is replaced when its base changes.
