@@ -132,6 +132,12 @@ class TestInTheBackwardPass:
         assert self.gradient(outer, device) == [7] * 3
         assert fallen() == {"outer_backward"} and not fallbackguard.report().failures
 
+    @needs_torch(torch, "compile")
+    def test_an_inner_guard_s_options_hold_in_a_pass_that_an_outer_one_begins(self, device):
+        inner = guard(pool, strict=True)
+        with refuse("avg_pool2d_backward"), pytest.raises(FallbackError, match="strict=True"):
+            guard(lambda x: inner(x).sum().backward())(image(device, grad=True))
+
     def test_but_the_inner_one_comes_first(self, device):
         inner = guard(step_with(refused), name="inner", cpu=lambda x: x * 2)
         outer = guard(lambda x: inner(x * 3) + x, cpu=lambda x: x * 100)

@@ -17,7 +17,7 @@ from fallbackguard._routes import second_copy
 from fallbackguard.testing import refuse
 
 from ..cuda import toy
-from ..support import RESIZE, ROOT, assert_same, image, in_a_rerun, resize
+from ..support import REFUSED, RESIZE, ROOT, assert_same, image, in_a_rerun, resize
 from .kinds import CASES, RELAUNCH
 
 ROUTES = {
@@ -137,9 +137,11 @@ def test_the_error_gives_each_route_s_obstacle_in_order(device, monkeypatch):
     with observed(monkeypatch, RESIZE, set(ROUTES)), refuse(RESIZE):
         with pytest.raises(FallbackError) as caught, enabled(prefer="gpu"):
             resize(image(device))
-    first, said, second = str(caught.value).splitlines()
-    assert first == f"{RESIZE} cannot be rescued: stand-in is blocked."
-    assert said.startswith("  CUDA said: ") and second == "  Next, CPU is blocked."
+    assert str(caught.value).replace(" (simulated)", "").splitlines() == [
+        f"{RESIZE} cannot be rescued: stand-in is blocked.",
+        f"  CUDA said: CUDA error: {REFUSED}",
+        "  Next, CPU is blocked.",
+    ]
 
 
 def test_an_inner_op_s_reason_comes_before_the_outer_guard_s(device):
