@@ -15,7 +15,7 @@ _C: Any = torch._C
 
 _NO_KERNEL = re.compile(r"aten::(empty|new_empty|_unsafe_view|sym_|is_|set_|resize_|record_stream)")
 
-# From torch 2.0 a dispatch mode can watch a backward pass.
+# From torch 2.0 a dispatch mode can see a backward pass.
 has_modes = has("autograd.set_multithreading_enabled")
 # `with without_torch_function():` is a block in which ops run as they do when C++ calls them.
 without_torch_function: Callable[[], ContextManager[Any]] = probe("_C.DisableTorchFunction")

@@ -33,7 +33,7 @@ loading = Loading(watch, extension_builtins)
 def _for_any_guard() -> List[Patch]:
     """The patches that are in place while any scope is open, or any guard is alive."""
     found: List[Patch] = [] if dispatch.has_modes else [CubErrors()]
-    found.append(engine.patch(dispatched.Watcher(table), call_at))
+    found.append(engine.patch(dispatched.DispatchedOps(table), call_at))
     found += loading.patches()
     found.append(custom.patch(call_at))
     found += extensions.patches(table, extension_builtins)

@@ -1,4 +1,4 @@
-"""Watching a backward pass node by node, on a torch that has no dispatch modes.
+"""Checking a backward pass node by node, on a torch that has no dispatch modes.
 
 Old torch leaves many launches unchecked, and their errors sit on autograd's thread, where only a
 hook can read them. Nothing is rescued here: the pass is stopped, and the op is named.
@@ -95,7 +95,7 @@ def _whose_turn_had_come(nodes: List[Node], finished: Set[Node]) -> List[Node]:
     return list(waiting)
 
 
-def watch(run: Callable[[], T], this: BackwardPass, also: Kinds) -> T:
+def run_checked(run: Callable[[], T], this: BackwardPass, also: Kinds) -> T:
     """Run the pass, and raise a `FallbackError` that names any step whose launch is refused."""
     _wait_at_exit()
     nodes = list(this.nodes())

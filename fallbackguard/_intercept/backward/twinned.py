@@ -100,7 +100,7 @@ class Twinned(TwinnedCall):
         needy = [tensor for tensor in containers.tensors(given) if tensor.requires_grad]
         if len(needy) > len(forward.bypasses):  # One is inside a container, and has no bypass.
             return result
-        used = self._watch_deliveries(outputs, forward.bypasses)
+        used = self._note_deliveries(outputs, forward.bypasses)
         if not used:
             return result
 
@@ -117,7 +117,7 @@ class Twinned(TwinnedCall):
         views = {id(old): new for old, new in zip(outputs, gated) if old is not new}
         return containers.replaced(result, views)
 
-    def _watch_deliveries(
+    def _note_deliveries(
         self, outputs: List[torch.Tensor], bypasses: List[_Bypass]
     ) -> List[_Bypass]:
         """Hook each own node that leads to an input. It gives those inputs' bypasses."""
