@@ -138,6 +138,13 @@ class TestInTheBackwardPass:
         with refuse("avg_pool2d_backward"), pytest.raises(FallbackError, match="strict=True"):
             guard(lambda x: inner(x).sum().backward())(image(device, grad=True))
 
+    @pytest.mark.parametrize("options", [{"strict": True}, {"exclude": ["Step_backward"]}], ids=str)
+    def test_unless_the_inner_one_forbids_a_rescue(self, device, options):
+        inner = guard(step_with(refused), **options)
+        with pytest.raises(RuntimeError, match=REFUSED):
+            self.gradient(guard(lambda x: inner(x), cpu=lambda x: x * 2), device)
+        assert not fallen()
+
     def test_but_the_inner_one_comes_first(self, device):
         inner = guard(step_with(refused), name="inner", cpu=lambda x: x * 2)
         outer = guard(lambda x: inner(x * 3) + x, cpu=lambda x: x * 100)
