@@ -26,6 +26,7 @@ from .lost import NOBODY, Lost, lost_launches
 # It is told of the error. If it is still going after these seconds, it never will stop.
 MOST_HELD = 1000
 MOST_SECONDS = 30.0
+_BLOCK = 3  # Among a plain launch's words: the block's width and height. No block is 0 wide.
 _INVALID_VALUE = 1  # An error code that every CUDA version has.
 
 watched: List[Extension] = []  # The extensions that have our hook, from the first.
@@ -207,9 +208,13 @@ def _answer_after(lost: Lost, launch: Launch, made: Hook) -> int:
         text = f"{launch.extension.file} is waiting for a kernel that will never run"
         os.write(2, f"fallbackguard: {text}.\n  {lost.failure.text}\n".encode(errors="replace"))
         os._exit(70)
+    # The extension may go by the error flag, which only a launch that CUDA rejects can set.
+    words = list(launch.words)
     if lost.code == HELD:
-        return _INVALID_VALUE
-    if launch.handle != lost.launch.handle:
+        if not launch.is_plain:
+            return _INVALID_VALUE
+        words[_BLOCK] = 0
+    elif launch.handle != lost.launch.handle:
         return lost.code
-    code: int = made.launch(*launch.words)  # CUDA refuses it again, and sets the error flag.
+    code: int = made.launch(*words)
     return code

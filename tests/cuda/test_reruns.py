@@ -72,6 +72,14 @@ def test_code_that_hides_its_held_launch_is_no_cpu_path_either(device, launch):
         guard(careless, force=True)(image(device))
 
 
+def test_a_loop_that_waits_for_a_held_kernel_finds_an_error(device, plain):
+    x = image(device)
+    healthy = resize(x) * 4
+    with refuse_op(RESIZE):
+        assert_same(guard(lambda x: value_after(plain("waits_and_checks")) * resize(x))(x), healthy)
+    assert not toy.runtime().cudaGetLastError()
+
+
 def test_nor_is_a_twin_that_launches(device, launch):
     with pytest.raises(FallbackError, match="no CPU path"):
         guard(abs, cpu=lambda x: x * launch(), force=True)(image(device))

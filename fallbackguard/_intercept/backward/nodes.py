@@ -17,13 +17,12 @@ from ..._compat.autograd import Node, function_of
 from ..._compat.devices import cuda_started
 from ..._compat.interrupts import bracket
 from ..._cuda.flag import flag
-from ..._cuda.lost import lost_launches
 from ..._model import cures, explain, failures
 from ..._model.errors import FallbackError, Obstacle
 from ..._model.facts import is_op_name
 from ..._model.failures import Failure, Kinds
 from ..._model.names import op_of_node
-from ..._rescue.blame import vague_failure
+from ..._rescue.blame import take_leftover, vague_failure
 from ..._state.escapes import counted
 from ..._state.passes import BackwardPass
 from ..._state.process import state
@@ -126,7 +125,7 @@ def run_checked(run: Callable[[], T], this: BackwardPass, also: Kinds) -> T:
     except Exception as error:
         if unchecked:
             raise counted(_cannot_rescue(unchecked[0][0], [unchecked[0][1]])) from None
-        left = lost_launches.take_from_autograd()
+        left = take_leftover(also)
         left = _take_on_autograd_s_thread(also) or left
         if isinstance(error, FallbackError):
             raise
