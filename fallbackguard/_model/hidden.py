@@ -9,11 +9,13 @@ from typing import Any, List, Optional
 
 import torch
 
+from .._compat.probes import probe
 from . import containers
 from .containers import ATOMS, Entries
 
 # A search ends after this many objects, since one object can lead to much of the heap.
 _MOST_OBJECTS = 10_000
+_FUTURE: Any = probe("futures.Future", ())
 _NAMESPACES = (type, types.ModuleType, types.CodeType, types.TracebackType)
 # The objects of these packages belong to the whole process, and carry no call's results.
 _SHARED = frozenset("enum fallbackguard logging loguru pathlib tqdm unittest _pytest".split())
@@ -28,7 +30,9 @@ def _referents(value: Any) -> List[Any]:
     if isinstance(value, weakref.ref):
         return [value()]
     if containers.is_numpy_array(value):
-        return list(value.flat) if value.dtype.hasobject else []
+        return [value.tolist()] if value.dtype.hasobject else []
+    if isinstance(value, _FUTURE):  # It keeps its value in C++.
+        return [value.value()] if value.done() else []
     return gc.get_referents(value)
 
 

@@ -43,9 +43,8 @@ def take_class(copy: torch.Tensor, source: torch.Tensor) -> None:
         copy.__class__ = type(source)
 
 
-def _is_closed(value: object) -> bool:
-    """Whether it is data that `containers` cannot look into, such as a queue or a future."""
-    return not callable(value) and containers.entries(value) is None
+def _hidden_in(value: object) -> List[torch.Tensor]:
+    return hidden.tensors_in(value, containers.entries(value))
 
 
 class HostCopy:
@@ -192,8 +191,8 @@ class HostArguments:
         for value in reached:
             if isinstance(value, torch.nn.Module):  # It stays, but what is stored on it must move.
                 self._containers.append((vars(value), list(vars(value).items())))
-            elif _is_closed(value):
-                self._hidden.append((value, hidden.tensors_in(value, None)))
+            elif not callable(value) and not isinstance(value, torch.Tensor):
+                self._hidden.append((value, _hidden_in(value)))
         for value, _ in self._containers:
             self.originals.setdefault(id(value), value)
 
@@ -219,10 +218,10 @@ class HostArguments:
         return found
 
     def newly_hidden(self) -> Iterator[Tuple[object, List[torch.Tensor]]]:
-        """The arguments that cannot be looked into, each with the tensors that it has gained."""
+        """Each argument, with the tensors that it has gained where they cannot be replaced."""
         for value, before in self._hidden:
             known = set(map(id, before))
-            yield value, [t for t in hidden.tensors_in(value, None) if id(t) not in known]
+            yield value, [t for t in _hidden_in(value) if id(t) not in known]
 
     def untouched(self) -> bool:
         """Whether the rerun has changed nothing so far."""

@@ -99,6 +99,10 @@ MAILBOXES = [
 ]
 
 
+if hasattr(torch, "futures"):
+    MAILBOXES.append((torch.futures.Future, torch.futures.Future.set_result))
+
+
 @pytest.mark.parametrize(
     "wrap",
     [
