@@ -1,68 +1,34 @@
-"""What Python code can reach and change: its arguments, its closure, its globals and their models.
+"""Whether a second run of Python code repeats a change to the state round it.
 
 The failed attempt ran the code as far as the failure, and a run op by op does so again. Whatever
 that second run changes on the way, the attempt had changed too, and twice is a wrong answer.
 """
 
 import collections
+import contextlib
 import functools
 import gc
 import inspect
-import types
 import zlib
-from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Set, Tuple
+from typing import Callable, Dict, List, NamedTuple, Optional, Set, Tuple
 
 import torch
 
 from .._compat.devices import CPU
-from .._compat.tensors import is_plain_memory, is_subclass, memory_of, version
+from .._compat.tensors import identity_of, is_ordinary_tensor, is_plain_memory
 from .._cuda import copies
-from .._model import containers, cures, facts
+from .._model import containers, cures, facts, reach, readers
 from .._model.calls import Call
 from .._model.containers import ATOMS, Entries
 from .._model.errors import Obstacle
 from .._model.ops import Args, CallableOp, Kwargs, Op
+from .._model.readers import Reader
 from .._state.thread import HOST, SecondRun, thread
 from .arguments import size_in_bytes
 
-# The nearest come first. What lies past these limits is taken to be left alone.
-_MOST_OBJECTS = 50_000
-_MOST_BYTES = 2**28
-_LIBRARIES = ("torch", "numpy", "fallbackguard")  # Their functions keep no state of the program's.
+_MOST_BYTES = 2**28  # So much is compared by its contents, the nearest first.
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
-
-
-def _variables_of(function: types.FunctionType) -> Entries:
-    """The function's defaults, its closure, and the globals that it names."""
-    if str(function.__module__).partition(".")[0] in _LIBRARIES:
-        return [("wrapped", vars(function).get("__wrapped__"))]
-    code, known = function.__code__, function.__globals__
-    found: Entries = [(name, known[name]) for name in set(_names_in(code)) if name in known]
-    for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-        found += [(name, value) for value in gc.get_referents(cell)]  # An empty cell has none.
-    return [*found, (0, function.__defaults__), (1, function.__kwdefaults__)]
-
-
-def _entries(value: Any) -> Entries:
-    """What the value holds, with functions and modules looked into too."""
-    if isinstance(value, torch.nn.Module):
-        return list(vars(value).items())
-    if isinstance(value, types.MethodType):
-        return [(0, value.__self__), (1, value.__func__)]
-    if isinstance(value, types.FunctionType):
-        return _variables_of(value)
-    if isinstance(value, functools.partial):
-        return [(0, value.func), (1, value.args), (2, value.keywords)]
-    if isinstance(value, (list, tuple, dict, set)) and len(value) > _MOST_OBJECTS:
-        return []
-    return containers.entries(value) or []
+_MISSING = object()
 
 
 def _checksum(tensor: torch.Tensor) -> int:
@@ -73,41 +39,36 @@ def _checksum(tensor: torch.Tensor) -> int:
     return thread.call(read, mode=HOST)
 
 
-def _have_same_values(old: object, new: object) -> bool:
-    """Whether the tensors in two values are equal, as when a cache is filled again."""
-    before, after = containers.tensors(old), containers.tensors(new)
-    if not before:
-        return True
-    shapes = [[tensor.shape for tensor in each] for each in (before, after)]
-    return shapes[0] == shapes[1] and list(map(_checksum, before)) == list(map(_checksum, after))
-
-
-def _keeps_statistics(value: object) -> bool:
+def _keeps_statistics(module: torch.nn.Module) -> bool:
     """Whether it is a norm of torch's in training. It updates statistics that it does not read."""
-    if not isinstance(value, torch.nn.Module) or not value.training:
-        return False
-    return type(value).forward.__module__.startswith("torch.nn.") and hasattr(value, "running_mean")
+    is_torchs = str(getattr(reach.forward_of(module), "__module__", "")).startswith("torch.nn.")
+    return is_torchs and vars(module).get("training") is True and hasattr(module, "running_mean")
+
+
+def _reader_of(value: object) -> Optional[Reader]:
+    if isinstance(value, torch.Generator):
+        return lambda generator: generator.get_state().tolist()
+    return readers.checksum if containers.is_numpy_array(value) else readers.reader_of(value)
+
+
+def _by_memory(tensors: List[torch.Tensor]) -> Dict[int, torch.Tensor]:
+    """The tensors, but for gradients: no run that has added to those is followed by another."""
+    ordinary = list(filter(is_ordinary_tensor, tensors))
+    gradients = {id(tensor.grad) for tensor in ordinary if tensor.is_leaf}
+    found = {}
+    for tensor in ordinary:
+        if id(tensor) not in gradients:
+            with contextlib.suppress(RuntimeError):  # A compiler's placeholder has no memory.
+                found[identity_of(tensor)] = tensor
+    return found
 
 
 class _Holder(NamedTuple):
     value: object
     entries: Entries
-    is_argument: bool
-
-    def has_changed(self) -> bool:
-        """Whether it holds other state now. A list in a closure that only grows is a log."""
-        now = _entries(self.value)
-        if self.is_argument and len(now) != len(self.entries):
-            return True
-        after = dict(now)
-        for key, old in self.entries:
-            new = after.get(key, old)
-            if new is old:
-                continue
-            is_count = type(old) is int and isinstance(self.value, torch.nn.Module)
-            if (is_count and new != old) or not _have_same_values(old, new):
-                return True
-        return False
+    # It is part of an argument or of a model, where any change counts. Elsewhere, as in a closure,
+    # a counter or a list is taken for a log, and only a change to tensors counts.
+    is_state: bool
 
 
 class _Statistic(NamedTuple):
@@ -116,98 +77,117 @@ class _Statistic(NamedTuple):
     tensor: torch.Tensor
     saved: torch.Tensor
 
+    def restore(self) -> None:
+        setattr(self.module, self.name, self.tensor)
+        thread.call(functools.partial(self.tensor.data.copy_, self.saved), mode=HOST)
+
 
 class Surroundings(SecondRun):
     """They are noted after the attempt. `is_restored` tells what undoing that has put back."""
 
     def __init__(self, call: Call, is_restored: Callable[[object], bool]) -> None:
-        self._op = call.op
-        self._holders: List[_Holder] = []
-        self._versions: List[Tuple[torch.Tensor, Optional[int]]] = []
-        self._statistics: List[_Statistic] = []
-        self._checksums: List[Tuple[torch.Tensor, int]] = []
-        self._memories: Set[Optional[int]] = set()
-        self._is_changed = False
+        self._call = call
         self._is_restored = is_restored
         self._seen: Dict[int, object] = {}
-        self._functions: List[object] = [call.op.fn]  # What their closures hold is no argument.
-        self._note([call.args, call.kwargs, call.op.bound], is_argument=True)
-        self._note(self._functions, is_argument=False)
+        self._holders: List[_Holder] = []
+        self._tensors: List[torch.Tensor] = []
+        self._norms: List[torch.nn.Module] = []
+        self._readings: List[Tuple[object, Reader, object]] = []
+        self._earlier: Dict[int, torch.Tensor] = {}  # By memory, each tensor from before the run.
+        self._statistics: Dict[int, List[_Statistic]] = {}  # By memory, those of its norm.
+        self._updated: List[_Statistic] = []  # Those that the second run has written to.
+        self._read: Set[int] = set()  # The memories that its ops have been given.
+        self._is_changed = False
+        self._note([call.args, call.kwargs, call.op.bound], is_state=True)
+        self._note([call.op.fn], is_state=False)
 
-    def _note(self, roots: List[object], is_argument: bool) -> None:
-        queue = collections.deque(roots)
-        while queue and len(self._seen) < _MOST_OBJECTS:
-            value = queue.popleft()
+    def has_model_on_gpu(self) -> bool:
+        """Whether the code can reach weights that a rerun on the CPU would not be given."""
+        moved = set(map(id, self._call.tensors))
+        weights = [each for each in self._tensors if isinstance(each, torch.nn.Parameter)]
+        return any(each.device.type != "cpu" and id(each) not in moved for each in weights)
+
+    def _note(self, roots: List[object], is_state: bool) -> None:
+        queue = collections.deque((root, is_state) for root in roots)
+        while queue and len(self._seen) < reach.MOST_ENTRIES:
+            value, is_state = queue.popleft()
             if type(value) in ATOMS or id(value) in self._seen:
-                continue
-            if is_argument and inspect.isroutine(value):
-                self._functions.append(value)
                 continue
             self._seen[id(value)] = value
             if isinstance(value, torch.Tensor):
-                if not is_subclass(value) and is_plain_memory(value):
-                    self._versions.append((value, version(value)))
+                if is_ordinary_tensor(value) and is_plain_memory(value):
+                    self._tensors.append(value)
             elif isinstance(value, torch.nn.Module) and _keeps_statistics(value):
-                self._save_statistics(value)
+                self._norms.append(value)
+                queue.extend([(weight, True) for weight in value.parameters()])
             else:
-                entries = _entries(value)
-                queue.extend([item for _, item in entries])
-                if (entries or is_argument) and not self._is_restored(value):
-                    self._holders.append(_Holder(value, entries, is_argument))
-
-    def _save_statistics(self, module: torch.nn.Module) -> None:
-        for name in _STATISTICS:
-            tensor = getattr(module, name, None)
-            if tensor is not None:
-                saved = thread.call(tensor.detach().clone, mode=HOST)
-                self._statistics.append(_Statistic(module, name, tensor, saved))
-
-    def restore_statistics(self) -> None:
-        """Give each norm the statistics that the attempt left it with."""
-        for each in self._statistics:
-            setattr(each.module, each.name, each.tensor)
-            thread.call(functools.partial(each.tensor.data.copy_, each.saved), mode=HOST)
-
-    def require_unchanged(self) -> None:
-        """Raise `Obstacle` if anything but the norms' statistics has changed."""
-        self._is_changed = (
-            self._is_changed
-            or any(version(tensor) != before for tensor, before in self._versions)
-            or any(_checksum(tensor) != before for tensor, before in self._checksums)
-            or any(holder.has_changed() for holder in self._holders)
-        )
-        if self._is_changed:
-            raise self._obstacle()
-
-    def _obstacle(self) -> Obstacle:
-        reason = (
-            "it changes its input, a model or another tensor before the op that fails, and a "
-            "second run does that twice"
-        )
-        if isinstance(self._op, CallableOp):
-            return Obstacle(reason, cures.USE_A_SCOPE)
-        return Obstacle(reason, cures.never_start(self._op.force_option()))
+                is_state = isinstance(value, torch.nn.Module) or (
+                    is_state and not inspect.isroutine(value)
+                )
+                entries = reach.entries(value)
+                queue.extend([(item, is_state) for _, item in entries])
+                if not self._is_restored(value):
+                    self._holders.append(_Holder(value, entries, is_state))
 
     def begin_second_run(self) -> None:
-        """Look closer, since an extension's writes and those through `.data` count no version."""
+        """Look closer and wider, which takes too long for a call that the CPU serves."""
+        everything = gc.get_objects()
+        reachable = len(self._tensors)
+        self._note([each for each in everything if issubclass(type(each), torch.nn.Module)], True)
+        del self._tensors[reachable:]  # Another thread may be training those other models.
+        self._earlier = _by_memory([t for t in everything if issubclass(type(t), torch.Tensor)])
+        for norm in self._norms:
+            self._save_statistics(norm)
+        self._read_contents()
+
+        # A model that keeps the last frame has been given this one by the attempt.
+        given = set(map(identity_of, self._call.tensors))
+        for holder in self._holders:
+            if isinstance(holder.value, torch.nn.Module):
+                kept = [item for _, item in holder.entries if isinstance(item, torch.Tensor)]
+                if not given.isdisjoint(map(identity_of, kept)):
+                    reason = "a model keeps its input, and a second run would meet that twice"
+                    raise Obstacle(reason, cures.USE_A_SCOPE)
+
+    def _save_statistics(self, norm: torch.nn.Module) -> None:
+        found = []
+        for name in _STATISTICS:
+            tensor = getattr(norm, name, None)
+            if tensor is not None and is_ordinary_tensor(tensor):
+                saved = thread.call(tensor.detach().clone, mode=HOST)
+                found.append(_Statistic(norm, name, tensor, saved))
+        self._statistics.update({identity_of(each.tensor): found for each in found})
+
+    def _read_contents(self) -> None:
+        """Note what may change with no op of torch's: arrays, iterators, an extension's outputs."""
         bytes_left = _MOST_BYTES
-        for tensor, _ in self._versions:
-            self._memories.add(memory_of(tensor))
-            if size_in_bytes(tensor) <= bytes_left:
+        for tensor in self._tensors:
+            if size_in_bytes(tensor) <= bytes_left and tensor.device.type != "meta":
                 bytes_left -= size_in_bytes(tensor)
-                self._checksums.append((tensor, _checksum(tensor)))
-        self._memories.discard(None)
+                self._readings.append((tensor, _checksum, _checksum(tensor)))
+        for holder in self._holders:
+            try:
+                reader = _reader_of(holder.value)
+                if reader is not None and getattr(holder.value, "nbytes", 0) <= _MOST_BYTES:
+                    self._readings.append((holder.value, reader, reader(holder.value)))
+            except Exception:  # It cannot be read, like an array of dates.
+                continue
 
     def see(self, op: Op, args: Args, kwargs: Kwargs) -> None:
+        self._read.update(map(identity_of, containers.tensors((args, kwargs))))
         written = facts.written_by(op.name, args, kwargs) if op.is_torchs else []
-        if any(memory_of(tensor) in self._memories for tensor in written):
-            self._is_changed = True
-            raise self._obstacle()
+        for memory in map(identity_of, written):
+            if memory in self._statistics:
+                self._updated += self._statistics[memory]
+            elif memory in self._earlier:
+                raise self._obstacle()
 
     def reach_failure(self) -> None:
         self.is_repeating = False
-        self.restore_statistics()
+        for statistic in self._updated:
+            statistic.restore()
         self.require_unchanged()
+        self._earlier.clear()
 
     def end_second_run(self) -> None:
         """Raise `Obstacle` if the run did anything twice, even if its code caught that error.
@@ -215,9 +195,49 @@ class Surroundings(SecondRun):
         A run that met no failure, as of code that was compiled, may have repeated anything.
         """
         if self.is_repeating:
-            for each in self._statistics:
-                if not _have_same_values(each.saved, getattr(each.module, each.name)):
-                    self._is_changed = True
             self.require_unchanged()
-        if self._is_changed:
+        if self._is_changed or (self.is_repeating and self._updated):
             raise self._obstacle()
+
+    def require_unchanged(self) -> None:
+        """Raise `Obstacle` if anything but the norms' statistics has changed."""
+        if any(reader(value) != before for value, reader, before in self._readings):
+            raise self._obstacle()
+        if any(map(self._has_changed, self._holders)):
+            raise self._obstacle()
+
+    def _has_changed(self, holder: _Holder) -> bool:
+        now = reach.entries(holder.value)
+        if len(now) != len(holder.entries):
+            return holder.is_state or self._was_read([item for _, item in holder.entries])
+        after = dict(now)
+        for key, old in holder.entries:
+            new = after.get(key, _MISSING)
+            if new is not old and not self._is_same_again(old, new, holder.is_state):
+                return True
+        return False
+
+    def _was_read(self, value: object) -> bool:
+        return not self._read.isdisjoint(map(identity_of, containers.tensors(value)))
+
+    def _is_same_again(self, old: object, new: object, is_state: bool) -> bool:
+        """Whether putting `new` in place of `old` is harmless, as when a cache is filled again."""
+        before, after = containers.tensors(old), containers.tensors(new)
+        if not before and not after:
+            return not is_state or (
+                type(old) is type(new) and (type(old) not in ATOMS or old == new)
+            )
+        if self._was_read(old) or [t.shape for t in before] != [t.shape for t in after]:
+            return False
+        return list(map(_checksum, before)) == list(map(_checksum, after))
+
+    def _obstacle(self) -> Obstacle:
+        self._is_changed = True
+        op = self._call.op
+        reason = (
+            "it changes its input, a model or another tensor before the op that fails, and a "
+            "second run does that twice"
+        )
+        if isinstance(op, CallableOp):
+            return Obstacle(reason, cures.USE_A_SCOPE, is_final=True)
+        return Obstacle(reason, cures.never_start(op.force_option()), is_final=True)

@@ -1,7 +1,9 @@
 """A guarded callable that stays on the GPU, with each op in it guarded."""
 
 import copy
+import functools
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -81,6 +83,7 @@ class Stateful(nn.Module):
         super().__init__()
         self.register_buffer("state", torch.ones(1))
         self.steps, self.change = 0, change
+        self.gain, self.frames, self.last, self.table = 1.0, [], None, numpy.ones(1)
 
     def forward(self, x):
         self.change(self, x)
@@ -92,6 +95,11 @@ CHANGES = {
     "through data": lambda self, x: self.state.data.add_(1),
     "rebinding": lambda self, x: setattr(self, "state", self.state + 1),
     "counter": lambda self, x: setattr(self, "steps", self.steps + 1),
+    "float": lambda self, x: setattr(self, "gain", self.gain / 2),
+    "cache": lambda self, x: self.frames.append(x * 1),
+    "array": lambda self, x: self.table.__iadd__(1),
+    "last frame": lambda self, x: setattr(self, "last", x),
+    "read and replaced": lambda self, x: setattr(self, "state", self.state * 0 + 2),
 }
 
 
@@ -102,6 +110,58 @@ def test_state_that_the_attempt_had_moved_on_is_an_error(device, change, prefer)
     model = network(device, Stateful(CHANGES[change]))
     with refuse(RESIZE), pytest.raises(FallbackError, match=r"twice.*guard\(model\)"):
         guard(lambda x: model(x), prefer=prefer)(image(device))
+
+
+@needs_second_device
+@pytest.mark.parametrize("change", ["in place", "counter", None])
+def test_so_is_that_of_a_model_that_only_a_cache_leads_to(device, change):
+    first = nn.BatchNorm2d(3) if change is None else Stateful(CHANGES[change])
+    get_model = functools.lru_cache(maxsize=None)(
+        lambda: network(device, nn.Conv2d(3, 3, 1), first)
+    )
+    x, predict = image(device), guard(lambda x: get_model()(x))
+    healthy = copy.deepcopy(get_model())
+    expected = healthy(x)
+    with refuse(RESIZE):
+        if change is None:  # A norm's statistics are put back instead.
+            assert_same(predict(x), expected)
+            assert_same(list(get_model().buffers()), list(healthy.buffers()))
+        else:
+            with pytest.raises(FallbackError, match="twice"):
+                predict(x)
+
+
+@needs_second_device
+def test_a_rerun_that_has_written_to_the_gpu_is_not_followed_by_another_route(device):
+    step, x = torch.zeros(1).to(device), image(device)
+    fn = guard(lambda x, count: x * step.add_(1) if count else resize(x))
+    with refuse(RESIZE):
+        fn(x, 0)
+        with pytest.raises(FallbackError):
+            fn(x, 1)
+    assert step.item() == 1
+
+
+@needs_second_device
+def test_a_model_s_lazy_cache_stays_on_the_gpu(device):
+    model, x, made = network(device), image(device), {}
+
+    @guard
+    def predict(x):
+        y = resize(x)
+        return model(y + made.setdefault("grid", torch.ones(1, 1, 1, 9, device=y.device)))
+
+    with refuse(RESIZE):
+        assert_same(predict(x), predict(x))
+    assert made["grid"].device == x.device
+
+
+@needs_second_device
+def test_strict_s_cure_is_the_decisions_file(device):
+    model = network(device)
+    with refuse(RESIZE), pytest.raises(FallbackError, match="strict=True.*decisions=") as caught:
+        guard(lambda x: model(x), strict=True)(image(device))
+    assert "force=" not in str(caught.value)
 
 
 @each_order
