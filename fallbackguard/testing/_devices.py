@@ -10,13 +10,15 @@ from .._state.log import warn
 
 @functools.lru_cache(maxsize=None)
 def choose() -> torch.device:
+    """A real GPU, or else the best simulation that this torch allows. It is chosen once."""
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     if hasattr(getattr(getattr(torch, "library", None), "Library", None), "fallback"):
-        from ._simulated import DEVICE
+        from . import _simulated
 
-        warn("simulated", f"There is no GPU: {DEVICE} is a simulated device.", device=str(DEVICE))
-        return DEVICE
+        device = _simulated.install()
+        warn("simulated", f"There is no GPU: {device} is a simulated device.", device=str(device))
+        return device
     devices.HOST_TYPES.discard("cpu")
     warn("simulated", "There is no GPU: the CPU plays a simulated device.", device="cpu")
     return devices.CPU

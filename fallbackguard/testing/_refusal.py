@@ -97,6 +97,7 @@ def _update() -> None:
 
 @contextlib.contextmanager
 def refusing(ops: Sequence[str]) -> Iterator[Refusal]:
+    """The block of `testing.refuse`."""
     if not ops:
         raise TypeError("refuse() takes the names of the ops to refuse")
     refusal = Refusal(op_names("refuse", ops))

@@ -28,6 +28,8 @@ _DATA = vars(TENSOR_BASE)["data"]
 
 
 class SimulatedTensor(torch.Tensor):
+    """A tensor on the simulated device. Its values are those of its `host`."""
+
     __torch_function__ = NO_TORCH_FUNCTION
     __slots__ = ("host",)  # Not among its attributes, which a rescue would copy.
     host: torch.Tensor
@@ -65,6 +67,8 @@ class SimulatedTensor(torch.Tensor):
 
 
 def _restore(host: torch.Tensor, requires_grad: bool, is_parameter: bool) -> torch.Tensor:
+    """Unpickle or copy a tensor. A spawned process may not have the device yet."""
+    install()
     tensor = SimulatedTensor(host).requires_grad_(requires_grad)
     return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor
 
@@ -149,11 +153,14 @@ def _copy_from(
     return target
 
 
-_factories, _aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-_factories.fallback(_run, "Lazy")
-_aten.impl("_copy_from", _copy_from, "Lazy")
-_extension_libraries: Dict[str, Any] = {}
+_libraries: Dict[str, Any] = {}  # By namespace. torch drops the kernels of one that is freed.
 _adopted: Set[str] = set()
+
+
+def _library(namespace: str) -> Any:
+    if namespace not in _libraries:
+        _libraries[namespace] = torch.library.Library(namespace, "IMPL")
+    return _libraries[namespace]
 
 
 def _adopt_extensions() -> None:
@@ -163,18 +170,21 @@ def _adopt_extensions() -> None:
         namespace, _, name = qualified.partition("::")
         if namespace.startswith("torch_") and "." not in name:
             op = getattr(getattr(torch.ops, namespace), name).default
-            if namespace not in _extension_libraries:
-                _extension_libraries[namespace] = torch.library.Library(namespace, "IMPL")
             for key in ("AutogradLazy", "Lazy"):
-                _extension_libraries[namespace].impl(
-                    name, functools.partial(_run_extension, op), key
-                )
+                _library(namespace).impl(name, functools.partial(_run_extension, op), key)
 
 
-def _load_library(path: str, load: Any = torch.ops.load_library) -> None:
-    load(path)
+@functools.lru_cache(maxsize=None)
+def install() -> torch.device:
+    """Give torch the device's kernels, once and for good."""
+    load = torch.ops.load_library
+
+    def load_library(path: str) -> None:
+        load(path)
+        _adopt_extensions()
+
+    _library("_").fallback(_run, "Lazy")
+    _library("aten").impl("_copy_from", _copy_from, "Lazy")
+    vars(torch.ops)["load_library"] = load_library
     _adopt_extensions()
-
-
-vars(torch.ops)["load_library"] = _load_library
-_adopt_extensions()
+    return DEVICE
