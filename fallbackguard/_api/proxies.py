@@ -111,6 +111,7 @@ class GuardedModule(_Copyable, wrapt.ObjectProxy):  # type: ignore[type-arg]
         return args[0]._self_call(args[0].__wrapped__, args[1:], kwargs)
 
     def __getattr__(self, name: str) -> Any:
+        """The module's attribute. A method that runs or returns the module stays guarded."""
         module = self.__wrapped__
         found = getattr(module, name)
         # DataParallel copies what `modules()` gives, so the guard must be among them.

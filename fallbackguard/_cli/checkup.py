@@ -29,6 +29,8 @@ Finding = Dict[str, Any]
 
 
 class Died(Exception):
+    """The process that tried a kernel gave no answer."""
+
     pass
 
 

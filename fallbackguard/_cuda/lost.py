@@ -25,6 +25,8 @@ NOBODY = 0  # In place of the id of a thread that is not Python's.
 
 
 class Lost:
+    """One launch that did not start, and whose call has yet to raise."""
+
     def __init__(
         self, failure: Failure, launch: Launch, code: int, interrupt: Optional[BaseException]
     ) -> None:
@@ -39,6 +41,8 @@ class Lost:
 
 
 class LostLaunches(ErrorSource):
+    """At most one lost launch for each thread."""
+
     def __init__(self) -> None:
         self._lock = ProcessLock()
         self._by_thread: Dict[int, Lost] = {}

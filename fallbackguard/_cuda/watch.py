@@ -33,6 +33,8 @@ watched: List[Extension] = []  # The extensions that have our hook, from the fir
 
 
 class FailedLaunch(NamedTuple):
+    """A launch that the hook has asked about."""
+
     launch: Launch
     code: int  # CUDA's, or `HELD` for a launch that has not been made.
     caller: Optional[FrameType]  # The Python code whose call led to it, if there is any.
@@ -92,6 +94,7 @@ class Watch:
             slot.point_at(each.address if on else None)
 
     def _examine(self, library: Library) -> None:
+        """Watch the library if it is an extension that launches, or say why that cannot be done."""
         names = library.names()
         path = os.path.abspath(library.path)
         launches = b"cudaLaunch" in names

@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 
 class Patches:
+    """Every change that we make to torch and to the process, and the level that they are at."""
+
     def __init__(
         self,
         table: Table,

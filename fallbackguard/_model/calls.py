@@ -38,6 +38,8 @@ class Key(NamedTuple):
 
 
 class Call(NamedTuple):
+    """An op with its arguments. `describe` makes one."""
+
     op: Op
     args: Args
     kwargs: Kwargs
@@ -174,6 +176,7 @@ def _words(op: Op, args: Args, kwargs: Kwargs, on_gpu: List[torch.Tensor]) -> It
 
 
 def _describe(op: Op, args: Args, kwargs: Kwargs, tensors: List[torch.Tensor]) -> Call:
+    """Work out the call from all of its tensors, with nothing remembered."""
     on_gpu = [tensor for tensor in tensors if is_accelerator(tensor.device)]
     target = _named_target(op, args, kwargs, bool(tensors))
     device = None

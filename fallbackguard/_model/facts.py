@@ -19,6 +19,8 @@ _CONVERSIONS = "to|type|type_as|cpu|cuda"
 
 
 class Facts(NamedTuple):
+    """What holds for one op of torch's."""
+
     is_factory: bool  # It makes a tensor on the default device.
     is_conversion: bool  # It may move a tensor to another device.
     is_convolution: bool

@@ -20,6 +20,8 @@ Kinds = Iterable[Union[str, Pattern[str]]]  # What `also=` gave.
 
 
 class Kernel(NamedTuple):
+    """An extension's kernel, as one launch asked for it."""
+
     name: str
     library: str
     threads: int  # In a block. It is 0 if that is not known, and so is `registers`.
@@ -38,6 +40,8 @@ class Inner(NamedTuple):
 
 
 class Failure(NamedTuple):
+    """What went wrong on the GPU."""
+
     kind: str
     text: str  # The line of the message that names the cause.
     kernel: Optional[Kernel] = None  # If the launch watch saw it.

@@ -5,6 +5,8 @@ from typing import Any, Callable
 
 
 class Level(enum.IntEnum):
+    """The levels, from the lowest. The highest that anybody needs is the one in force."""
+
     OFF = 0
     DORMANT = 1  # A guard is alive. Extensions' ops come to us, and torch's builtins run natively.
     QUICK = 2  # The builtins come to us too, and a healthy one takes the fast path.

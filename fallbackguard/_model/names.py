@@ -80,6 +80,8 @@ _REACHED_BY = {
 
 
 class Name(NamedTuple):
+    """An op's two names."""
+
     name: str  # In the report, and in `force` and `exclude`.
     qualified: str  # In a decisions file.
 

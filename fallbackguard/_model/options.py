@@ -15,6 +15,8 @@ Spellings = Mapping[str, str]  # By an op's name, the user's spelling of it.
 
 
 class Options(NamedTuple):
+    """The options of a scope or a guard, once checked. None means that one was not given."""
+
     force: Spellings = {}
     exclude: Spellings = {}
     strict: Optional[bool] = None

@@ -15,6 +15,8 @@ def has_cpu_route(op: Op) -> bool:
 
 
 class OnCpu(Route):
+    """Reruns the op, or a twin that we ship, on the CPU."""
+
     title = "CPU"
     can_be_demoted = True
 

@@ -11,6 +11,8 @@ from .route import Outcome, Refused, Rescue, Route, checked
 
 
 class Relaunch(Route):
+    """Makes the call again, with its refused kernel relaunched."""
+
     title = "relaunch"
 
     def applies(self, rescue: Rescue) -> bool:

@@ -56,6 +56,8 @@ def _broken(error: Exception) -> Obstacle:
 
 
 class StandIn(Route):
+    """Tries each plan of the op's stand-in that has not been refused before."""
+
     title = "stand-in"
 
     def applies(self, rescue: Rescue) -> bool:

@@ -64,6 +64,8 @@ def _by_memory(tensors: List[torch.Tensor]) -> Dict[int, torch.Tensor]:
 
 
 class _Holder(NamedTuple):
+    """An object, and what it held before the second run."""
+
     value: object
     entries: Entries
     # It is part of an argument or of a model, where any change counts. Elsewhere, as in a closure,
@@ -72,6 +74,8 @@ class _Holder(NamedTuple):
 
 
 class _Statistic(NamedTuple):
+    """One running statistic of a norm, and its values before the second run."""
+
     module: torch.nn.Module
     name: str
     tensor: torch.Tensor
@@ -108,6 +112,7 @@ class Surroundings(SecondRun):
         return any(each.device.type != "cpu" and id(each) not in moved for each in weights)
 
     def _note(self, roots: List[object], is_state: bool) -> None:
+        """Note all that the roots lead to, the nearest first."""
         queue = collections.deque((root, is_state) for root in roots)
         while queue and len(self._seen) < reach.MOST_ENTRIES:
             value, is_state = queue.popleft()

@@ -14,6 +14,8 @@ from .route import Outcome, Rescue, Route
 
 
 class UsersStandIn(Route):
+    """Calls the guard's `gpu=` on the GPU."""
+
     title = "your `gpu=`"
 
     def applies(self, rescue: Rescue) -> bool:
@@ -40,6 +42,8 @@ class UsersStandIn(Route):
 
 
 class UsersTwin(Route):
+    """Reruns the guard's `cpu=` on the CPU or, if it has only a `gpu=`, that."""
+
     title = "your `cpu=`"
 
     def applies(self, rescue: Rescue) -> bool:

@@ -21,6 +21,8 @@ class Row(NamedTuple):
 
 
 class Ledger:
+    """The counts that the report is made from."""
+
     def __init__(self) -> None:
         self._lock = ProcessLock()
         self._tallies: Dict[Row, Tally] = {}

@@ -40,6 +40,8 @@ from .recompute import (
 
 
 class _Bypass(NamedTuple):
+    """The bypass of one input."""
+
     input: torch.Tensor
     link: torch.Tensor  # An empty tensor, whose node is the bypass.
 
