@@ -6,7 +6,7 @@ backward pass. Where an extension's CPU op differs from its CUDA kernel, the dev
 """
 
 import functools
-from typing import Any, Dict, Set
+from typing import Any, Callable, Dict, Set
 
 import torch
 
@@ -177,7 +177,7 @@ def _adopt_extensions() -> None:
 @functools.lru_cache(maxsize=None)
 def install() -> torch.device:
     """Give torch the device's kernels, once and for good."""
-    load = torch.ops.load_library
+    load: Callable[[str], None] = torch.ops.load_library
 
     def load_library(path: str) -> None:
         load(path)
