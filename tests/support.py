@@ -15,6 +15,7 @@ import fallbackguard
 ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 REFUSED = "too many resources requested for launch"
 RESIZE = "upsample_bilinear2d"
+_LIBRARIES = []
 HAS_SECOND_DEVICE = torch.cuda.is_available() or hasattr(
     getattr(getattr(torch, "library", None), "Library", None), "fallback"
 )
@@ -67,6 +68,15 @@ def in_a_rerun():
     from fallbackguard._state.thread import thread
 
     return thread.rerun is not None
+
+
+def new_op(namespace, schema, fn):
+    """An op for every device. It stays, since torch.compile trips over one that has gone."""
+    library, name = torch.library.Library(namespace, "FRAGMENT"), schema.partition("(")[0]
+    _LIBRARIES.append(library)
+    library.define(schema)
+    library.impl(name, fn, "CompositeImplicitAutograd")
+    return getattr(getattr(torch.ops, namespace), name)
 
 
 def resize(x, mode="bilinear"):

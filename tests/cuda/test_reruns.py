@@ -10,7 +10,7 @@ import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
 from fallbackguard.testing import refuse as refuse_op
 
-from ..support import RESIZE, assert_same, image, in_a_rerun, needs_torch, resize
+from ..support import RESIZE, assert_same, image, in_a_rerun, needs_torch, new_op, resize
 from . import toy
 from .toy import refuse, value_after
 
@@ -157,13 +157,11 @@ def test_an_op_with_an_output_argument_takes_the_cpu_unless_it_may_have_written(
         else:
             plain("prints")(out.host.data_ptr())
 
-    library = torch.library.Library("reruns", "FRAGMENT")
-    library.define(f"{kernel}(Tensor(a!) out) -> ()")
-    library.impl(kernel, run, "CompositeImplicitAutograd")
+    op = new_op("reruns", f"{kernel}(Tensor(a!) out) -> ()", run)
     out = torch.ones(1).to(device)
     refuse(kernel)
     with enabled():
-        getattr(torch.ops.reruns, kernel)(out)
+        op(out)
     assert out.item() == 4 and [record.route for record in fallbackguard.report()] == [route]
 
 

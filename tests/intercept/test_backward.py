@@ -9,7 +9,17 @@ from torch.utils.checkpoint import checkpoint
 from fallbackguard import FallbackError, enabled, guard
 from fallbackguard.testing import refuse
 
-from ..support import RESIZE, Lambda, assert_same, fallen, has_modes, image, needs_torch, resize
+from ..support import (
+    RESIZE,
+    Lambda,
+    assert_same,
+    fallen,
+    has_modes,
+    image,
+    needs_torch,
+    new_op,
+    resize,
+)
 
 BACKWARD = RESIZE + "_backward"
 
@@ -274,11 +284,9 @@ def test_an_extension_s_out_argument_survives_the_backward_pass(device):
             ctx.mark_dirty(out)
             return out.copy_(x * 2)
 
-    library = torch.library.Library("backward_tests", "DEF")
-    library.define("into(Tensor x, Tensor out) -> Tensor")
-    library.impl("into", Into.apply, "CompositeImplicitAutograd")
+    into = new_op("backward_tests", "into(Tensor x, Tensor out) -> Tensor", Into.apply)
     x, out = image(device, 3, grad=True), image(device, 3)
     with enabled():
-        assert torch.ops.backward_tests.into(x, out) is out
+        assert into(x, out) is out
         out.sum().backward()
     assert_same([out, x.grad], [x * 2, torch.full_like(x, 2)])
