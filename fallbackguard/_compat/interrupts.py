@@ -1,8 +1,12 @@
-"""Clean-ups that survive Ctrl-C, and locks that survive a fork."""
+"""What can come between any two lines: a signal's exception, such as Ctrl-C's, and a fork."""
 
+import contextlib
+import inspect
 import os
 import threading
-from typing import Any, Callable, Dict, TypeVar
+import traceback
+from types import FrameType
+from typing import Any, Callable, Dict, Iterator, Type, TypeVar
 
 T = TypeVar("T")
 
@@ -22,6 +26,45 @@ def bracket(enter: Callable[[], Any], body: Callable[[], T], leave: Callable[[],
     except BaseException:
         leave()
         raise
+
+
+def is_interrupt(error: BaseException) -> bool:
+    """Whether the exception is Ctrl-C's, an exit, or one that a signal's handler has raised.
+
+    Such an exception says nothing about the code that it came out of.
+    """
+    if not isinstance(error, Exception):
+        return True
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(map(_is_signal_handler, frames[1:]))  # The first has caught the exception.
+
+
+def _is_signal_handler(frame: FrameType) -> bool:
+    """Whether the call's arguments were a signal's number and a frame.
+
+    `signal.getsignal` could not tell, since a timeout removes its handler as it unwinds.
+    """
+    names, rest, _, values = inspect.getargvalues(frame)
+    given = [values.get(name) for name in names]
+    if rest is not None and type(values.get(rest)) is tuple:
+        given += values[rest]
+    kinds = list(map(type, given))
+    return (int, FrameType) in zip(kinds, kinds[1:])
+
+
+def pass_on_interrupt(error: BaseException) -> None:
+    """Raise the exception again if it is an interrupt. Call this before taking it for a failure."""
+    if is_interrupt(error):
+        raise error
+
+
+@contextlib.contextmanager
+def ignoring(*kinds: Type[Exception]) -> Iterator[None]:
+    """`contextlib.suppress`, but not for an interrupt. `TimeoutError` is an `OSError`."""
+    try:
+        yield
+    except kinds as error:
+        pass_on_interrupt(error)
 
 
 class ProcessLock:

@@ -5,6 +5,8 @@ import ctypes
 import struct
 from typing import TYPE_CHECKING, Iterator, List, NamedTuple, Optional, Set, cast
 
+from .._compat.interrupts import pass_on_interrupt
+
 if TYPE_CHECKING:
     from elftools.elf.elffile import ELFFile
     from elftools.elf.sections import SymbolTableSection
@@ -129,6 +131,7 @@ class Binary:
             with open(self._path, "rb") as file:
                 yield ELFFile(file)
         except Exception as error:  # pyelftools lets many kinds through from a damaged file.
+            pass_on_interrupt(error)
             raise Unreadable(f"its file cannot be read ({type(error).__name__}: {error})") from None
 
     def kernel_section(self) -> Optional[KernelSection]:

@@ -7,6 +7,8 @@ import ctypes
 import functools
 from typing import Optional, Sequence
 
+from .._compat.interrupts import pass_on_interrupt
+
 _P = ctypes.c_void_p
 
 # Values of CUdevice_attribute, from cuda.h.
@@ -39,7 +41,8 @@ def _library() -> ctypes.CDLL:
 def _call(name: str, *args: object) -> None:
     try:
         code = getattr(_library(), name)(*args)
-    except (OSError, AttributeError):
+    except (OSError, AttributeError) as error:
+        pass_on_interrupt(error)
         raise DriverError(f"the driver has no {name}") from None
     if code:
         raise DriverError(f"{name} gave error {code}")

@@ -8,6 +8,7 @@ from typing import Any, Callable, Dict, List, NamedTuple, Optional, Tuple
 
 import torch
 
+from .._compat.interrupts import ignoring
 from .._model.failures import Kernel
 from . import driver, ptx
 from .binary import LAUNCHERS, Binary, Image, Unreadable, images
@@ -121,7 +122,7 @@ class Extension:
         """The kernel's mangled name or "", and the registers that it wants or 0."""
         if kernel not in self._kernels:
             attributes = _Attributes()
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 self._call("cudaFuncGetAttributes", ctypes.byref(attributes), _P(kernel))
             self._kernels[kernel] = (self._name_of(kernel), attributes.registers)
         return self._kernels[kernel]
@@ -134,7 +135,7 @@ class Extension:
                 return driver.kernel_name(kernel)
         if exported:
             return exported.decode()
-        with contextlib.suppress(OSError):  # Runtimes before CUDA 12.3 lack this function.
+        with ignoring(OSError):  # Runtimes before CUDA 12.3 lack this function.
             name = ctypes.c_char_p()
             if not self._call("cudaFuncGetName", ctypes.byref(name), _P(kernel)) and name.value:
                 return name.value.decode()

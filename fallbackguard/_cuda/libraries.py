@@ -6,13 +6,14 @@ from the file would then be a wrong place to write to.
 The structures here are 64-bit ELF's, under their names in <elf.h>, <link.h> and <dlfcn.h>.
 """
 
-import contextlib
 import ctypes
 import functools
 import mmap
 import os
 import struct
 from typing import Dict, Iterator, List, Optional, Tuple
+
+from .._compat.interrupts import ignoring
 
 _P = ctypes.c_void_p
 _RTLD_DI_LINKMAP = 2  # The request that makes `dlinfo` give a library's `_LinkMap`.
@@ -175,7 +176,7 @@ class Library:
     @staticmethod
     def if_loaded(path: str) -> Optional["Library"]:
         """The library at `path`, or None if the process has not loaded it."""
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             return Library(path)
         return None
 

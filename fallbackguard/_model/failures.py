@@ -9,6 +9,7 @@ import re
 import traceback
 from typing import Iterable, NamedTuple, Optional, Pattern, Union
 
+from .._compat.interrupts import is_interrupt, pass_on_interrupt
 from .errors import FallbackError
 
 LAUNCH = "launch_resources"
@@ -197,11 +198,12 @@ def rescuable(error: BaseException, also: Kinds) -> Optional[Failure]:
     note = note_of(error)
     if note is not None:
         return note.failure if note.is_open else None
-    if isinstance(error, FallbackError):
+    if isinstance(error, FallbackError) or is_interrupt(error):
         return None
     try:
         text = str(error)
-    except Exception:  # A broken __str__ must not replace the user's exception.
+    except Exception as other:  # A broken __str__ must not replace the user's exception.
+        pass_on_interrupt(other)
         return None
     return rescuable_text(text, also)
 

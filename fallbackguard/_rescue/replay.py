@@ -5,6 +5,7 @@ from typing import Callable, List, Optional, Set
 import torch
 
 from .._compat.devices import CPU, is_accelerator
+from .._compat.interrupts import pass_on_interrupt
 from .._compat.modes import unseen_by_hooks
 from .._compat.tensors import is_plain_memory, storage_key
 from .._cuda import copies, generators
@@ -96,6 +97,7 @@ class Replay(Changes):
                 thread.call(lambda: op.fn(*args, **kwargs), mode=BARE, rerun=None, attempt=attempt)
             failure = flag.take(also)
         except Exception as error:
+            pass_on_interrupt(error)
             failure = flag.take(also) or rescuable(error, also)
             failure = failure or blame.vague_failure(error, op.name)
             if failure is None:

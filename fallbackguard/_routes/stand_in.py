@@ -4,6 +4,7 @@ import functools
 import time
 from typing import Any, List, Optional
 
+from .._compat.interrupts import pass_on_interrupt
 from .._compat.modes import autocast_dtype, is_control_flow, without_autocast
 from .._kernels import STAND_INS
 from .._kernels.registry import Plan
@@ -42,7 +43,8 @@ def could_serve(call: Call) -> bool:
     """Whether the stand-in has a plan for the call that has not been refused."""
     try:
         count = len(plans_for(call.op, call.args, call.kwargs))
-    except Exception:  # This is only for a hint in the report.
+    except Exception as error:  # This is only for a hint in the report.
+        pass_on_interrupt(error)
         return False
     return any((call.key, place) not in state.decisions.refused_plans for place in range(count))
 
@@ -71,6 +73,7 @@ class StandIn(Route):
         try:
             plans = plans_for(call.op, call.args, call.kwargs)
         except Exception as error:
+            pass_on_interrupt(error)
             raise _broken(error) from None
         obstacle = Obstacle("its stand-in cannot serve this call")
         for place, plan in enumerate(plans):
@@ -84,6 +87,7 @@ class StandIn(Route):
                     state.decisions.refused_plans.add((call.key, place))
                 obstacle = Obstacle(f"its stand-in failed too: {refused.failure.text}")
             except Exception as error:
+                pass_on_interrupt(error)
                 if is_control_flow(error):
                     raise
                 obstacle = _broken(error)

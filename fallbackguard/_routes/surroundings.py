@@ -15,6 +15,7 @@ from typing import Callable, Dict, List, NamedTuple, Optional, Set, Tuple
 import torch
 
 from .._compat.devices import CPU
+from .._compat.interrupts import pass_on_interrupt
 from .._compat.tensors import identity_of, is_ordinary_tensor, is_plain_memory
 from .._cuda import copies
 from .._model import containers, cures, facts, reach, readers
@@ -175,7 +176,8 @@ class Surroundings(SecondRun):
                 reader = _reader_of(holder.value)
                 if reader is not None and getattr(holder.value, "nbytes", 0) <= _MOST_BYTES:
                     self._readings.append((holder.value, reader, reader(holder.value)))
-            except Exception:  # It cannot be read, like an array of dates.
+            except Exception as error:  # It cannot be read, like an array of dates.
+                pass_on_interrupt(error)
                 continue
 
     def see(self, op: Op, args: Args, kwargs: Kwargs) -> None:

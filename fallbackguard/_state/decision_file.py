@@ -9,6 +9,7 @@ import textwrap
 import time
 from typing import Any, Dict, Iterable, Iterator, List, Tuple
 
+from .._compat.interrupts import pass_on_interrupt
 from .._model.failures import LAUNCH, PATTERN
 
 Entry = Dict[str, Any]  # One decision: a JSON object with `_FIELDS`, and any that the user added.
@@ -89,6 +90,7 @@ def _load(path: str) -> Tuple[Dict[str, Any], str, str]:
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UnusableFile(f"Cannot use {path}: it is not valid JSON ({error}).") from None
     except (OSError, ValueError) as error:
+        pass_on_interrupt(error)
         raise UnusableFile(f"Cannot use {path}: {error}.") from None
 
 
@@ -157,7 +159,8 @@ def _keeps_owner(descriptor: int, before: os.stat_result) -> bool:
     """Try to give an open file the owner and group of `before`, and say whether it has them."""
     try:
         os.fchown(descriptor, before.st_uid, before.st_gid)
-    except OSError:
+    except OSError as error:
+        pass_on_interrupt(error)
         now = os.fstat(descriptor)
         return (now.st_uid, now.st_gid) == (before.st_uid, before.st_gid)
     return True
@@ -218,4 +221,5 @@ def add(path: str, entries: Iterable[Entry]) -> None:
             replace(target, data)
             os.fsync(folder)
     except (OSError, ImportError) as error:
+        pass_on_interrupt(error)
         raise UnusableFile(f"Cannot write {path}: {error}.") from None

@@ -3,6 +3,7 @@
 import os
 from typing import Any, Dict, Hashable, List, Mapping, NamedTuple, Optional, Set, Tuple, Union
 
+from .._compat.interrupts import pass_on_interrupt
 from .._model.calls import Key
 from .._model.failures import Failure
 from .._model.names import short_name
@@ -39,7 +40,8 @@ class Store:
         try:
             status = os.stat(self.path)
             stamp: Optional[Tuple[int, ...]] = (status.st_ino, status.st_mtime_ns, status.st_size)
-        except OSError:
+        except OSError as error:
+            pass_on_interrupt(error)
             stamp = None
         if stamp == self._stamp:
             return

@@ -1,6 +1,5 @@
 """Why a decisions file did not cover a failure, where it nearly did."""
 
-import contextlib
 import difflib
 import os
 import re
@@ -9,6 +8,7 @@ from typing import List, Mapping, Optional
 import torch
 
 from .._compat.dispatch import schemas
+from .._compat.interrupts import ignoring
 from .._model.calls import Key
 from .._model.names import meanings
 from .decision_file import Entry
@@ -37,7 +37,7 @@ def _existing_like(path: str) -> Optional[str]:
     if os.path.exists(path):
         return path
     folder, name = os.path.split(path)
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         folder = _existing_like(folder) or folder
         for existing in sorted(os.listdir(folder)):
             if _is_alike(name, existing):

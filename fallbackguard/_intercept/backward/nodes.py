@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..._compat.autograd import Node, function_of
 from ..._compat.devices import cuda_started
-from ..._compat.interrupts import bracket
+from ..._compat.interrupts import bracket, is_interrupt
 from ..._cuda.flag import flag
 from ..._model import cures, explain, failures
 from ..._model.errors import FallbackError, Obstacle
@@ -127,7 +127,7 @@ def run_checked(run: Callable[[], T], this: BackwardPass, also: Kinds) -> T:
             raise counted(_cannot_rescue(unchecked[0][0], [unchecked[0][1]])) from None
         left = take_leftover(also)
         left = _take_on_autograd_s_thread(also) or left
-        if isinstance(error, FallbackError):
+        if isinstance(error, FallbackError) or is_interrupt(error):
             raise
         failure = failures.rescuable(error, also)
         if failure is None and not failures.is_handled(error):
