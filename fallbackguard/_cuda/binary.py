@@ -134,6 +134,11 @@ class Binary:
             pass_on_interrupt(error)
             raise Unreadable(f"its file cannot be read ({type(error).__name__}: {error})") from None
 
+    def has_kernels(self) -> bool:
+        """Whether the library has any kernels. They may be huge, and are not read."""
+        with self._open() as elf:
+            return elf.get_section_by_name(".nv_fatbin") is not None
+
     def kernel_section(self) -> Optional[KernelSection]:
         """The section with the kernels' images, or None for a library that has no kernels."""
         with self._open() as elf:

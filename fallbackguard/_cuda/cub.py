@@ -5,8 +5,6 @@ returns. Only cub and thrust call `cudaPeekAtLastError`, so we listen there at n
 """
 
 import atexit
-import contextlib
-import ctypes
 import itertools
 import os
 import threading
@@ -15,9 +13,11 @@ from typing import Dict, Iterator, List, Optional
 import torch
 
 from .._compat.cpython import Truth
+from .._compat.interrupts import ignoring
 from .._state.process import state
 from .._state.thread import thread
 from .flag import ErrorSource, Runtime, flag, torch_runtime
+from .hook import Frame, Hook, Shared
 from .libraries import Library, Slot
 
 _REFUSED = (7, 701)  # CUDA 10.1 renumbered the error.
@@ -31,22 +31,30 @@ class CubErrors(ErrorSource):
         self._texts: Dict[int, str] = {}  # By thread.
         self._runtime: Optional[Runtime] = None
         self._slots: Optional[List[Slot]] = None
-        self._hook = ctypes.CFUNCTYPE(ctypes.c_int)(self._peek)
+        self._hook = 0
         self.is_set = Truth(lambda: threading.get_ident() in self._texts)
 
     def switch(self, on: bool) -> None:
-        if self._slots is None and on:
-            self._runtime = torch_runtime()
-            self._slots = [] if self._runtime is None else list(_slots_of_peek())
-            atexit.register(self.switch, False)  # The hook must not outlive the interpreter.
-        for slot in self._slots or ():
-            with contextlib.suppress(OSError):  # The slot's page is locked.
-                slot.point_at(ctypes.cast(self._hook, ctypes.c_void_p).value if on else None)
+        with ignoring(OSError):  # This machine has no hook, or a slot's page is locked.
+            if self._slots is None and on:
+                self._slots = self._prepare()
+            for slot in self._slots or ():
+                slot.point_at(self._hook if on else None)
 
-    def _peek(self) -> int:
-        """`cudaPeekAtLastError`, which also keeps any refusal that it sees."""
+    def _prepare(self) -> List[Slot]:
+        """Make the hook, and find the slots that it goes in."""
+        self._runtime = torch_runtime()
+        if self._runtime is None or self._runtime.address is None:
+            return []
+        # With a switch of its own, the hook never holds a call.
+        self._hook = Hook(self._runtime.address, self._listen, lambda *_: None, Shared()).address
+        atexit.register(self.switch, False)  # The hook must not outlive the interpreter.
+        return list(_slots_of_peek())
+
+    def _listen(self, frame: Frame, interrupt: Optional[BaseException]) -> int:
+        """Keep any refusal that `cudaPeekAtLastError` has given."""
         assert self._runtime is not None
-        code: int = self._runtime.peek()
+        code: int = frame.code
         if code in _REFUSED and (state.scoped or thread.guard or state.passes):
             self._texts[threading.get_ident()] = self._runtime.text()
             flag.include(self, True)

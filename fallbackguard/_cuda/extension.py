@@ -16,7 +16,9 @@ from .libraries import Library, address_of, permissions, symbol_at
 
 _TORCH = os.path.realpath(os.path.dirname(torch.__file__)) + os.sep
 # These packages check their own launches, and raise their own errors.
-_FRAMEWORKS = ("cupy", "cupy_backends", "mxnet", "tensorflow", "jaxlib", "onnxruntime", "triton")
+_FRAMEWORKS = (
+    "cupy cupy_backends mxnet tensorflow tensorflow_core jaxlib onnxruntime triton".split()
+)
 # The paths of NVIDIA's libraries, and of the frameworks' where they lie outside their packages.
 _NOT_EXTENSIONS = re.compile(
     r"-packages/(nvidia|jax_plugins)/|^/usr/local/cuda[^/]*/"
@@ -25,6 +27,12 @@ _NOT_EXTENSIONS = re.compile(
     r"|torch(_cuda\w*|_cpu|_python)?|c10(_cuda)?|caffe2\w*)([-.][0-9a-f]{8})?\.so[^/]*$"
 )
 _ENDS_THE_PROCESS = {"exit", "_exit", "_Exit", "quick_exit", "abort", "__assert_fail"}
+# The functions that hand GPU memory to NVIDIA's libraries, whose launches we cannot hold.
+_NVIDIAS = re.compile(
+    r"^(cublas|cusparse|cusolver|cudnn|cufft|curand|THCudaBlas)|^_ZN2at4cuda4blas"
+)
+# Of those, the ones that follow pointers or indices which an earlier kernel may have worked out.
+_FOLLOWS_POINTERS = re.compile(r"^(cublas|THCudaBlas)\w*(?<!Strided)Batched|^cusparse")
 _LOW_HALF = 0xFFFFFFFF  # Of a 64-bit word.
 _P = ctypes.c_void_p
 
@@ -53,8 +61,20 @@ class _Attributes(ctypes.Structure):
     ]
 
 
+def _runtime_of(library: Library, slots: Dict[str, int]) -> Optional[Library]:
+    """The CUDA runtime that a library calls, or None if only the process's globals have one."""
+    if "__cudaRegisterFatBinary" in slots:  # The library called this on loading, so it is bound.
+        function = _P.from_address(slots["__cudaRegisterFatBinary"]).value
+    else:
+        function = address_of("cudaGetLastError", library)
+    return Library.if_loaded(symbol_at(function)[0]) if function else None
+
+
 class Extension:
-    """A loaded library that launches kernels, and the copy of the CUDA runtime that it calls."""
+    """A loaded library that launches kernels, and the copy of the CUDA runtime that it calls.
+
+    It keeps the runtime loaded, but not the library, which the program is free to close.
+    """
 
     def __init__(self, library: Library) -> None:
         self.path = os.path.abspath(library.path)
@@ -64,17 +84,28 @@ class Extension:
         imports = list(library.imports())
         # Each launcher that the library imports, and the address of its slot.
         self.launchers = [(name, slot) for name, slot in imports if name in LAUNCHERS]
-        self.may_exit = any(name in _ENDS_THE_PROCESS for name, _ in imports)
-        self.is_module = b"PyInit_" in library.names()
-        self._runtime = library
-        for name, slot in imports:
-            # The library called this function on loading, so the slot points into its runtime.
-            if name == "__cudaRegisterFatBinary":
-                runtime_path, _ = symbol_at(_P.from_address(slot).value or 0)
-                self._runtime = Library.if_loaded(runtime_path) or library
+        names = [name for name, _ in imports]
+        self.may_exit = not _ENDS_THE_PROCESS.isdisjoint(names)
+        self.calls_nvidias_libraries = any(map(_NVIDIAS.search, names))
+        self.has_pointers_followed = any(map(_FOLLOWS_POINTERS.search, names))
+        (self.is_module,) = library.has_in_names(b"PyInit_")
+        self._real_path = os.path.realpath(self.path)
+        self._runtime = _runtime_of(library, dict(imports))
         self._functions: Dict[str, Callable[..., Any]] = {}
-        self._kernels: Dict[int, Tuple[str, int]] = {0: ("", 0)}  # 0 stands for an unknown kernel.
+        self._names: Dict[int, str] = {}  # Each kernel's, by its handle.
         self._images: Optional[List[Image]] = None
+
+    def keep_loaded(self, stack: contextlib.ExitStack) -> bool:
+        """Keep the library loaded until the stack ends. False if the program has closed it."""
+        if self.is_module or self._real_path in torch.ops.loaded_libraries:
+            return True  # Python and torch never close these.
+        library = Library.if_loaded(self._library.path)
+        if library is not None:
+            stack.callback(library.release)
+        return library is not None and library.base == self._library.base
+
+    def is_from(self, library: Library) -> bool:
+        return library.path == self._library.path
 
     def address(self, name: str) -> int:
         """The address that the loader would bind a runtime function to, or OSError.
@@ -120,12 +151,14 @@ class Extension:
 
     def describe(self, kernel: int) -> Tuple[str, int]:
         """The kernel's mangled name or "", and the registers that it wants or 0."""
-        if kernel not in self._kernels:
-            attributes = _Attributes()
-            with ignoring(OSError):
-                self._call("cudaFuncGetAttributes", ctypes.byref(attributes), _P(kernel))
-            self._kernels[kernel] = (self._name_of(kernel), attributes.registers)
-        return self._kernels[kernel]
+        if not kernel:  # The hook could not tell which kernel it was.
+            return "", 0
+        if kernel not in self._names:
+            self._names[kernel] = self._name_of(kernel)
+        attributes = _Attributes()
+        with ignoring(OSError):
+            self._call("cudaFuncGetAttributes", ctypes.byref(attributes), _P(kernel))
+        return self._names[kernel], attributes.registers
 
     def _name_of(self, kernel: int) -> str:
         """The kernel's mangled name from the first source that has it, or ""."""

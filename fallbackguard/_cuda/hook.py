@@ -1,40 +1,45 @@
 """The launch hook: the few instructions that stand between an extension and the CUDA runtime.
 
-A ctypes callback alone would not do. It takes the GIL at every healthy launch, and it can only
-return, after which the extension goes on with garbage: DCNv2 then hands wild pointers to cuBLAS,
-and a host loop waits for ever. The hook can end the extension's call with a C++ exception.
+A ctypes callback would not do. It takes the GIL at every healthy launch, and it swallows any
+exception, such as that of a signal's handler. It can also only return, where the hook can end the
+extension's call with a C++ exception.
 
 The source is hook_x86_64.S and hook_aarch64.S, which scripts/assemble-hook turns into
 hook_code.py. Both take these steps:
 
-    python_may_be_called() = shared.trusts_threads or table.thread_has_python_state()
-
-    if shared.is_holding and python_may_be_called():
+    if shared.is_holding and table.thread_has_python_state():
         code = HELD
     else:
         code = table.launch(the eight words)
     if code == 0:
         shared.launch_count += 1
-    elif python_may_be_called():
+    elif table.thread_has_python_state():
         frame = {words, code, tries: TRIES}
-        do table.listener(&frame) while (--frame.tries > 0)
+        with the GIL:
+            while table.listener(&frame) raises, and --frame.tries > 0:
+                frame.error = the exception
+        if it has raised:
+            have the main thread call table.notice(0)
         code = frame.code
     else:
         table.kernel = the first word
-        table.add_pending_call(table.notice, code)
+        have the main thread call table.notice(code)
     if code == THROW:
         jump to table.throw(table.message), as if the extension had called that
     return code
 
 A thread of the extension's own must not wait for the GIL, since its caller may hold the GIL and be
 waiting for the thread. So its error is passed on unchanged, and the main thread is told later.
+Autograd's threads are not of that kind: torch gives each a Python state as it starts.
 """
 
 import ctypes
 import mmap
 import platform
-from typing import TYPE_CHECKING, Callable, Dict, Optional, Union
+import threading
+from typing import TYPE_CHECKING, Callable, Dict, List, Optional, Union
 
+from .._compat.cpython import write_all
 from .hook_code import CODE
 from .libraries import protect
 
@@ -43,54 +48,73 @@ if TYPE_CHECKING:
 
 THROW = -1  # The listener's answer that ends the extension's call with a C++ exception.
 HELD = -2  # The code that the listener is given for a launch that was not made.
-TRIES = 2  # What `Frame.tries` holds when the listener is first called.
+TRIES = 4  # What `Frame.tries` holds when the listener is first called.
 
 _CODE: Dict[str, bytes] = CODE  # By `platform.machine()`.
 _THROW_RUNTIME_ERROR = "_ZSt21__throw_runtime_errorPKc"  # std::__throw_runtime_error(const char*)
+_ONE_NUMBER = ctypes.c_char_p(b"K")  # The format of a call's arguments, for PyObject_CallFunction.
 _Word = ctypes.c_uint64
 _Launcher = ctypes.CFUNCTYPE(ctypes.c_int, *[_Word] * 8)
-_Listener = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_PendingCall = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)
 
 
 # The assembly reads the next three structures by the offsets in hook_layout.inc.
 class Frame(ctypes.Structure):
     """One launch that failed or was held, as the listener sees it.
 
-    The listener answers by setting `code`, and `tries` to 0. Ctrl-C can end a callback before its
-    first line, so a listener that has not answered is asked again.
+    A signal can end the listener at any line, even before its first. It is then asked again.
     """
 
     _fields_ = [
         ("words", _Word * 8),  # The launcher's arguments.
-        ("code", ctypes.c_int),
+        ("code", ctypes.c_int),  # The launcher's error and, in the end, the listener's answer.
         ("tries", ctypes.c_int),
+        ("is_answered", ctypes.c_int),
+        ("gil", ctypes.c_int),  # What `take_gil` gave.
+        ("error", _Word * 3),  # The class, the value and the traceback of what the last try raised.
     ]
 
+    def take_error(self) -> Optional[BaseException]:
+        """The exception that ended the listener's last try, if one did."""
+        parts = [ctypes.c_void_p(part) for part in self.error]
+        if not parts[0]:
+            return None
+        self.error[0] = 0
+        try:
+            ctypes.pythonapi.PyErr_Restore(*parts)  # ctypes raises what this call leaves.
+        except BaseException as error:
+            return error
+        return None
 
-class _Shared(ctypes.Structure):
-    """The switches and the counter that all hooks share."""
 
-    _fields_ = [("is_holding", _Word), ("trusts_threads", _Word), ("launch_count", _Word)]
+class Shared(ctypes.Structure):
+    """A switch and a counter that several hooks can share."""
+
+    _fields_ = [("is_holding", _Word), ("launch_count", _Word)]
 
 
 class _Table(ctypes.Structure):
     """The addresses that one hook's code uses."""
 
     _fields_ = [
-        ("shared", _Word),  # The process's `_Shared`.
+        ("shared", _Word),
         ("launch", _Word),  # The real launcher.
         ("thread_has_python_state", _Word),  # This gives null on a thread that Python never saw.
-        ("listener", _Word),
+        ("take_gil", _Word),
+        ("release_gil", _Word),
+        ("call", _Word),  # `call(function, format, number)` gives null if the function raises.
+        ("format", _Word),
+        ("drop", _Word),  # This lets go of what `call` gave.
+        ("fetch_error", _Word),
+        ("add_pending_call", _Word),  # This needs no GIL.
+        ("listener", ctypes.py_object),
+        ("notice", ctypes.py_object),
+        ("kernel", _Word),  # The first word of the latest launch that `notice` is to hear of.
         ("throw", _Word),
         ("message", _Word),  # The text of the C++ exception.
-        ("add_pending_call", _Word),  # This needs no GIL, and has the main thread call `notice`.
-        ("notice", _Word),
-        ("kernel", _Word),  # The first word of the latest launch that `notice` is to hear of.
     ]
 
 
-_shared = _Shared()
+_shared = Shared()  # That of all the launch watch's hooks.
 
 
 def hold(on: bool) -> None:
@@ -99,14 +123,6 @@ def hold(on: bool) -> None:
     A thread on which the listener cannot be called still launches.
     """
     _shared.is_holding = on
-
-
-def trust_threads(on: bool) -> None:
-    """Let every hook call its listener on any thread, even one that Python has never seen.
-
-    This is safe only while no thread holds the GIL and waits for one that launches.
-    """
-    _shared.trusts_threads = on
 
 
 def launch_count() -> int:
@@ -122,35 +138,46 @@ def launch_count() -> int:
 class Hook:
     """Code at `address` that calls the launcher `function`, and tells `listener` of its failures.
 
+    `listener(frame, interrupt)` gives the code for the extension. On the main thread, an exception
+    that ends one of its tries is raised as soon as Python code runs again. On any other thread it
+    is the next try's `interrupt`, for the listener to pass on.
+
     `notice(kernel, code)` hears of the failures on threads where `listener` cannot be called.
     `launch` calls the launcher directly. Making a hook can raise OSError.
     """
 
     def __init__(
-        self, function: int, listener: Callable[[Frame], None], notice: Callable[[int, int], None]
+        self,
+        function: int,
+        listener: Callable[[Frame, Optional[BaseException]], int],
+        notice: Callable[[int, int], None],
+        shared: Shared = _shared,
     ) -> None:
         machine = platform.machine()
         if machine not in _CODE or ctypes.sizeof(ctypes.c_void_p) != 8:
             raise OSError(f"there is no launch watch for {machine}")
-
-        def pending(code: int) -> int:
-            notice(self._table.kernel, code)
-            return 0
-
         self.launch = _Launcher(function)
+        self._listener = listener
+        self._notice = notice
+        self._interrupts: List[BaseException] = []  # Those that the main thread has yet to raise.
         # The table holds bare addresses, so the hook keeps alive whatever the table points to.
-        self._shared = _shared
-        self._listener = _Listener(lambda address: listener(Frame.from_address(address)))
-        self._notice = _PendingCall(pending)
+        self._shared = shared
         self._messages: Dict[str, bytes] = {}  # Another thread may be about to read an old message.
+        python = ctypes.pythonapi
         self._table = _Table(
-            shared=ctypes.addressof(_shared),
+            shared=ctypes.addressof(shared),
             launch=function,
-            thread_has_python_state=_pointer(ctypes.pythonapi.PyGILState_GetThisThreadState),
-            listener=_pointer(self._listener),
+            thread_has_python_state=_pointer(python.PyGILState_GetThisThreadState),
+            take_gil=_pointer(python.PyGILState_Ensure),
+            release_gil=_pointer(python.PyGILState_Release),
+            call=_pointer(python.PyObject_CallFunction),
+            format=_pointer(_ONE_NUMBER),
+            drop=_pointer(python.Py_DecRef),
+            fetch_error=_pointer(python.PyErr_Fetch),
+            add_pending_call=_pointer(python.Py_AddPendingCall),
+            listener=self._ask,
+            notice=self._tell,
             throw=_pointer(getattr(ctypes.PyDLL("libstdc++.so.6"), _THROW_RUNTIME_ERROR)),
-            add_pending_call=_pointer(ctypes.pythonapi.Py_AddPendingCall),
-            notice=_pointer(self._notice),
         )
 
         # The code finds its table through the word that follows its last instruction.
@@ -161,12 +188,30 @@ class Hook:
         self.address = ctypes.addressof(self._code)
         protect(self.address, mmap.PROT_READ | mmap.PROT_EXEC)
         # A hook is never freed: a thread may still be inside its code while Python shuts down.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        python.Py_IncRef(ctypes.py_object(self))
+        python.Py_IncRef(ctypes.py_object(_ONE_NUMBER))
 
     def set_message(self, text: str) -> None:
         """Choose the text of the C++ exception that `THROW` causes."""
         encoded = self._messages.setdefault(text, text.encode(errors="replace"))
         self._table.message = _pointer(ctypes.c_char_p(encoded))
+
+    def _ask(self, address: int) -> None:
+        """One try of the listener."""
+        frame = Frame.from_address(address)
+        interrupt = frame.take_error()
+        if interrupt is not None and threading.get_ident() == threading.main_thread().ident:
+            self._interrupts[:], interrupt = [interrupt], None
+        if not frame.is_answered:
+            answer = self._listener(frame, interrupt)
+            write_all([(frame, "code", answer), (frame, "is_answered", True)])
+
+    def _tell(self, code: int) -> None:
+        """The pending call. Unlike a ctypes callback's, its exception reaches the program."""
+        if code:
+            self._notice(self._table.kernel, code)
+        elif self._interrupts:
+            raise self._interrupts.pop()
 
 
 def _pointer(value: "Union[CFuncPtr, ctypes.c_char_p]") -> Optional[int]:

@@ -20,11 +20,15 @@
 
 /* Jump to `target` if this thread may take the GIL. The argument registers are lost. */
 .macro jump_if_python_may_be_called target
-    ldr     x16, [x19, TABLE_SHARED]
-    ldr     x16, [x16, SHARED_TRUSTS_THREADS]
-    cbnz    x16, \target
     call_field TABLE_THREAD_HAS_PYTHON_STATE
     cbnz    x0, \target
+.endm
+
+/* Call the Python function in a field of the table, with the number in x2 as its argument. */
+.macro call_python offset
+    ldr     x0, [x19, \offset]
+    ldr     x1, [x19, TABLE_FORMAT]
+    call_field TABLE_CALL
 .endm
 
 .text
@@ -76,29 +80,72 @@
     mov     w0, HELD
 .Lfailed:
     str     w0, [sp, .LFRAME + FRAME_CODE]
-    mov     w16, TRIES
-    str     w16, [sp, .LFRAME + FRAME_TRIES]
-    jump_if_python_may_be_called .Lask_listener
+    jump_if_python_may_be_called .Ltake_gil
 
     /* This thread must not wait for the GIL, so Python's main thread is told later. */
     ldr     x16, [sp, .LWORDS]
     str     x16, [x19, TABLE_KERNEL]
-    ldr     x0, [x19, TABLE_NOTICE]
     ldr     w1, [sp, .LFRAME + FRAME_CODE]
-    call_field TABLE_ADD_PENDING_CALL
-    b       .Lanswered
+    b       .Ltell_later
+
+.Ltake_gil:
+    mov     w16, TRIES
+    str     w16, [sp, .LFRAME + FRAME_TRIES]
+    str     wzr, [sp, .LFRAME + FRAME_IS_ANSWERED]
+    str     xzr, [sp, .LFRAME + FRAME_ERROR]
+    call_field TABLE_TAKE_GIL
+    str     w0, [sp, .LFRAME + FRAME_GIL]
 
 .Lask_listener:
-    add     x0, sp, .LFRAME
-    call_field TABLE_LISTENER
+    add     x2, sp, .LFRAME
+    call_python TABLE_LISTENER
+    cbnz    x0, .Lreturned
+    add     x0, sp, .LFRAME + FRAME_ERROR
+    add     x1, sp, .LFRAME + FRAME_ERROR + 8
+    add     x2, sp, .LFRAME + FRAME_ERROR + 16
+    call_field TABLE_FETCH_ERROR
     ldr     w16, [sp, .LFRAME + FRAME_TRIES]
     subs    w16, w16, 1
     str     w16, [sp, .LFRAME + FRAME_TRIES]
     b.gt    .Lask_listener
+    b       .Lrelease_gil
+
+.Lreturned:
+    call_field TABLE_DROP
+.Lrelease_gil:
+    ldr     w0, [sp, .LFRAME + FRAME_GIL]
+    call_field TABLE_RELEASE_GIL
+    ldr     w16, [sp, .LFRAME + FRAME_TRIES]
+    cmp     w16, TRIES
+    b.eq    .Lanswered
+    mov     w1, 0                               /* The listener has kept an exception to raise. */
+
+.Ltell_later:                                   /* The code is in w1. */
+    adr     x0, .Lpending
+    call_field TABLE_ADD_PENDING_CALL
 
 .Lanswered:
     ldr     w0, [sp, .LFRAME + FRAME_CODE]
     b       .Lleave
+
+    /* The pending call. Python's main thread makes it, with the GIL, and with the code in x0. */
+.Lpending:
+    stp     x29, x30, [sp, -32]!
+    mov     x29, sp
+    str     x19, [sp, 16]
+    ldr     x19, .Ltable_address
+    mov     x2, x0
+    call_python TABLE_NOTICE
+    cbz     x0, .Lpending_raised
+    call_field TABLE_DROP
+    mov     w0, 0
+    b       .Lpending_ends
+.Lpending_raised:
+    mov     w0, -1                              /* This answer has Python raise the exception. */
+.Lpending_ends:
+    ldr     x19, [sp, 16]
+    ldp     x29, x30, [sp], 32
+    ret
 
     /* hook.py writes the table's address straight after the code. */
     .balign 8, 0

@@ -9,28 +9,36 @@
 .equ HELD, -2
 
 /* The listener is called at most this often for one launch. */
-.equ TRIES, 2
+.equ TRIES, 4
 
-/* _Shared: one block for the whole process. */
+/* Shared: one block for all the launch watch's hooks. */
 .equ SHARED_IS_HOLDING, 0
-.equ SHARED_TRUSTS_THREADS, 8
-.equ SHARED_LAUNCH_COUNT, 16
-.equ SHARED_SIZE, 24
+.equ SHARED_LAUNCH_COUNT, 8
+.equ SHARED_SIZE, 16
 
 /* _Table: one for each hook. */
 .equ TABLE_SHARED, 0
 .equ TABLE_LAUNCH, 8
 .equ TABLE_THREAD_HAS_PYTHON_STATE, 16
-.equ TABLE_LISTENER, 24
-.equ TABLE_THROW, 32
-.equ TABLE_MESSAGE, 40
-.equ TABLE_ADD_PENDING_CALL, 48
-.equ TABLE_NOTICE, 56
-.equ TABLE_KERNEL, 64
-.equ TABLE_SIZE, 72
+.equ TABLE_TAKE_GIL, 24
+.equ TABLE_RELEASE_GIL, 32
+.equ TABLE_CALL, 40
+.equ TABLE_FORMAT, 48
+.equ TABLE_DROP, 56
+.equ TABLE_FETCH_ERROR, 64
+.equ TABLE_ADD_PENDING_CALL, 72
+.equ TABLE_LISTENER, 80
+.equ TABLE_NOTICE, 88
+.equ TABLE_KERNEL, 96
+.equ TABLE_THROW, 104
+.equ TABLE_MESSAGE, 112
+.equ TABLE_SIZE, 120
 
 /* Frame: one for each launch, on the stack of the thread that makes the launch. */
 .equ FRAME_WORDS, 0
 .equ FRAME_CODE, 64
 .equ FRAME_TRIES, 68
-.equ FRAME_SIZE, 72
+.equ FRAME_IS_ANSWERED, 72
+.equ FRAME_GIL, 76
+.equ FRAME_ERROR, 80
+.equ FRAME_SIZE, 104

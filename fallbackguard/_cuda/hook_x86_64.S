@@ -16,12 +16,17 @@
 
 /* Jump to `target` if this thread may take the GIL. The argument registers are lost. */
 .macro jump_if_python_may_be_called target
-    mov     rax, [rbx + TABLE_SHARED]
-    cmp     qword ptr [rax + SHARED_TRUSTS_THREADS], 0
-    jne     \target
     call    [rbx + TABLE_THREAD_HAS_PYTHON_STATE]
     test    rax, rax
     jnz     \target
+.endm
+
+/* Call the Python function in a field of the table, with the number in rdx as its argument. */
+.macro call_python offset
+    mov     rdi, [rbx + \offset]
+    mov     rsi, [rbx + TABLE_FORMAT]
+    xor     eax, eax                            /* The call is variadic, and passes no floats. */
+    call    [rbx + TABLE_CALL]
 .endm
 
 .text
@@ -83,26 +88,68 @@
     mov     eax, HELD
 .Lfailed:
     mov     [rsp + .LFRAME + FRAME_CODE], eax
-    mov     dword ptr [rsp + .LFRAME + FRAME_TRIES], TRIES
-    jump_if_python_may_be_called .Lask_listener
+    jump_if_python_may_be_called .Ltake_gil
 
     /* This thread must not wait for the GIL, so Python's main thread is told later. */
     mov     rax, [rsp + .LWORDS]
     mov     [rbx + TABLE_KERNEL], rax
-    mov     rdi, [rbx + TABLE_NOTICE]
     mov     esi, [rsp + .LFRAME + FRAME_CODE]
-    call    [rbx + TABLE_ADD_PENDING_CALL]
-    jmp     .Lanswered
+    jmp     .Ltell_later
+
+.Ltake_gil:
+    mov     dword ptr [rsp + .LFRAME + FRAME_TRIES], TRIES
+    mov     dword ptr [rsp + .LFRAME + FRAME_IS_ANSWERED], 0
+    mov     qword ptr [rsp + .LFRAME + FRAME_ERROR], 0
+    call    [rbx + TABLE_TAKE_GIL]
+    mov     [rsp + .LFRAME + FRAME_GIL], eax
 
 .Lask_listener:
-    lea     rdi, [rsp + .LFRAME]
-    call    [rbx + TABLE_LISTENER]
+    lea     rdx, [rsp + .LFRAME]
+    call_python TABLE_LISTENER
+    test    rax, rax
+    jnz     .Lreturned
+    lea     rdi, [rsp + .LFRAME + FRAME_ERROR]
+    lea     rsi, [rsp + .LFRAME + FRAME_ERROR + 8]
+    lea     rdx, [rsp + .LFRAME + FRAME_ERROR + 16]
+    call    [rbx + TABLE_FETCH_ERROR]
     dec     dword ptr [rsp + .LFRAME + FRAME_TRIES]
     jg      .Lask_listener
+    jmp     .Lrelease_gil
+
+.Lreturned:
+    mov     rdi, rax
+    call    [rbx + TABLE_DROP]
+.Lrelease_gil:
+    mov     edi, [rsp + .LFRAME + FRAME_GIL]
+    call    [rbx + TABLE_RELEASE_GIL]
+    cmp     dword ptr [rsp + .LFRAME + FRAME_TRIES], TRIES
+    je      .Lanswered
+    xor     esi, esi                            /* The listener has kept an exception to raise. */
+
+.Ltell_later:                                   /* The code is in esi. */
+    lea     rdi, [rip + .Lpending]
+    call    [rbx + TABLE_ADD_PENDING_CALL]
 
 .Lanswered:
     mov     eax, [rsp + .LFRAME + FRAME_CODE]
     jmp     .Lleave
+
+    /* The pending call. Python's main thread makes it, with the GIL, and with the code in rdi. */
+.Lpending:
+    endbr64
+    push    rbx
+    mov     rbx, [rip + .Ltable_address]
+    mov     rdx, rdi
+    call_python TABLE_NOTICE
+    mov     rdi, rax
+    mov     eax, -1                             /* This answer has Python raise the exception. */
+    test    rdi, rdi
+    jz      .Lpending_ends
+    call    [rbx + TABLE_DROP]
+    xor     eax, eax
+.Lpending_ends:
+    pop     rbx
+    ret
 
     /* hook.py writes the table's address straight after the code. The padding is int3. */
     .balign 8, 0xcc

@@ -16,7 +16,7 @@ from typing import Dict, Iterator, List, Optional, Tuple
 from .._compat.interrupts import ignoring
 
 _P = ctypes.c_void_p
-_RTLD_DI_LINKMAP = 2  # The request that makes `dlinfo` give a library's `_LinkMap`.
+_RTLD_DI_LINKMAP = 2  # The request that makes `dlinfo` give a library's `LinkMap`.
 
 # A library's dynamic section tells the loader where the library's tables are. It is an array of
 # Elf64_Dyn, each a tag and a value. These are the tags that we read:
@@ -53,12 +53,12 @@ _SYMBOL = struct.Struct(
 _SHN_UNDEF = 0  # The section of a symbol that another library defines.
 
 
-class _LinkMap(ctypes.Structure):
+class LinkMap(ctypes.Structure):
     """The start of `struct link_map`: a node in the loader's list of libraries, oldest first."""
 
     _fields_ = [
         ("base", _P),  # What the loader added to each address in the file.
-        ("path", ctypes.c_char_p),
+        ("path", _P),
         ("dynamic", _P),  # The dynamic section.
         ("next", _P),
     ]
@@ -80,6 +80,13 @@ def _loader() -> ctypes.PyDLL:
     loader.dlopen.restype = _P
     loader.dlsym.restype = _P
     return loader
+
+
+@functools.lru_cache(maxsize=None)
+def libc() -> ctypes.PyDLL:
+    library = ctypes.PyDLL(None, use_errno=True)
+    library.memmem.restype = _P
+    return library
 
 
 def address_of(name: str, library: Optional["Library"] = None) -> Optional[int]:
@@ -110,9 +117,8 @@ def permissions(start: int, size: int) -> str:
 
 def protect(address: int, access: int) -> None:
     """Give the page that holds an address these `mmap.PROT_*` permissions, or raise OSError."""
-    libc = ctypes.PyDLL(None, use_errno=True)
     page = address & -mmap.PAGESIZE
-    if libc.mprotect(_P(page), ctypes.c_size_t(mmap.PAGESIZE), access):
+    if libc().mprotect(_P(page), ctypes.c_size_t(mmap.PAGESIZE), access):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
@@ -125,6 +131,12 @@ class Slot:
         self._is_read_only = "w" not in permissions(address, ctypes.sizeof(_P))
         self._original: Optional[int] = None
         self._ours: Optional[int] = None
+
+    def require_writable(self) -> None:
+        """Raise OSError now if the slot's page is locked."""
+        if self._is_read_only:
+            protect(self._address, mmap.PROT_READ | mmap.PROT_WRITE)
+            protect(self._address, mmap.PROT_READ)
 
     def point_at(self, function: Optional[int]) -> None:
         """Send the library's calls to `function` or, with None, back to where they went before."""
@@ -160,62 +172,60 @@ def _read_dynamic_section(address: int, base: int) -> Dict[int, int]:
 class Library:
     """A loaded 64-bit library, which stays loaded until `release`. "" is the program itself."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, may_load: bool = False) -> None:
         self.path = path
-        flags = os.RTLD_NOLOAD | os.RTLD_LAZY
+        flags = os.RTLD_LAZY if may_load else os.RTLD_NOLOAD | os.RTLD_LAZY
         self.handle = _P(_loader().dlopen(os.fsencode(path) or None, flags))
-        link = ctypes.POINTER(_LinkMap)()
+        link = ctypes.POINTER(LinkMap)()
         if not self.handle or _loader().dlinfo(self.handle, _RTLD_DI_LINKMAP, ctypes.byref(link)):
             raise OSError(f"{path} is not loaded")
-        self._link = link.contents
-        self.base: int = self._link.base or 0
-        self._tags: Dict[int, int] = {}
-        if ctypes.sizeof(_P) == 8 and self._link.dynamic is not None:
-            self._tags = _read_dynamic_section(self._link.dynamic, self.base)
+        self.link = link.contents
+        self.base: int = self.link.base or 0
 
     @staticmethod
-    def if_loaded(path: str) -> Optional["Library"]:
-        """The library at `path`, or None if the process has not loaded it."""
+    def if_loaded(path: str, may_load: bool = False) -> Optional["Library"]:
+        """The library at `path`, or None if it is not loaded. With `may_load`, that is tried."""
         with ignoring(OSError):
-            return Library(path)
+            return Library(path, may_load)
         return None
 
     def release(self) -> None:
-        """Let the library be unloaded. This object must not be used afterwards."""
+        """Let the library be unloaded. From then on, only its own running code may ask about it."""
         _loader().dlclose(self.handle)
 
-    def is_newest(self) -> bool:
-        """Whether no library was loaded after this one."""
-        return not self._link.next
+    def _tags(self) -> Dict[int, int]:
+        if ctypes.sizeof(_P) != 8 or self.link.dynamic is None:
+            return {}
+        return _read_dynamic_section(self.link.dynamic, self.base)
 
-    def loaded_after(self) -> List[str]:
-        """The paths of the libraries that were loaded after this one, oldest first."""
-        paths = []
-        link = self._link
-        while link.next:
-            link = _LinkMap.from_address(link.next)
-            paths.append(os.fsdecode(link.path or b""))
-        return paths
+    def has_in_names(self, *texts: bytes) -> List[bool]:
+        """Whether each text is among the names that the library imports or exports.
 
-    def _table(self, address_tag: int, size_tag: int, skip: int = 0) -> bytes:
-        """A copy of one table without its first `skip` bytes, or b"" if there is no such table."""
-        if address_tag not in self._tags or size_tag not in self._tags:
-            return b""
-        return ctypes.string_at(self._tags[address_tag] + skip, self._tags[size_tag] - skip)
-
-    def names(self) -> bytes:
-        """Every name that the library imports or exports, between NULs, for a quick search."""
-        return self._table(_DT_STRTAB, _DT_STRSZ)
+        A NUL lies on each side of a name. The table can be huge, so it is searched where it is.
+        """
+        tags = self._tags()
+        table, size = _P(tags.get(_DT_STRTAB)), ctypes.c_size_t(tags.get(_DT_STRSZ, 0))
+        return [
+            bool(libc().memmem(table, size, text, ctypes.c_size_t(len(text)))) for text in texts
+        ]
 
     def imports(self) -> Iterator[Tuple[str, int]]:
         """Each name that the library takes from another one, and the address of the name's slot."""
-        nameless_bytes = self._tags.get(_DT_RELACOUNT, 0) * _RELOCATION.size
-        calls = self._table(_DT_JMPREL, _DT_PLTRELSZ)
-        others = self._table(_DT_RELA, _DT_RELASZ, skip=nameless_bytes)
+        tags = self._tags()
+        nameless_bytes = tags.get(_DT_RELACOUNT, 0) * _RELOCATION.size
+        calls = _table(tags, _DT_JMPREL, _DT_PLTRELSZ)
+        others = _table(tags, _DT_RELA, _DT_RELASZ, skip=nameless_bytes)
         for relocations in (calls, others):
             for slot_offset, index, addend in _RELOCATION.iter_unpack(relocations):
-                symbol = self._tags[_DT_SYMTAB] + index * _SYMBOL.size
+                symbol = tags[_DT_SYMTAB] + index * _SYMBOL.size
                 name_offset, section = _SYMBOL.unpack(ctypes.string_at(symbol, _SYMBOL.size))
                 if name_offset and section == _SHN_UNDEF and not addend:
-                    name = ctypes.string_at(self._tags[_DT_STRTAB] + name_offset)
+                    name = ctypes.string_at(tags[_DT_STRTAB] + name_offset)
                     yield name.decode("latin-1"), self.base + slot_offset
+
+
+def _table(tags: Dict[int, int], address_tag: int, size_tag: int, skip: int = 0) -> bytes:
+    """A copy of one table without its first `skip` bytes, or b"" if there is no such table."""
+    if address_tag not in tags or size_tag not in tags:
+        return b""
+    return ctypes.string_at(tags[address_tag] + skip, tags[size_tag] - skip)

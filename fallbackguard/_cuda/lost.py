@@ -33,7 +33,7 @@ class Lost:
         self.failure = failure
         self.launch = launch
         self.code = code  # CUDA's, or `hook.HELD` for a launch that a rerun tried to make.
-        self.interrupt = interrupt  # What a signal raised meanwhile. It is raised in our place.
+        self.interrupt = interrupt  # What was raised in the listener. It is raised in our place.
         self.is_in_a_guard = thread.guard is not None
         self.is_in_a_pass = bool(state.passes)
         self.later_launches = 0  # Those that the extension has tried since, in vain.
@@ -66,13 +66,19 @@ class LostLaunches(ErrorSource):
         self._update()
         if lost is None:
             return None
-        if lost.code == hook.HELD:  # The extension may have gone on to copy from host pointers.
+        # The extension may have left the error in its flag, or gone on to copy from host pointers.
+        if owner == threading.get_ident():
             lost.launch.extension.clear_error()
         if lost.interrupt is not None:
             raise lost.interrupt
         if owner not in (threading.get_ident(), NOBODY):
             raise counted(explain.leftover("an extension", lost.failure, "in another thread"))
         return lost.failure
+
+    def abandon(self) -> None:
+        """Forget this thread's own, since an interrupt has ended the call that lost it."""
+        if threading.get_ident() in self._by_thread:
+            self.take(())
 
     def take_from_autograd(self) -> Optional[Failure]:
         """Clear and return what autograd's own threads lost, in a pass that has since raised."""

@@ -4,27 +4,32 @@ It does not matter what the extension would do next, be that to print, to exit o
 """
 
 import contextlib
+import ctypes
 import functools
 import os
 import sys
 import threading
 import time
 from types import FrameType
-from typing import Callable, List, NamedTuple, Optional, Tuple
+from typing import Any, Callable, Dict, List, NamedTuple, Optional
 
+from .._compat.interrupts import ignoring, is_interrupt, pass_on_interrupt
 from .._model import cures
 from .._model.failures import Failure
 from .._state.log import warn
+from .._state.process import state
 from . import hook
 from .binary import Binary, Unreadable
 from .extension import Extension, Launch, may_be_an_extension
 from .hook import HELD, THROW, TRIES, Frame, Hook
 from .libraries import Library, Slot
+from .loads import loads
 from .lost import NOBODY, Lost, lost_launches
 
-# Code that we cannot stop, and that has made this many launches in vain, is waiting for a kernel.
-# It is told of the error. If it is still going after these seconds, it never will stop.
+# Code that has made this many launches in vain may be waiting for a kernel, and is told of the
+# error. If it goes on for these seconds, its call is ended or, if that cannot be done, the process.
 MOST_HELD = 1000
+SECONDS_TO_THROW = 1.0
 MOST_SECONDS = 30.0
 _BLOCK = 3  # Among a plain launch's words: the block's width and height. No block is 0 wide.
 _INVALID_VALUE = 1  # An error code that every CUDA version has.
@@ -46,7 +51,6 @@ class Verdict(NamedTuple):
     """What becomes of a launch that failed."""
 
     failure: Optional[Failure] = None  # None if it has been made after all.
-    can_unwind: bool = False  # Whether a C++ exception would be caught before it reached Python.
     caller: Optional[FrameType] = None  # The program's code that must raise when the call returns.
 
 
@@ -54,75 +58,90 @@ class Watch:
     """Puts the hook into each extension, and carries out the verdict on each launch that fails.
 
     `judge` gives that verdict, or None for a launch that is none of our business. `check_flag`
-    raises the error for this thread's lost launch.
+    raises the error for this thread's lost launch. `catches_exceptions(caller)` tells whether the
+    C++ that a frame has called would keep an exception of ours from the interpreter.
     """
 
     def __init__(
-        self, judge: Callable[[FailedLaunch], Optional[Verdict]], check_flag: Callable[[], None]
+        self,
+        judge: Callable[[FailedLaunch], Optional[Verdict]],
+        check_flag: Callable[[], None],
+        catches_exceptions: Callable[[FrameType], bool],
     ) -> None:
         self.judge = judge
         self._check_flag = check_flag
-        self._hooks: List[Tuple[Slot, Hook]] = []
-        self._newest: Optional[Library] = None  # The last library that a search has looked at.
+        self._catches_exceptions = catches_exceptions
+        self._hooks: Dict[Extension, Dict[Slot, Hook]] = {}
         self._is_on = False
-        self._is_unavailable = False
-
-    def libraries_were_loaded(self) -> bool:
-        """Whether there is anything for `search` to look at."""
-        if self._is_unavailable:
-            return False
-        return self._newest is None or not self._newest.is_newest()
+        self.modules_found = 0  # How many of the extensions have been Python modules.
 
     def search(self) -> None:
         """Watch the extensions that were loaded since the last search."""
-        self._newest = self._newest or Library.if_loaded("")
-        if self._newest is None:
-            self._is_unavailable = True
-            message = "Extensions' launches cannot be watched on this system."
-            warn("limited", f"{message} {cures.WRAP_UNWATCHED_CODE}")
-            return
-        for path in self._newest.loaded_after():
-            library = Library.if_loaded(path)
-            if library is not None:
-                self._examine(library)
-                before, self._newest = self._newest, library
-                before.release()
+        with state.lock():
+            if loads.are_unseen and not loads.visit(self._examine):
+                message = "Extensions' launches cannot be watched on this system."
+                warn("limited", f"{message} {cures.WRAP_UNWATCHED_CODE}")
 
     def switch(self, on: bool) -> None:
-        self._is_on = on
-        for slot, each in self._hooks:
-            slot.point_at(each.address if on else None)
+        with state.lock(), contextlib.ExitStack() as stack:
+            self._is_on = on
+            still_loaded = [each for each in watched if each.keep_loaded(stack)]
+            for extension in set(watched).difference(still_loaded):
+                self._forget(extension)
+            self.search()  # It forgets a library that has been closed and loaded again.
+            for extension in still_loaded:
+                self._point_slots(extension)
+
+    def _point_slots(self, extension: Extension) -> None:
+        for slot, made in self._hooks.get(extension, {}).items():
+            slot.point_at(made.address if self._is_on else None)
+
+    def _forget(self, extension: Extension) -> None:
+        """Let go of a library that has been unloaded. Its slots are gone with it."""
+        self._hooks.pop(extension, None)
+        watched.remove(extension)
 
     def _examine(self, library: Library) -> None:
         """Watch the library if it is an extension that launches, or say why that cannot be done."""
-        names = library.names()
+        for earlier in [each for each in watched if each.is_from(library)]:
+            if self._has_hooks_in(earlier, library):  # A search was cut short just after it.
+                return
+            self._forget(earlier)
+        launches, *needs = library.has_in_names(b"cudaLaunch", b"\0shm_open\0", b"\0dlopen\0")
+        may_hold_runtime = all(needs)
         path = os.path.abspath(library.path)
-        launches = b"cudaLaunch" in names
-        may_hold_runtime = b"\0shm_open\0" in names and b"\0dlopen\0" in names
         if not (launches or may_hold_runtime) or not may_be_an_extension(path):
             return
         try:
-            if launches and all(path != each.path for each in watched):
-                self._add(Extension(Library(library.path)))
-            elif may_hold_runtime:
-                with contextlib.suppress(Unreadable):
-                    if Binary(path).kernel_section():
+            if launches:
+                self._add(Extension(library))
+            else:
+                with ignoring(Unreadable):
+                    if Binary(path).has_kernels():
                         raise OSError("it has a CUDA runtime of its own inside")
         except OSError as error:
+            pass_on_interrupt(error)
             message = f"The launches of {path} cannot be watched: {error}."
             warn("limited", f"{message} {cures.WRAP_UNWATCHED_CODE}", library=path)
 
+    def _has_hooks_in(self, extension: Extension, library: Library) -> bool:
+        """Whether the extension's hooks are in this library, and not in an earlier load of it."""
+        ours = {made.address for made in self._hooks[extension].values()}
+        return any(ctypes.c_void_p.from_address(at).value in ours for _, at in library.imports())
+
     def _add(self, extension: Extension) -> None:
+        hooks: Dict[Slot, Hook] = {}
         for launcher, address in extension.launchers:
-            listener = functools.partial(self._listen, extension, launcher, len(self._hooks))
-            notice = functools.partial(self._notice, extension, launcher)
             slot = Slot(address)
-            made = Hook(extension.address(launcher), listener, notice)
-            slot.point_at(made.address)  # Now, so that a locked page is found out here.
-            self._hooks.append((slot, made))
-        if extension.launchers:
+            slot.require_writable()
+            listener = functools.partial(self._listen, extension, launcher, hooks, slot)
+            notice = functools.partial(self._notice, extension, launcher)
+            hooks[slot] = Hook(extension.address(launcher), listener, notice)
+        if hooks:
+            self.modules_found += extension.is_module
+            self._hooks[extension] = hooks
             watched.append(extension)
-        self.switch(self._is_on)
+            self._point_slots(extension)
 
     def _notice(self, extension: Extension, launcher: str, kernel: int, code: int) -> None:
         """Hear, later and on the main thread, of a failure on a thread of the extension's own."""
@@ -133,65 +152,106 @@ class Watch:
         if verdict is not None and verdict.failure is not None:
             lost_launches.add(NOBODY, Lost(verdict.failure, launch, code, None))
 
-    def _listen(self, extension: Extension, launcher: str, place: int, frame: Frame) -> None:
-        """Answer a hook. Nothing may be raised: ctypes would swallow it, and the call go on."""
-        launch = Launch(extension, launcher, frame.words[:])
-        interrupt: Optional[BaseException] = None
-        if frame.tries < TRIES:  # Ctrl-C has ended an earlier call of this function.
-            interrupt = KeyboardInterrupt()
-        for _ in range(2):
-            try:
-                answer = self._answer(launch, self._hooks[place][1], frame, interrupt)
-                frame.code, frame.tries = answer, 0
-                return
-            except BaseException as error:
-                interrupt = error
-
-    def _answer(
-        self, launch: Launch, made: Hook, frame: Frame, interrupt: Optional[BaseException]
+    def _listen(
+        self,
+        extension: Extension,
+        launcher: str,
+        hooks: Dict[Slot, Hook],
+        slot: Slot,
+        frame: Frame,
+        interrupt: Optional[BaseException],
     ) -> int:
         """What the extension is told: an error code, 0 for success, or `THROW`."""
+        launch, made = Launch(extension, launcher, frame.words[:]), hooks[slot]
         lost = lost_launches.own()
         if lost is not None:
-            return _answer_after(lost, launch, made)
-        caller, may_relaunch = _python_caller(), interrupt is None
-        verdict = self.judge(FailedLaunch(launch, frame.code, caller, may_relaunch))
-        if verdict is None and frame.code == HELD:  # It was held for another thread's sake.
-            frame.code = made.launch(*launch.words)
-            if frame.code:
-                verdict = self.judge(FailedLaunch(launch, frame.code, caller, may_relaunch))
+            return self._answer_after(lost, launch, made)
+        # A try that was cut short may have relaunched the kernel already.
+        caller, may_relaunch = _python_caller(), frame.tries == TRIES
+        verdict = None
+        if frame.code == HELD:
+            verdict = self.judge(FailedLaunch(launch, HELD, caller, may_relaunch))
+            if verdict is None:  # It was held for another thread's sake.
+                frame.code = made.launch(*launch.words)
         code: int = frame.code
+        if code not in (0, HELD):
+            verdict = self.judge(FailedLaunch(launch, code, caller, may_relaunch))
         if verdict is None:
             return code
         if verdict.failure is None:
-            launch.extension.clear_error()
+            extension.clear_error()
             return 0
-        # Code that cannot end the process is told the truth, in case that it raises by itself.
-        hides = verdict.can_unwind or launch.extension.may_exit or code == HELD
+
+        throws = _would_kill_the_context(extension, code) and self._can_throw(extension)
+        # Code that cannot end the process is told the truth, and does what it would without us.
+        hides = throws or extension.may_exit or code == HELD
         if hides:
-            launch.extension.clear_error()
-        lost_launches.add(threading.get_ident(), Lost(verdict.failure, launch, code, interrupt))
-        if verdict.can_unwind:
-            made.set_message(verdict.failure.text)
-            return THROW
+            extension.clear_error()
         if verdict.caller is not None:
             self._raise_on_return(verdict.caller)
+        lost_launches.add(threading.get_ident(), Lost(verdict.failure, launch, code, interrupt))
+        if throws:
+            made.set_message(verdict.failure.text)
+            return THROW
         return 0 if hides else code
+
+    def _can_throw(self, extension: Extension) -> bool:
+        """Whether a C++ exception might end this call cleanly.
+
+        That is never sure. In a destructor, in `noexcept` code or beside a joinable thread, it
+        aborts the process. So we throw only where going on is known to be worse.
+        """
+        caller = _python_caller()
+        if caller is None or extension.is_in_parallel_region():
+            return False
+        return self._catches_exceptions(caller)
+
+    def _answer_after(self, lost: Lost, launch: Launch, made: Hook) -> int:
+        """The answer to a launch after a lost one. It would work on garbage, so it is not made."""
+        lost.later_launches += 1
+        if lost.later_launches <= MOST_HELD:
+            return 0
+        seconds = time.monotonic() - lost.since
+        if seconds > SECONDS_TO_THROW and self._can_throw(launch.extension):
+            launch.extension.clear_error()
+            made.set_message(lost.failure.text)
+            return THROW
+        if lost.later_launches > 10 * MOST_HELD and seconds > MOST_SECONDS:
+            text = f"{launch.extension.file} is waiting for a kernel that will never run"
+            os.write(2, f"fallbackguard: {text}.\n  {lost.failure.text}\n".encode(errors="replace"))
+            os._exit(70)
+        if launch.extension.may_exit and self._can_throw(launch.extension):
+            return 0  # An error would make it exit before we can throw.
+        return _fail_again(lost, launch, made)
 
     def _raise_on_return(self, caller: FrameType) -> None:
         """Make the Python code that waits for this call raise as soon as it goes on."""
 
-        def trace(*_: object) -> None:
+        def trace(frame: FrameType, event: str, raised: Any) -> None:
             sys.settrace(None)
             caller.f_trace = None
-            if lost_launches.is_set:
+            if event == "exception" and is_interrupt(raised[1]):
+                lost_launches.abandon()
+            elif lost_launches.is_set:
                 self._check_flag()
 
-        if sys.gettrace() is None:  # A debugger's own function must stay.
+        if sys.gettrace() in (None, _trace_nothing):  # A debugger's own function must stay.
             caller.f_trace = trace
             with contextlib.suppress(AttributeError):  # Python 3.6 goes on to the end of the line.
                 caller.f_trace_opcodes = True
-            sys.settrace(lambda *_: None)
+            sys.settrace(_trace_nothing)
+
+
+def _trace_nothing(*_: object) -> None:
+    """A frame's own trace function is called only while the thread has one too."""
+
+
+def _would_kill_the_context(extension: Extension, code: int) -> bool:
+    """Whether the extension, if it went on, might hand NVIDIA's libraries wild pointers.
+
+    DCNv2 has a kernel work out the pointers for cuBLAS. In a rerun, every pointer is the host's.
+    """
+    return extension.calls_nvidias_libraries if code == HELD else extension.has_pointers_followed
 
 
 def _python_caller() -> Optional[FrameType]:
@@ -202,16 +262,8 @@ def _python_caller() -> Optional[FrameType]:
     return frame
 
 
-def _answer_after(lost: Lost, launch: Launch, made: Hook) -> int:
-    """The answer to a launch after a lost one. It would work on garbage, so it is not made."""
-    lost.later_launches += 1
-    if lost.later_launches <= MOST_HELD:
-        return 0
-    if lost.later_launches > 10 * MOST_HELD and time.monotonic() - lost.since > MOST_SECONDS:
-        text = f"{launch.extension.file} is waiting for a kernel that will never run"
-        os.write(2, f"fallbackguard: {text}.\n  {lost.failure.text}\n".encode(errors="replace"))
-        os._exit(70)
-    # The extension may go by the error flag, which only a launch that CUDA rejects can set.
+def _fail_again(lost: Lost, launch: Launch, made: Hook) -> int:
+    """An error for a loop that waits. It may go by the flag, which only a real launch can set."""
     words = list(launch.words)
     if lost.code == HELD:
         if not launch.is_plain:

@@ -7,10 +7,11 @@ import importlib.machinery
 import os
 import sys
 import types
-from typing import Any, Iterator, List, Optional, Tuple
+from typing import Any, Dict, Iterator, List, Tuple
 
 from .._compat import cpython
 from .._cuda.extension import Extension
+from .._cuda.loads import loads
 from .._cuda.watch import Watch, watched
 from .._kernels.registry import TWINS, recognise
 from .._model.ops import BindingOp, Function
@@ -52,6 +53,7 @@ class Loading:
         self._watch = watch
         self._builtins = builtins
         self._adopted: List[Extension] = []
+        self._modules_sought = 0  # The watch's `modules_found`, when we last looked for them all.
 
     def patches(self) -> List[Patch]:
         return [
@@ -61,25 +63,27 @@ class Loading:
         ]
 
     def look_if_needed(self) -> None:
-        if self._watch.libraries_were_loaded():
-            self._look(None)
+        """Watch new libraries, and adopt the modules among them that were imported unseen."""
+        if loads.are_unseen:
+            self._watch.search()
+        if self._modules_sought != self._watch.modules_found:
+            found = self._watch.modules_found
+            if self._waiting():  # One that was built on the fly is not always in `sys.modules`.
+                self._adopt_among([*sys.modules.values(), *gc.get_objects()])
+            self._modules_sought = found
 
-    def _look(self, modules: Optional[List[Any]]) -> None:
-        """Watch new libraries, and adopt their modules: these, or with None any that we find."""
+    def _waiting(self) -> Dict[str, Extension]:
+        """By their real paths, the watched modules whose functions are not ops yet."""
+        waiting = [each for each in watched if each.is_module and each not in self._adopted]
+        return {os.path.realpath(extension.path): extension for extension in waiting}
+
+    def _adopt_among(self, candidates: List[Any]) -> None:
         with state.lock():
-            known = len(watched) if modules is None else 0
-            if self._watch.libraries_were_loaded():
-                self._watch.search()
-            waiting = [e for e in watched[known:] if e.is_module and e not in self._adopted]
-            if not waiting:
-                return
-            by_path = {os.path.realpath(extension.path): extension for extension in waiting}
-            if modules is None:  # One that was built on the fly is not always in `sys.modules`.
-                modules = [*sys.modules.values(), *gc.get_objects()]
-            for each in modules:
+            waiting = self._waiting()
+            for each in candidates if waiting else ():
                 path = vars(each).get("__file__") if type(each) is types.ModuleType else None
-                if isinstance(path, str) and os.path.realpath(path) in by_path:
-                    self._adopt(each, by_path[os.path.realpath(path)])
+                if isinstance(path, str) and os.path.realpath(path) in waiting:
+                    self._adopt(each, waiting[os.path.realpath(path)])
 
     def _adopt(self, module: types.ModuleType, extension: Extension) -> None:
         """Make an op of each pybind11 function in the module."""
@@ -97,7 +101,8 @@ class Loading:
         @functools.wraps(native)
         def exec_module(loader: object, module: types.ModuleType) -> None:
             native(loader, module)
-            self._look([module])
+            self._watch.search()
+            self._adopt_among([module])
 
         return exec_module
 
@@ -106,6 +111,6 @@ class Loading:
         def init(library: ctypes.CDLL, *args: Any, **kwargs: Any) -> None:
             native(library, *args, **kwargs)
             if not sys._getframe(1).f_globals.get("__name__", "").startswith("fallbackguard."):
-                self._look([])
+                self._watch.search()
 
         return init

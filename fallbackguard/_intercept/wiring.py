@@ -6,7 +6,6 @@ from typing import Any, Callable, List
 from .._compat import builtins as torchs
 from .._compat import dispatch
 from .._cuda.cub import CubErrors
-from .._cuda.watch import Watch
 from .._model.levels import Level
 from .._rescue import launches
 from . import collectives, extensions, script
@@ -26,7 +25,7 @@ def call_at(level: Level, fn: Callable[[], Any]) -> Any:
 table = Table(isolation.run, isolation.applies_to)
 torch_builtins = Builtins(table, torchs.torch_homes)
 extension_builtins = Builtins(table, torchs.op_namespaces)
-watch = Watch(launches.judge, launches.check_flag)
+watch = launches.watch
 loading = Loading(watch, extension_builtins)
 
 

@@ -4,7 +4,7 @@ from typing import List, Sequence
 
 from . import cures
 from .errors import FallbackError, Obstacle
-from .failures import Failure, Note, attach
+from .failures import OPTIONAL_KINDS, Failure, Kernel, Note, attach
 
 
 def _sentences(obstacle: Obstacle) -> str:
@@ -68,6 +68,14 @@ def leftover(name: str, failure: Failure, when: str) -> FallbackError:
     if failure.not_relaunched:
         obstacle = not_relaunched(failure)
     return unanswered(failure.kernel.name, failure, obstacle)
+
+
+def unasked(kernel: Kernel, failure: Failure) -> str:
+    """What the report says of a launch that failed in a way that we were not asked to rescue."""
+    text = f"{failure.text}, for {kernel}. Unless its library handles that, its output is garbage."
+    if failure.kind in OPTIONAL_KINDS:
+        return f"{text} {cures.ask_for(failure.kind)}"
+    return text
 
 
 def garbage(name: str, failure: Failure) -> FallbackError:

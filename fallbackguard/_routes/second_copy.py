@@ -48,7 +48,7 @@ def prepare(refused: Launch) -> Hashable:
     try:
         if driver.is_capturing(refused.stream):
             raise Unfit("a CUDA graph is being captured")
-        key = (driver.context(), refused.handle, refused.sizes[3:6])
+        key = (driver.context(), refused.extension, refused.handle, refused.sizes[3:6])
         found: object = state.decisions.capped.get(key)
         if found is None:
             found = _source(refused.extension, refused.handle, driver.capability())

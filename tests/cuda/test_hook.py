@@ -2,6 +2,7 @@
 
 import ctypes
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -30,16 +31,18 @@ class Hooked:
     def __init__(self, launcher=None, answer=None):
         self.heard = []
         self.noticed = []
+        self.errors = []  # The listener raises each of these before it answers.
         self._answer = answer
         self._launcher = launcher or toy.runtime().cudaLaunchKernel
         self.hook = hook.Hook(address(self._launcher), self._listen, self._notice)
         self.call = Launcher(self.hook.address)
 
-    def _listen(self, frame):
-        self.heard.append((frame.words[:], frame.code, frame.tries))
-        if self._answer is not None:
-            frame.code = self._answer
-            frame.tries = 0
+    def _listen(self, frame, interrupt):
+        self.heard.append((frame.words[:], frame.code))
+        if self.errors:
+            raise self.errors.pop()
+        self.interrupt = interrupt
+        return frame.code if self._answer is None else self._answer
 
     def _notice(self, kernel, code):
         self.noticed.append((kernel, code))
@@ -58,14 +61,13 @@ class Hooked:
 def switches_off():
     yield
     hook.hold(False)
-    hook.trust_threads(False)
     if toy.runtime.cache_info().currsize:
         toy.runtime().cudaGetLastError()
 
 
 def test_python_and_the_assembly_agree_on_the_layout():
     expected = {"THROW": hook.THROW, "HELD": hook.HELD, "TRIES": hook.TRIES}
-    for prefix, kind in [("SHARED", hook._Shared), ("TABLE", hook._Table), ("FRAME", hook.Frame)]:
+    for prefix, kind in [("SHARED", hook.Shared), ("TABLE", hook._Table), ("FRAME", hook.Frame)]:
         expected[f"{prefix}_SIZE"] = ctypes.sizeof(kind)
         for name, _ in kind._fields_:
             expected[f"{prefix}_{name.upper()}"] = getattr(kind, name).offset
@@ -78,7 +80,6 @@ def test_the_switches_and_the_count_need_no_hook(monkeypatch):
         hook.Hook(1, print, print)
     before = hook.launch_count()
     hook.hold(True)
-    hook.trust_threads(True)
     assert hook.launch_count() == before
 
 
@@ -106,7 +107,7 @@ def test_a_failed_launch_is_not_counted_even_if_the_listener_hides_it():
     hooked = Hooked(answer=0)
     before = hook.launch_count()
     assert hooked.call(*words(0)) == 0
-    assert hooked.heard == [(words(0), INVALID, 2)]
+    assert hooked.heard == [(words(0), INVALID)]
     assert hook.launch_count() == before
 
 
@@ -125,14 +126,14 @@ def test_holding_stops_the_launches_of_old_and_new_hooks():
     before = (hook.launch_count(), toy.variable("ran").value)
     for hooked in (old, new):
         assert hooked.call(*words(32)) == 0
-        assert hooked.heard == [(words(32), hook.HELD, 2)]
+        assert hooked.heard == [(words(32), hook.HELD)]
     assert (hook.launch_count(), toy.variable("ran").value) == before
     hook.hold(False)
     assert old.call(*words(32)) == 0
     assert hook.launch_count() == before[0] + 1
 
 
-def test_all_eight_words_arrive_and_a_silent_listener_is_asked_twice():
+def test_all_eight_words_arrive():
     sent = [0x0101010101010101 * place for place in range(1, 9)]
     received = []
 
@@ -143,18 +144,36 @@ def test_all_eight_words_arrive_and_a_silent_listener_is_asked_twice():
     hooked = Hooked(Launcher(launcher))
     assert hooked.call(*sent) == 701
     assert received == sent
-    assert hooked.heard == [(sent, 701, 2), (sent, 701, 1)]
+    assert hooked.heard == [(sent, 701)]
 
 
-def test_a_foreign_thread_reaches_the_listener_only_while_threads_are_trusted():
+def test_a_foreign_thread_never_reaches_the_listener():
     hooked = Hooked(ctypes.CDLL(None).abs, answer=0)  # `abs` fails with its first word as the code.
     hook.hold(True)
     hooked.call_on_a_foreign_thread(701)
     assert (hooked.heard, hooked.noticed) == ([], [(701, 701)])
 
-    hook.trust_threads(True)
-    hooked.call_on_a_foreign_thread(702)
-    hook.hold(False)
-    hooked.call_on_a_foreign_thread(703)
-    assert [(given[0], code) for given, code, _ in hooked.heard] == [(702, hook.HELD), (703, 703)]
-    assert len(hooked.noticed) == 1
+
+def test_a_listener_that_raises_is_asked_again_and_the_caller_gets_the_exception():
+    hooked, error = Hooked(ctypes.CDLL(None).abs, answer=0), TimeoutError("late")
+    hooked.errors = [error]
+    with pytest.raises(TimeoutError) as caught:
+        hooked.call(701, *[0] * 7)
+        time.sleep(0)
+    assert caught.value is error and len(hooked.heard) == 2 and hooked.interrupt is None
+
+
+def test_on_another_thread_the_listener_is_given_that_exception():
+    hooked, error = Hooked(ctypes.CDLL(None).abs, answer=0), SystemExit()
+    hooked.errors = [error]
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(hooked.call, 701, *[0] * 7).result() == 0
+    assert hooked.interrupt is error
+
+
+def test_a_listener_that_always_raises_leaves_the_error_as_it_was():
+    hooked = Hooked(ctypes.CDLL(None).abs, answer=0)
+    hooked.errors = [ValueError()] * 99
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(hooked.call, 701, *[0] * 7).result() == 701
+    assert len(hooked.heard) == hook.TRIES

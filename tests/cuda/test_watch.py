@@ -12,8 +12,9 @@ import torch
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._cuda import hook
-from fallbackguard._cuda.extension import may_be_an_extension
+from fallbackguard._cuda import hook, watch
+from fallbackguard._cuda.extension import Extension, may_be_an_extension
+from fallbackguard._cuda.libraries import Library
 
 from ..support import REFUSED, assert_same, python, write
 from . import toy
@@ -50,7 +51,7 @@ def test_healthy_calls_and_other_errors_are_left_alone(ext):
     with enabled():
         assert [value_after(each) for each in functions(ext)] == [4] * 9
         assert ext.has_no_threads(0) == 9
-    assert not fallbackguard.report()
+    assert not fallbackguard.report() and not fallbackguard.report().failures
 
 
 @pytest.mark.parametrize("kernel", ["add_kernel", "double_kernel"])
@@ -120,10 +121,50 @@ def test_an_extension_s_own_thread_never_waits_for_the_gil(ext):
                 value_after(function)
 
 
-def test_no_exception_is_thrown_through_openmp(ext, no_relaunch):
+def test_nor_does_it_in_a_backward_pass(ext, device):
+    class Scale(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, gradient: gradient * value_after(ext.in_a_thread))
+
+    x = torch.ones(1).to(device).requires_grad_()
     refuse()
     with enabled(), pytest.raises(FallbackError, match="add_kernel"):
-        value_after(ext.in_openmp)
+        Scale.apply(x).backward()
+
+
+@pytest.mark.parametrize("name", ["in_openmp", "in_noexcept", "in_a_destructor", "beside_a_thread"])
+def test_no_exception_is_thrown_where_it_would_abort(ext, no_relaunch, name, device):
+    function = getattr(ext, name)
+    with pytest.raises(FallbackError, match="no CPU path"):
+        guard(lambda x: x * value_after(function), force=True)(torch.ones(1).to(device))
+    refuse()
+    with enabled(), pytest.raises(FallbackError, match="add_kernel"):
+        value_after(function)
+
+
+@pytest.mark.parametrize("call, ends", [("SgemmBatched", True), ("SgemmStridedBatched", False)])
+def test_a_call_is_ended_only_if_cublas_would_follow_pointers_that_were_never_written(
+    ext, no_relaunch, monkeypatch, call, ends
+):
+    caller = Extension(Library(toy.library(f"-DCALLS=cublas{call}"), may_load=True))
+    place = ctypes.c_float(1)
+    refuse()
+    with enabled(), pytest.raises(FallbackError, match="add_kernel"):
+        (watched,) = [each for each in watch.watched if each.path == ext.__file__]
+        monkeypatch.setattr(watched, "has_pointers_followed", caller.has_pointers_followed)
+        ext.goes_on(ctypes.addressof(place))
+    assert place.value == (1 if ends else -1) and caller.calls_nvidias_libraries
+
+
+def test_a_failure_of_another_kind_is_listed_with_the_option_that_rescues_it(plain, log):
+    with enabled():
+        assert [value_after(plain("starves")) for _ in range(2)] == [1, 1]
+    assert toy.runtime().cudaGetLastError() == 9  # The extension saw what it would without us.
+    (failure,) = fallbackguard.report().failures
+    assert (failure.op, failure.calls, len(log)) == ("scale_kernel", 2, 1)
+    assert "invalid configuration" in failure.error and "also=['launch_config']" in failure.error
+    with enabled(also=["launch_config"]), pytest.raises(FallbackError, match="scale_kernel"):
+        value_after(plain("starves"))
 
 
 @pytest.mark.parametrize(
@@ -242,17 +283,30 @@ def test_the_decisions_file_allows_a_relaunch_under_strict(ext, tmp_path):
     assert [each["op"] for each in json.loads(path.read_text())["decisions"]] == ["toy::add_kernel"]
 
 
-def test_ctrl_c_at_a_refusal_is_not_lost(ext):
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError, SystemExit])
+@pytest.mark.parametrize("way", ["pybind11", "ctypes", "unguarded", "guard"])
+def test_a_signal_s_exception_at_a_refusal_arrives_as_itself(ext, plain, device, kind, way):
+    def handler(number, frame):
+        raise error
+
+    function = plain("prints") if way == "ctypes" else ext.prints
+    call, x = guard(lambda x: value_after(function)), torch.ones(1).to(device)
+    error, when = kind(), toy.variable("on_refusal", ctypes.c_void_p)
     refuse()
-    when = toy.variable("on_refusal", ctypes.c_void_p)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    before = signal.signal(signal.SIGINT, handler)
     when.value = ctypes.cast(ctypes.pythonapi.PyErr_SetInterrupt, ctypes.c_void_p).value
     try:
-        with enabled(), pytest.raises(KeyboardInterrupt):
-            value_after(ext.exits)
+        with pytest.raises(kind) as caught:
+            if way == "guard":
+                call(x)
+            elif way == "unguarded":
+                value_after(function)
+            else:
+                enabled()(value_after)(function)
     finally:
         when.value = None
         signal.signal(signal.SIGINT, before)
+    assert caught.value is error and sys.gettrace() is None
     with enabled():
         assert value_after(ext.exits) == 4
 

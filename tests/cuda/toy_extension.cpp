@@ -57,6 +57,13 @@ void retries(long place) {
 void shares(long place) { launch(scale_kernel, place); }
 int has_no_threads(long place) { launch(add_kernel, place, 0); return cudaGetLastError(); }
 
+void starves(long place) { launch(scale_kernel, place, 9999); }
+
+#ifdef CALLS
+void CALLS();
+void multiplies() { CALLS(); }
+#endif
+
 #ifndef PLAIN
 void exits(long place) {
   launch(add_kernel, place);
@@ -72,6 +79,10 @@ void exits(long place) {
 #include <thread>
 namespace py = pybind11;
 
+static void check() { if (cudaGetLastError()) throw std::runtime_error("too many resources requested for launch"); }
+static void quietly(long place) noexcept { ignores(place); }
+struct Flush { long place; ~Flush() { ignores(place); } };
+
 struct Layer {};
 static void method(Layer &, long place) { exits(place); }
 
@@ -82,6 +93,11 @@ PYBIND11_MODULE(toy, m) {
   m.def("catches", [](long place) { try { ignores(place); } catch (...) {} });
   m.def("in_a_thread", [](long place) { std::thread(prints, place).join(); });
   m.def("no_threads_in_a_thread", [](long place) { std::thread(has_no_threads, place).join(); });
+  // A C++ exception from the launch would abort each of these three.
+  m.def("in_noexcept", [](long place) { quietly(place), check(); });
+  m.def("in_a_destructor", [](long place) { { Flush flush{place}; } check(); });
+  m.def("beside_a_thread", [](long place) { std::thread idle([] {}); ignores(place), idle.join(), check(); });
+  m.def("goes_on", [](long place) { launch(add_kernel, place), *reinterpret_cast<float *>(place) = -1; });
   m.def("in_openmp", [](long place) {
 #pragma omp parallel num_threads(1)
     exits(place);

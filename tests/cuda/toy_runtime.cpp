@@ -36,6 +36,8 @@ int cudaGetLastError() { int error = flag; flag = 0; return error; }
 const char *cudaGetErrorString(int error) {
   return error == kRefused ? "too many resources requested for launch" : "invalid configuration argument";
 }
+void cublasSgemmBatched() {}
+void cublasSgemmStridedBatched() {}
 int cudaFuncGetAttributes(int *attributes, const void *code) { attributes[7] = kernels[code].registers; return 0; }
 
 int cudaLaunchKernel(const void *code, dim3, dim3 block, void **arguments, size_t, void *) {
@@ -80,7 +82,7 @@ int cuLaunchKernel(Function *function, unsigned gx, unsigned gy, unsigned gz, un
 namespace {
 
 int run(const void *code, int registers, unsigned threads, void **arguments) {
-  if (!threads) return 9;
+  if (!threads || threads > 1024) return 9;
   if (registers * threads > kLimit) return kRefused;
   toy_ran++;
   reinterpret_cast<void (*)(void **)>(code)(arguments);
