@@ -147,6 +147,12 @@ class Binary:
                 return None
             return KernelSection(section["sh_addr"], section.data())
 
+    def constants(self) -> bytes:
+        """The section that holds the library's texts."""
+        with self._open() as elf:
+            section = elf.get_section_by_name(".rodata")
+            return b"" if section is None else bytes(section.data())
+
     def images(self) -> List[Image]:
         """Every image in the file."""
         section = self.kernel_section()

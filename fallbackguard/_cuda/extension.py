@@ -26,7 +26,12 @@ _NOT_EXTENSIONS = re.compile(
     r"|nccl|npp[a-z]+|nv(rtc|infer(_\w+)?|jpeg|shmem_\w+|JitLink|idia-[\w-]+)|magma|mxnet"
     r"|torch(_cuda\w*|_cpu|_python)?|c10(_cuda)?|caffe2\w*)([-.][0-9a-f]{8})?\.so[^/]*$"
 )
-_ENDS_THE_PROCESS = {"exit", "_exit", "_Exit", "quick_exit", "abort", "__assert_fail"}
+_ENDS_THE_PROCESS = {"exit", "_exit", "_Exit", "quick_exit", "abort"}
+# Nearly every extension has asserts, from torch's headers. This finds the text of one on an error
+# of CUDA's. torch's own checks, which raise, end their texts otherwise.
+_ASSERTS_SUCCESS = re.compile(
+    rb"(cudaSuccess|cuda(Get|PeekAt)LastError)(?![^\0]*(to be true|ASSERT FAILED))"
+)
 # The functions that hand GPU memory to NVIDIA's libraries, whose launches we cannot hold.
 _NVIDIAS = re.compile(
     r"^(cublas|cusparse|cusolver|cudnn|cufft|curand|THCudaBlas)|^_ZN2at4cuda4blas"
@@ -85,7 +90,8 @@ class Extension:
         # Each launcher that the library imports, and the address of its slot.
         self.launchers = [(name, slot) for name, slot in imports if name in LAUNCHERS]
         names = [name for name, _ in imports]
-        self.may_exit = not _ENDS_THE_PROCESS.isdisjoint(names)
+        self._has_asserts = "__assert_fail" in names
+        self._may_exit: Optional[bool] = True if _ENDS_THE_PROCESS.intersection(names) else None
         self.calls_nvidias_libraries = any(map(_NVIDIAS.search, names))
         self.has_pointers_followed = any(map(_FOLLOWS_POINTERS.search, names))
         (self.is_module,) = library.has_in_names(b"PyInit_")
@@ -103,6 +109,16 @@ class Extension:
         if library is not None:
             stack.callback(library.release)
         return library is not None and library.base == self._library.base
+
+    def may_exit(self) -> bool:
+        """Whether the library might end the process, if it were told that a launch has failed."""
+        if self._may_exit is None:
+            try:
+                texts = Binary(self.path).constants() if self._has_asserts else b""
+                self._may_exit = bool(_ASSERTS_SUCCESS.search(texts))
+            except Unreadable:
+                self._may_exit = True
+        return self._may_exit
 
     def is_from(self, library: Library) -> bool:
         return library.path == self._library.path

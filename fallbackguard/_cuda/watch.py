@@ -184,7 +184,7 @@ class Watch:
 
         throws = _would_kill_the_context(extension, code) and self._can_throw(extension)
         # Code that cannot end the process is told the truth, and does what it would without us.
-        hides = throws or extension.may_exit or code == HELD
+        hides = throws or code == HELD or extension.may_exit()
         if hides:
             extension.clear_error()
         if verdict.caller is not None:
@@ -220,7 +220,7 @@ class Watch:
             text = f"{launch.extension.file} is waiting for a kernel that will never run"
             os.write(2, f"fallbackguard: {text}.\n  {lost.failure.text}\n".encode(errors="replace"))
             os._exit(70)
-        if launch.extension.may_exit and self._can_throw(launch.extension):
+        if launch.extension.may_exit() and self._can_throw(launch.extension):
             return 0  # An error would make it exit before we can throw.
         return _fail_again(lost, launch, made)
 

@@ -1,5 +1,6 @@
 // An extension that mishandles a refused launch in each of the usual ways. It is called through
 // pybind11 and through ctypes. With -DPLAIN it has no pybind11, and nothing that ends the process.
+#include <cassert>
 #include <cstdio>
 #include <cstdlib>
 
@@ -58,6 +59,10 @@ void shares(long place) { launch(scale_kernel, place); }
 int has_no_threads(long place) { launch(add_kernel, place, 0); return cudaGetLastError(); }
 
 void starves(long place) { launch(scale_kernel, place, 9999); }
+
+#ifdef ASSERTS
+void asserts(long place) { launch(add_kernel, place); assert(ASSERTS); }
+#endif
 
 #ifdef CALLS
 void CALLS();
