@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import weakref
 from typing import Any, Callable, ContextManager, Optional, Tuple
 
 import torch
@@ -39,6 +40,7 @@ def _has_no_storage(tensor: Tensor) -> bool:
 
 
 _is_inference = probe("Tensor.is_inference", _never)
+_take_back_from_cpp = probe("Tensor._fix_weakref", _never)  # After a weak reference has given it.
 _is_transformed = probe("_C._functorch.is_functorch_wrapped_tensor", _never)
 # A vectorised `jacobian` batches its gradients with an older vmap than torch.func's.
 _is_batched = probe("_C._functorch.is_legacy_batchedtensor", _has_no_storage)
@@ -135,6 +137,24 @@ def standalone(tensor: Tensor) -> Tensor:
     if type(tensor) is Tensor and not hasattr(torch, "compile"):
         return Tensor._make_subclass(Tensor, tensor)
     return tensor.detach()
+
+
+def placeholder(tensor: Tensor) -> Tensor:
+    """A tensor that looks like this one, and has the memory of one element. It has no values."""
+    return tensor.new_empty(1).as_strided(tensor.shape, [0] * tensor.dim())
+
+
+def weakly(tensor: Tensor) -> Callable[[], Optional[Tensor]]:
+    """A function that gives the tensor while Python or autograd has it. This needs torch 2."""
+    reference = weakref.ref(tensor)
+
+    def get() -> Optional[Tensor]:
+        found: Optional[Tensor] = reference()
+        if found is not None:
+            _take_back_from_cpp(found)
+        return found
+
+    return get
 
 
 def new_wrapper(kind: type, model: Tensor, device: torch.device) -> Any:

@@ -36,4 +36,4 @@ class OnCpu(Route):
     def is_sure(self, attempt: Attempt, op: Op) -> bool:
         if attempt.has_written is not None and attempt.has_written():
             return False
-        return has_cpu_route(op) and not is_tracing()
+        return has_cpu_route(op) and not op.lacks_inputs and not is_tracing()

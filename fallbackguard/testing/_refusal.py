@@ -57,6 +57,7 @@ def _launch(__op: Op, *args: Any, **kwargs: Any) -> Any:
     result = op.fn(*args, **kwargs)
     if backward in named and not (dispatch.has_modes and dispatch.schemas(f"aten::{backward}")):
         _refuse_backward(backward, result)
+        state.named_ops.add(backward)  # No op inside the step is refused, so it needs its inputs.
     return result
 
 

@@ -2,7 +2,8 @@
 
 The op runs as usual, on aliases of its inputs. Its piece of the graph is then put behind a node of
 ours, which runs that piece in a backward pass of its own. No gradient has been accumulated if a
-launch is refused there, so none is counted twice.
+launch is refused there, so none is counted twice. `inputs.py` and `piece.py` see that nothing is
+kept which autograd would free.
 
 This serves extensions, which may not check their backward launches, and old torch, which has no
 dispatch modes. It is never done to the user's Python code, which could tell an alias from the
@@ -10,27 +11,22 @@ tensor that it was given.
 """
 
 import functools
-from typing import Any, Dict, List, Optional
+from typing import Any, Dict, List
 
 import torch
 
 from ..._compat import dispatch
-from ..._compat.autograd import SEES_NEW_DATA
 from ..._compat.tensors import base_of
 from ..._cuda.copies import view_like
+from ..._cuda.lost import lost_launches
 from ..._model import containers
 from ..._model.ops import Args, Kwargs, Op
 from ..._rescue import pipeline
 from ..._state.process import state
 from ..._state.thread import GUARDED, thread
-from .recompute import (
-    Gradients,
-    Recomputation,
-    differentiable_inputs,
-    differentiate,
-    new_node,
-    nodes_between,
-)
+from .inputs import Hold, Input
+from .piece import Piece
+from .recompute import Recomputation, differentiable_inputs, new_node, nodes_between, with_others
 
 _NO_EDGE = torch.empty(0, device="cpu")
 
@@ -56,98 +52,81 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
     inputs = _inputs_to_alias(op, args, kwargs) if torch.is_grad_enabled() else []
     if not inputs:
         return pipeline.run(op, args, kwargs)
-    # A view would not do: its node is replaced when its base changes.
-    aliases = [new_node([tensor], [tensor])[0] for tensor in inputs]
-    entries = [alias.grad_fn for alias in aliases]
-    alias_of = dict(zip(map(id, inputs), aliases))
-    args = tuple(alias_of.get(id(value), value) for value in args)
-    kwargs = {name: alias_of.get(id(value), value) for name, value in kwargs.items()}
+    every_input = [Input(op, tensor, args) for tensor in inputs]
+    alias_of = {id(each.original): each.alias for each in every_input}
+    args, kwargs = with_others(args, kwargs, alias_of)
     result = pipeline.run(op, args, kwargs)
 
     every = containers.tensors(result)
-    replacements: Dict[int, Any] = dict(zip(map(id, aliases), inputs))
+    replacements: Dict[int, Any] = {id(each.alias): each.original for each in every_input}
     is_pure = True
-    for tensor, alias, entry in zip(inputs, aliases, entries):
-        if alias.grad_fn is not entry:  # The values are there already, but not their history.
-            tensor.copy_(alias)
+    for each in every_input:
+        original, alias = each.original, each.alias
+        if alias.grad_fn is not each.entry:  # The values are there already, but not their history.
+            original.copy_(alias)
             is_pure = False
         views = [view for view in every if base_of(view) is alias and view.dtype == alias.dtype]
-        replacements.update({id(view): view_like(view, alias, tensor) for view in views})
-    places = [index for index, tensor in enumerate(every) if tensor.requires_grad]
-    outputs = [every[index] for index in places]
-    nodes = None
-    if is_pure:  # An output may also be an argument that needed no gradient, given as its `out`.
-        nodes = nodes_between(
-            outputs, containers.tensors((args, kwargs)), [(entry, 0) for entry in entries]
-        )
-    reached = {earlier for node in nodes or () for earlier, _ in node.next_functions}
-    used = [alias for alias in aliases if alias.grad_fn in reached]
-    if nodes and used:
-        # Ours has the edges of the op's own node, if it is one: a module's hooks count on them.
-        edges = [alias.grad_fn for alias in used]
-        if len(nodes) == 1:
-            edges = [earlier for earlier, _ in nodes[0].next_functions]
-        ends = {edges.index(alias.grad_fn): replacements[id(alias)] for alias in used}
-        again = Recomputation(op, args, kwargs, used, places, thread.guard)
-        step = functools.partial(_Piece(again, used, outputs, ends).backward, len(edges))
-        given = [ends[at] if at in ends else _NO_EDGE for at in range(len(edges))]
-        replacements.update(zip(map(id, outputs), new_node(given, outputs, step)))
+        replacements.update({id(view): view_like(view, alias, original) for view in views})
+    if is_pure:
+        replacements.update(_behind_our_node(op, args, kwargs, every_input, every))
     return containers.replaced(result, replacements)
 
 
-class _Piece:
-    """One call's piece of the graph. `ends` has each alias's original, by its edge's place."""
+def _behind_our_node(
+    op: Op, args: Args, kwargs: Kwargs, inputs: List[Input], results: List[torch.Tensor]
+) -> Dict[int, torch.Tensor]:
+    """By id, what the caller gets for each result that has a history, if those can be isolated."""
+    outputs = [tensor for tensor in results if tensor.requires_grad]
+    # An output may also be an argument that needed no gradient, given as its `out`.
+    given = containers.tensors((args, kwargs))
+    nodes = nodes_between(outputs, given, [(each.entry, 0) for each in inputs])
+    reached = {earlier for node in nodes or () for earlier, _ in node.next_functions}
+    used = [each for each in inputs if each.entry in reached]
+    if not nodes or not used:
+        return {}
+    # Ours has the edges of the op's own node, if it is one: a module's hooks count on them.
+    edges = [each.entry for each in used]
+    if len(nodes) == 1:
+        edges = [earlier for earlier, _ in nodes[0].next_functions]
+    if not op.is_torchs:
+        for node in nodes:
+            node.register_hook(_stop_if_lost)
+    ends = {edges.index(each.entry): each for each in used}
+    piece = Piece(_recomputation(op, args, kwargs, inputs, used, results), ends, outputs)
+    sources = [ends[at].original if at in ends else _NO_EDGE for at in range(len(edges))]
+    ours = new_node(sources, outputs, functools.partial(piece.backward, len(edges)))
+    return dict(zip(map(id, outputs), ours))
 
-    def __init__(
-        self,
-        again: Recomputation,
-        aliases: List[torch.Tensor],
-        outputs: List[torch.Tensor],
-        ends: Dict[int, torch.Tensor],
-    ) -> None:
-        self._again: Optional[Recomputation] = again
-        self._aliases = aliases
-        self._outputs = outputs
-        self._places = list(ends)
-        self._leaves = [pair for pair in zip(aliases, ends.values()) if pair[1].is_leaf]
-        self._is_exposed = False  # A gradient's own graph leads into it, and may run it later.
 
-    def backward(self, edges: int, gradients: Gradients) -> Gradients:
-        """The step of our node, which has so many edges."""
-        if not self._outputs:
-            raise RuntimeError(
-                "Trying to backward through the graph a second time, but its saved tensors have "
-                "been freed. Specify retain_graph=True when calling backward the first time."
-            )
-        again = self._again
-        was_exposed = self._is_exposed
-        is_last = state.frees_graph()
-        self._is_exposed = was_exposed or torch.is_grad_enabled()
-        keep = self._is_exposed or not is_last
-        if SEES_NEW_DATA:
-            for alias, leaf in self._leaves:
-                alias.data = leaf.data
+def _recomputation(
+    op: Op,
+    args: Args,
+    kwargs: Kwargs,
+    inputs: List[Input],
+    used: List[Input],
+    results: List[torch.Tensor],
+) -> Recomputation:
+    """The call, with a handle in place of each input that is not kept."""
+    # An option, a decision or an earlier failure has said that this step may need a rescue.
+    is_named = op.names.backward().name in state.named_ops
+    held = {id(each.alias): each.handle for each in inputs}
+    weak = {}
+    for each in inputs:
+        if each.hold is Hold.WEAK and is_named:
+            held[id(each.alias)] = each.alias
+        elif each.hold is Hold.WEAK:
+            weak[id(each.handle)] = each.while_unchanged()
+    args, kwargs = with_others(args, kwargs, held)
+    places = [index for index, tensor in enumerate(results) if tensor.requires_grad]
+    wanted = [held[id(each.alias)] for each in used]
+    again = Recomputation(op, args, kwargs, wanted, places, thread.guard)
+    again.hold_weakly(weak)
+    if inputs[0].hold is Hold.REMAKE:
+        again.remake_first_argument([tensor for tensor in results if not tensor.requires_grad])
+    return again
 
-        def on_device() -> Gradients:
-            try:
-                return differentiate(self._outputs, self._aliases, gradients, keep)
-            except RuntimeError as error:
-                # The outer pass may have come through that other way first, and freed the piece.
-                if not (again and was_exposed and "second time" in str(error)):
-                    raise
-                return again.on_device(gradients)
 
-        attempt = functools.partial(thread.call_unguarded, on_device)
-        found = again.backward(attempt, gradients) if again else attempt()
-        if again and is_last:
-            self._let_go(was_freed=not keep and not again.was_recomputed)
-        by_place = dict(zip(self._places, found))
-        return [by_place.get(place) for place in range(edges)]
-
-    def _let_go(self, was_freed: bool) -> None:
-        """Free the tensors. An op that saved none can be passed again, so its nodes stay."""
-        self._again, self._leaves = None, []
-        if not was_freed or any(base_of(output) is not None for output in self._outputs):
-            self._aliases, self._outputs = [], []
-        for tensor in self._aliases + self._outputs:
-            tensor.data = tensor.new_empty(1).as_strided(tensor.shape, [0] * tensor.dim())
+def _stop_if_lost(*gradients: object) -> None:
+    """End a step that has lost a launch, before autograd frees what a second try would need."""
+    if lost_launches.is_set:
+        raise RuntimeError("a launch was refused in this backward step")

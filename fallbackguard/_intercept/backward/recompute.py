@@ -1,7 +1,8 @@
 """Rescuing a backward step by running its forward op again, and the nodes for that."""
 
+import copy
 import functools
-from typing import Any, Callable, Iterable, List, NoReturn, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, Iterable, List, NoReturn, Optional, Sequence, Tuple
 
 import torch
 
@@ -16,6 +17,7 @@ from ..._compat.tensors import (
     version,
 )
 from ..._kernels.registry import Plan
+from ..._kernels.same_gradient import remake_for
 from ..._model import containers, cures
 from ..._model.errors import Obstacle
 from ..._model.ops import Args, BackwardStep, Function, Kwargs, Op
@@ -103,6 +105,12 @@ def differentiate(
     )
 
 
+def with_others(args: Args, kwargs: Kwargs, others: Dict[int, Any]) -> Tuple[Args, Kwargs]:
+    """The arguments, each replaced by what `others` has for its id."""
+    args = tuple(others.get(id(value), value) for value in args)
+    return args, {name: others.get(id(value), value) for name, value in kwargs.items()}
+
+
 def _gone(*args: object, **kwargs: object) -> NoReturn:
     raise AssertionError("a backward step has called its forward op's code")
 
@@ -138,14 +146,39 @@ class Recomputation:
         self._kwargs = kwargs
         self._inputs = tuple(inputs)
         self._places = places
+        self._weak: Dict[int, Callable[[], Optional[torch.Tensor]]] = {}
+        self._picks: Optional[Tuple[torch.Tensor, ...]] = None
+        self.lacks_inputs = False
         self._versions = self._read_versions()
         self._guard = state.guard_for_backward(guard)
         if self._guard.lease is None:
             self._guard = self._guard._replace(lease=state.lease_from_scope(self._guard.options))
         self.was_recomputed = False  # In the latest call of `backward`.
 
+    def hold_weakly(self, weak: Dict[int, Callable[[], Optional[torch.Tensor]]]) -> None:
+        """Take some arguments for placeholders. By their ids, `weak` gives the real ones."""
+        self._weak = weak
+
+    def remake_first_argument(self, picks: Sequence[torch.Tensor]) -> None:
+        """Take that one for a placeholder. See `_kernels/same_gradient.py`."""
+        self._picks = tuple(picks)
+        self._versions = self._read_versions()
+
+    def with_live_inputs(self) -> "Recomputation":
+        """The call for one backward step, with the weakly held inputs, unless it `lacks_inputs`."""
+        if not self._weak:
+            return self
+        other = copy.copy(self)
+        found = {key: get() for key, get in self._weak.items()}
+        other.lacks_inputs = any(tensor is None for tensor in found.values())
+        if not other.lacks_inputs and self._read_versions() == self._versions:
+            other._args, other._kwargs = with_others(self._args, self._kwargs, found)
+            other._inputs, _ = with_others(self._inputs, {}, found)
+            other._versions = other._read_versions()
+        return other
+
     def _read_versions(self) -> List[Optional[int]]:
-        values = (*self._args, *self._kwargs.values())
+        values = (*self._args, *self._kwargs.values(), *(self._picks or ()))
         return [version(value) for value in values if isinstance(value, torch.Tensor)]
 
     def backward(self, on_device: Callable[[], Any], gradients: Gradients) -> Any:
@@ -153,23 +186,26 @@ class Recomputation:
         self.was_recomputed = False
         on_cpu = functools.partial(self._differentiate, self._compute_on_cpu)
         op = BackwardStep(self._op, lambda *args, **kwargs: on_device(), twin=on_cpu)
+        op.lacks_inputs = self.lacks_inputs
         if self._op.stand_in is not None:
             op.stand_in = functools.partial(self._differentiate, self._op.stand_in)
         elif self._op.is_torchs and stand_in.stand_in_of(self._op) is not None:
             op.plans = self._plans
-        # As arguments, the inputs and the gradients go wherever a route takes the others.
-        kwargs = dict(self._kwargs, _inputs=self._inputs, _gradients=tuple(gradients))
+        kwargs = self._kwargs_with(gradients)
         return thread.call(lambda: pipeline.run(op, self._args, kwargs), guard=self._guard)
 
     def on_device(self, gradients: Gradients) -> Gradients:
         """The inputs' gradients, for when the call's own nodes are of no more use."""
-        kwargs = dict(self._kwargs, _inputs=self._inputs, _gradients=gradients)
-        return self._differentiate(self._op.fn, *self._args, **kwargs)
+        return self._differentiate(self._op.fn, *self._args, **self._kwargs_with(gradients))
+
+    def _kwargs_with(self, gradients: Gradients) -> Kwargs:
+        """As arguments, the step's other tensors go wherever a route takes the op's."""
+        return dict(self._kwargs, _step=(self._inputs, tuple(gradients), self._picks))
 
     def _compute_on_cpu(self, *args: Any, **kwargs: Any) -> Any:
         return cpu.compute(self._op, args, kwargs, self._inputs[0].device)
 
-    def _plans(self, *given: Any, _inputs: Any, _gradients: Any, **named: Any) -> List[Plan]:
+    def _plans(self, *given: Any, _step: Any, **named: Any) -> List[Plan]:
         """Each plan of the forward op's stand-in, differentiated."""
 
         def forward(place: int, *args: Any, **kwargs: Any) -> Any:
@@ -177,24 +213,31 @@ class Recomputation:
 
         def run(place: int) -> Gradients:
             plan = functools.partial(forward, place)
-            return self._differentiate(
-                plan, *given, _inputs=_inputs, _gradients=_gradients, **named
-            )
+            return self._differentiate(plan, *given, _step=_step, **named)
 
         count = len(stand_in.plans_for(self._op, given, named))
         return [functools.partial(run, place) for place in range(count)]
 
     def _differentiate(
-        self, _forward: Function, *args: Any, _inputs: Any, _gradients: Gradients, **kwargs: Any
+        self, _forward: Function, *args: Any, _step: Any, **kwargs: Any
     ) -> Gradients:
         """Run some version of the forward op again, and give the inputs' gradients."""
         self.was_recomputed = True
         cure = cures.force_both_passes(self._op.force_option())
         if self._read_versions() != self._versions:
             raise Obstacle("its input was changed after the forward pass", cure, is_final=True)
+        if self.lacks_inputs:
+            name = self._op.names.backward().name
+            state.named_ops.add(name)  # Later calls keep their inputs.
+            reason = "its input is gone, since autograd did not save it"
+            raise Obstacle(reason, cures.keep_inputs(name))
+        inputs, gradients, picks = _step
         # Copies, so that running statistics are not updated a second time.
-        given = (args, kwargs, _inputs)
+        given = (args, kwargs, inputs)
         fresh = {id(tensor): tensor.clone() for tensor in containers.tensors(given)}
+        remake = None if picks is None else remake_for(self._op.qualified)
+        if remake is not None:
+            fresh[id(args[0])] = remake(picks, *args)
         args, kwargs, inputs = containers.replaced(given, fresh)
         inputs = [tensor.requires_grad_() for tensor in inputs]
         draws = _draws(inputs[0])
@@ -205,7 +248,7 @@ class Recomputation:
         outputs = [every[index] for index in self._places]
         if not all(output.requires_grad for output in outputs):
             raise Obstacle("the version that stands for it is not differentiable")
-        gradients = [g if g is None else g.to(out.dtype) for g, out in zip(_gradients, outputs)]
+        gradients = [g if g is None else g.to(out.dtype) for g, out in zip(gradients, outputs)]
         return differentiate(outputs, inputs, gradients, keep=True)
 
 

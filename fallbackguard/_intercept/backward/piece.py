@@ -1,0 +1,75 @@
+"""An isolated op's piece of the graph, and the step of our node that runs it."""
+
+import functools
+from typing import Dict, List, Optional
+
+import torch
+
+from ..._compat.autograd import SEES_NEW_DATA
+from ..._compat.tensors import placeholder
+from ..._state.process import state
+from ..._state.thread import thread
+from .inputs import Input
+from .recompute import Gradients, Recomputation, differentiate, new_node
+
+
+class Piece:
+    """The nodes of one call. `ends` has the inputs that they lead to, by our node's edges.
+
+    It holds both ends of the piece by handles, so it keeps only what those nodes have saved.
+    """
+
+    def __init__(
+        self, again: Recomputation, ends: Dict[int, Input], outputs: List[torch.Tensor]
+    ) -> None:
+        self._again: Optional[Recomputation] = again
+        self._places = list(ends)
+        self._inputs = [each.handle for each in ends.values()]
+        self._outputs = [new_node([output], [placeholder(output)])[0] for output in outputs]
+        self._leaves = [(e.alias, e.original) for e in ends.values() if e.original.is_leaf]
+        self._is_exposed = False  # A gradient's own graph leads into it, and may run it later.
+
+    def backward(self, edges: int, gradients: Gradients) -> Gradients:
+        """The step of our node, which has so many edges."""
+        if not self._outputs:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time, but its saved tensors have "
+                "been freed. Specify retain_graph=True when calling backward the first time."
+            )
+        again = None if self._again is None else self._again.with_live_inputs()
+        was_exposed = self._is_exposed
+        is_last = state.frees_graph()
+        self._is_exposed = was_exposed or torch.is_grad_enabled()
+        keep = self._is_exposed or not is_last
+        if SEES_NEW_DATA:
+            for alias, leaf in self._leaves:
+                alias.data = leaf.data
+
+        def on_device() -> Gradients:
+            try:
+                return differentiate(self._outputs, self._inputs, gradients, keep)
+            except RuntimeError as error:
+                # The outer pass may have come through that other way first, and freed the piece.
+                if not (again and was_exposed and "second time" in str(error)):
+                    raise
+                return again.on_device(gradients)
+
+        unguarded = functools.partial(thread.call_unguarded, on_device)
+        if again is None:
+            found = unguarded()
+        elif again.lacks_inputs:  # The step cannot be run again, so each op in it is guarded.
+            found = again.backward(on_device, gradients)
+        else:
+            found = again.backward(unguarded, gradients)
+        if again is not None and is_last:
+            self._let_go(was_freed=not keep and not again.was_recomputed)
+        by_place = dict(zip(self._places, found))
+        return [by_place.get(place) for place in range(edges)]
+
+    def _let_go(self, was_freed: bool) -> None:
+        """Free the tensors. An op that saved none can be passed again, so its nodes stay."""
+        self._again, self._leaves = None, []
+        if not was_freed:
+            self._inputs, self._outputs = [], []
+        for tensor in self._inputs:
+            tensor.data = placeholder(tensor)
