@@ -9,7 +9,7 @@ import functools
 import itertools
 import sys
 import types
-from typing import TYPE_CHECKING, Any, Callable, Dict, Iterable, List, Mapping, Optional, Tuple
+from typing import TYPE_CHECKING, Any, Callable, Dict, Iterable, List, Optional, Tuple
 
 if TYPE_CHECKING:
     from _ctypes import CFuncPtr
@@ -78,6 +78,16 @@ class _Passed(str):
         self.original.__set__(instance, value)
 
 
+class _EqualToBase(type):
+    """A class that equals its base, so that a table of types, such as PyYAML's, finds it."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.__base__
+
+    def __hash__(cls) -> int:
+        return hash(cls.__base__)
+
+
 def _subclass(base: type) -> type:
     """Make a subclass that passes for a builtin type, though the type forbids subclasses."""
     members: Dict[str, object] = {"__slots__": (), "__module__": "builtins"}
@@ -89,7 +99,7 @@ def _subclass(base: type) -> type:
     flags = _field(base, _FLAGS)
     flags.value |= _BASETYPE
     try:
-        kind = type(base.__name__, (base,), members)
+        kind = _EqualToBase(base.__name__, (base,), members)
     finally:
         flags.value &= ~_BASETYPE
     _field(kind, _FLAGS).value |= base.__flags__ & _METHOD_DESCRIPTOR
@@ -119,7 +129,7 @@ class Retyping:
     def add(self, builtin: object) -> None:
         """Add a builtin to `retype` and `restore`. The caller must keep it alive for good."""
         base = type(builtin)
-        if base in self._kinds:
+        if any(base is each for each in BUILTIN_TYPES):
             kind = self._kinds[base]
             pointer = _type_pointer(builtin)
             # The garbage collector counts on each instance owning a reference to its class.
@@ -127,20 +137,46 @@ class Retyping:
             self.restore.append((pointer, "value", id(base)))
             self.retype.append((pointer, "value", id(kind)))
 
-    def send_to(self, handlers: Optional[Mapping[Any, Callable[..., Any]]]) -> None:
-        """Send each builtin's calls to `handlers[builtin]` or, with None, to its own C code."""
-        write_all(self._bind_natively if handlers is None else self._bind_to_us)
+    def send_to(self, handler_of: Optional[Callable[[Any], Any]], binds: bool = True) -> None:
+        """Send each builtin's calls to `handler_of(builtin)` or, with None, to its own C code.
+
+        Without `binds`, a method that is bound meanwhile keeps to its C code.
+        """
+        write_all(self._bind_to_us if handler_of is not None and binds else self._bind_natively)
         for kind in self._kinds.values():
-            if handlers is not None:  # A property finds the handler with no frame of Python's.
-                kind.__call__ = property(handlers.__getitem__)
+            if handler_of is not None:  # A property needs no frame of Python's to find the handler.
+                kind.__call__ = property(handler_of)
             elif "__call__" in kind.__dict__:
                 del kind.__call__
 
 
-def native(builtin: object) -> Callable[..., Any]:
+@functools.lru_cache(maxsize=None)
+def _interpreter_function(name: str) -> Any:
+    return ctypes.PYFUNCTYPE(ctypes.py_object)((name, ctypes.pythonapi))
+
+
+def _new_object(function: str, *arguments: ctypes.c_void_p) -> Callable[..., Any]:
+    """The builtin that one of the interpreter's functions makes from these addresses."""
+    made: Callable[..., Any] = _interpreter_function(function)(*arguments)
+    return made
+
+
+def native(builtin: Any) -> Callable[..., Any]:
     """A way to call the builtin's C code, whatever its type is at the time."""
-    base = next(base for base in BUILTIN_TYPES if isinstance(builtin, base))
-    call: Callable[..., Any] = vars(base)["__call__"].__get__(builtin)
+    if can_retype():
+        return _copy_of(builtin)
+    call: Callable[..., Any] = builtin  # Then its type never changes.
+    return call
+
+
+def _copy_of(builtin: Any) -> Callable[..., Any]:
+    """A second builtin of the same C function. A profiler lists its calls as the first one's."""
+    fields = [ctypes.c_void_p(_word(id(builtin) + _HEADER, index).value) for index in range(4)]
+    if isinstance(builtin, types.BuiltinFunctionType):  # It begins m_ml, m_self, m_module.
+        return _new_object("PyCFunction_NewEx", *fields[:3])
+    if isinstance(builtin, METHOD_TYPES[0]):  # It begins d_type, d_name, d_qualname, d_method.
+        return _new_object("PyDescr_NewMethod", fields[0], fields[3])
+    call: Callable[..., Any] = vars(METHOD_TYPES[1])["__call__"].__get__(builtin)
     return call
 
 
@@ -192,7 +228,8 @@ def can_retype() -> bool:
         return False
     trial = Retyping()
     trial.add(scratch)
-    trial.send_to({scratch: lambda item: native(scratch)(item) + 1})
+    own = _copy_of(scratch)
+    trial.send_to(lambda builtin: lambda item: own(item) + _copy_of(tuple.index)((0,), item) + 1)
     try:
         write_all(trial.retype)
         return scratch(0) == 1

@@ -7,7 +7,7 @@ from typing import Any, Callable, ContextManager, Dict, List, Optional, Set, Typ
 
 import torch
 
-from .interrupts import bracket
+from .interrupts import bracket, ignoring
 from .probes import has, probe
 
 T = TypeVar("T")
@@ -20,6 +20,7 @@ has_modes = has("autograd.set_multithreading_enabled")
 # `with without_torch_function():` is a block in which ops run as they do when C++ calls them.
 without_torch_function: Callable[[], ContextManager[Any]] = probe("_C.DisableTorchFunction")
 _dump = probe("_C._dispatch_dump")
+is_profiling: Callable[[], bool] = probe("_C._autograd._profiler_enabled", bool)
 _count_modes: Callable[[], int] = probe("_C._len_torch_dispatch_stack", int)
 
 
@@ -149,6 +150,14 @@ def overload(name: str) -> Any:
     return getattr(getattr(getattr(torch.ops, namespace), packet), form)
 
 
+def is_defined(name: str) -> bool:
+    """Whether the overload has a schema. torch takes a kernel for one that has none yet."""
+    qualified, _, form = name.partition(".")
+    with ignoring(RuntimeError):
+        return _C._get_schema(qualified, form) is not None
+    return False
+
+
 def has_own_kernel(name: str) -> bool:
     """Whether the overload may launch by itself. A view does not, nor an op made of other ops."""
     if _NO_KERNEL.match(name):
@@ -167,7 +176,7 @@ class SpareKey:
     _NAME = "TESTING_ONLY_GenericMode"
 
     def __init__(self) -> None:
-        key = _C._dispatch_key_parse(self._NAME)
+        key = self._key = _C._dispatch_key_parse(self._NAME)
         # `torch.cond` and its kin dispatch in Python, and must be told to pass the key by.
         torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
         for op in list(torch._ops._higher_order_ops.values()):
@@ -177,11 +186,20 @@ class SpareKey:
         self._libraries: Dict[str, Any] = {"_": torch.library.Library("_", "IMPL")}
         self._libraries["_"].fallback(torch.library.fallthrough_kernel, self._NAME)
 
+    def is_usable(self) -> bool:
+        """Whether ops can pass the key. torch takes every registration back as the program ends."""
+        return bool(_C._dispatch_has_backend_fallback(self._key))
+
     def register(self, name: str, kernel: Callable[..., Any]) -> None:
+        """Give an overload a kernel, which takes the call's dispatch keys and its arguments."""
         namespace, _, op = name.partition("::")
         if namespace not in self._libraries:
             self._libraries[namespace] = torch.library.Library(namespace, "IMPL")
-        self._libraries[namespace].impl(op, kernel, self._NAME)
+        self._libraries[namespace].impl(op, kernel, self._NAME, with_keyset=True)
+
+    def going_on(self, func: Any, keys: Any) -> Callable[..., Any]:
+        """A function that goes on with a kernel's call. A profiler sees no second call in it."""
+        return functools.partial(func._handle.redispatch_boxed, keys.remove(self._key))
 
     def call(self, on: bool, fn: Callable[[], T]) -> T:
         before = self.is_on()

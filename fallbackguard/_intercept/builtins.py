@@ -4,21 +4,25 @@ Python functions such as `F.interpolate` end in these, and are left alone.
 """
 
 import functools
+import sys
 from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple, Union
 
 import torch
 
 from .._compat import cpython
 from .._compat.builtins import FUNCTIONS, TENSOR_BASE, OpNamespace, public_homes
+from .._compat.compiler import hide_from_compiler
 from .._compat.script import script_builtins
 from .._model.facts import launches_nothing
 from .._model.names import OPERATOR_METHODS, op_name
 from .._model.ops import Function, Op, TorchOp, op_for
 from .._state.log import warn
+from .._state.process import state
 from .attribute import Attribute
 from .table import Handlers, Table
 
 _ITEM_METHODS = {name: vars(TENSOR_BASE)[name] for name in ("__getitem__", "__setitem__")}
+_MOST_IDLE_CALLS = 10000
 
 
 def _subclasses(kind: type) -> Iterator[type]:
@@ -41,8 +45,12 @@ class InPlace:
         self._retyping = cpython.Retyping()
         self._item_methods: List[str] = []
         self._in_place: Optional[bool] = False  # None while that is changing.
+        self._natives: Dict[int, Function] = {}  # By the id of each builtin.
+        self._is_idle = False  # The builtins have our types, but their calls are not guarded.
+        self._idle_calls = 0
 
     def add(self, builtin: Any, name: str, home: Any) -> None:
+        self._natives.setdefault(id(builtin), cpython.native(builtin))
         self._retyping.add(builtin)
         if _ITEM_METHODS.get(name) is builtin:
             self._item_methods.append(name)
@@ -63,7 +71,26 @@ class InPlace:
                 writes += [(slot, "value", value) for slot in slots]
             cpython.write_all(writes)
             self._in_place = in_place
-        self._retyping.send_to(handlers)
+        self._is_idle, self._idle_calls = in_place and handlers is None, 0
+        if handlers is not None:
+            self._retyping.send_to(handlers.__getitem__)
+        else:
+            self._retyping.send_to(self._while_idle if in_place else None, binds=False)
+
+    def _while_idle(self, builtin: object) -> Function:
+        """The builtin's C code, between a guarded model's calls.
+
+        Our types stay then, since changing them at each call would be slow. But a profiler does not
+        list a call of such a type, so they go when there is one, and after many calls in any case.
+        """
+        native = self._natives[id(builtin)]
+        self._idle_calls += 1
+        if self._idle_calls < _MOST_IDLE_CALLS and sys.getprofile() is None:
+            return native
+        with state.lock():
+            if self._is_idle:
+                self.switch(False, None)
+        return lambda *args, **kwargs: native(*args, **kwargs)  # Only Python's calls are listed.
 
     @staticmethod
     def repair_indexing(kind: type) -> None:
@@ -71,6 +98,9 @@ class InPlace:
         for method in _ITEM_METHODS:
             if _inherits(kind, method):
                 cpython.item_slot(kind, method, as_sequence=True).value = 0
+
+
+hide_from_compiler(InPlace._while_idle)
 
 
 class ByName:

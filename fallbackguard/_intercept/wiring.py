@@ -10,7 +10,7 @@ from .._model.levels import Level
 from .._rescue import launches
 from . import collectives, extensions, script
 from .attribute import Patch
-from .backward import custom, dispatched, engine, isolation
+from .backward import compiled, custom, dispatched, engine, isolation
 from .bindings import Loading
 from .builtins import Builtins
 from .patches import Patches
@@ -35,6 +35,7 @@ def _for_any_guard() -> List[Patch]:
     found.append(engine.patch(dispatched.DispatchedOps(table), call_at))
     found += loading.patches()
     found.append(custom.patch(call_at))
+    found += compiled.patches()
     found += extensions.patches(table, extension_builtins)
     found += script.patches(table)
     return found
