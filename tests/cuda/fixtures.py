@@ -30,8 +30,7 @@ def points(tmp_path_factory):
 
 @pytest.fixture
 def toy_driver(monkeypatch, ext):
-    words = [ctypes.c_void_p] + [ctypes.c_uint] * 7 + [ctypes.c_void_p] * 3
-    toy.runtime().cuLaunchKernel.argtypes = words
+    toy.runtime().cuLaunchKernel.argtypes = toy.LAUNCH_ARGUMENTS
     monkeypatch.setattr("fallbackguard._cuda.driver._library", toy.runtime)
     yield
     toy.runtime().toy_needs(b"", 16)

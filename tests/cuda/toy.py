@@ -28,6 +28,8 @@ needs_compiler = pytest.mark.skipif(
     reason="needs g++, and no rig in front of the toy runtime",
 )
 
+LAUNCH_ARGUMENTS = [ctypes.c_void_p] + [ctypes.c_uint] * 7 + [ctypes.c_void_p] * 3  # The driver's.
+
 PTX = b"""
 .version 6.0
 .const .align 4 .f32 factor;

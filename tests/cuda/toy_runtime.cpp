@@ -2,19 +2,23 @@
 // A kernel is a host function that takes the launch's arguments, so its results are real.
 #include <cstring>
 #include <map>
+#include <mutex>
 #include <string>
 
 namespace {
 
 struct dim3 { unsigned x, y, z; };
-struct Kernel { std::string name; int registers; };
+struct Kernel { std::string name; int registers; long order; };
 struct Module { std::string ptx; int cap; };
 struct Function { const void *code; int registers; };
 
 constexpr int kRefused = 701, kLimit = 32768;
 thread_local int flag = 0;
 std::map<const void *, Kernel> &kernels = *new std::map<const void *, Kernel>;
+std::mutex lock;
+using Hold = std::lock_guard<std::mutex>;
 
+int registers_of(const void *code) { Hold hold(lock); return kernels[code].registers; }
 int run(const void *code, int registers, unsigned threads, void **arguments);
 
 }  // namespace
@@ -26,22 +30,27 @@ int toy_capturing = 0, toy_ignores_cap = 0;
 void (*toy_on_refusal)() = nullptr;
 
 void toy_needs(const char *name, int registers) {
+  Hold hold(lock);
   for (auto &each : kernels)
     if (strstr(each.second.name.c_str(), name)) each.second.registers = registers;
 }
 
 void **__cudaRegisterFatBinary(void *) { return nullptr; }
-void __cudaRegisterFunction(void **, const void *code, char *, const char *name) { kernels[code] = {name, 16}; }
+void __cudaRegisterFunction(void **, const void *code, char *, const char *name) {
+  static long order = 0;
+  Hold hold(lock);
+  kernels[code] = {name, 16, order++};
+}
 int cudaGetLastError() { int error = flag; flag = 0; return error; }
 const char *cudaGetErrorString(int error) {
   return error == kRefused ? "too many resources requested for launch" : "invalid configuration argument";
 }
 void cublasSgemmBatched() {}
 void cublasSgemmStridedBatched() {}
-int cudaFuncGetAttributes(int *attributes, const void *code) { attributes[7] = kernels[code].registers; return 0; }
+int cudaFuncGetAttributes(int *attributes, const void *code) { attributes[7] = registers_of(code); return 0; }
 
 int cudaLaunchKernel(const void *code, dim3, dim3 block, void **arguments, size_t, void *) {
-  int error = run(code, kernels[code].registers, block.x * block.y * block.z, arguments);
+  int error = run(code, registers_of(code), block.x * block.y * block.z, arguments);
   if (error && toy_on_refusal) toy_on_refusal();
   return error ? flag = error : 0;
 }
@@ -59,12 +68,13 @@ int cuModuleLoadDataEx(Module **module, const char *ptx, unsigned, int *, long *
   return 0;
 }
 int cuModuleGetFunction(Function **function, Module *module, const char *name) {
+  Hold hold(lock);
+  const std::pair<const void *const, Kernel> *first = nullptr;  // A later copy may be unloaded.
   for (auto &each : kernels)
-    if (each.second.name == name && module->ptx.find(name) != std::string::npos) {
-      *function = new Function{each.first, toy_ignores_cap ? each.second.registers : module->cap};
-      return 0;
-    }
-  return 500;
+    if (each.second.name == name && (!first || each.second.order < first->second.order)) first = &each;
+  if (!first || module->ptx.find(name) == std::string::npos) return 500;
+  *function = new Function{first->first, toy_ignores_cap ? first->second.registers : module->cap};
+  return 0;
 }
 int cuFuncGetAttribute(int *value, int attribute, Function *function) {
   *value = attribute == 4 ? function->registers : kLimit / function->registers;

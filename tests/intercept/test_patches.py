@@ -2,8 +2,10 @@
 
 import functools
 import os
+import signal
 import sys
 import threading
+import traceback
 from unittest import mock
 
 import pytest
@@ -35,9 +37,16 @@ ACTIONS = {
 }
 
 
-def interrupted(action, moment):
-    """Raise KeyboardInterrupt before the package's n-th new line. False if it ran to its end."""
-    seen = set()
+def interrupted(action, moment, kind):
+    """Raise as a signal's handler would, before the package's n-th new line.
+
+    It gives whether the action got that far, and the exceptions that did not arrive.
+    """
+    seen, raised = set(), []
+
+    def handler(number, frame):
+        raised.append(kind())
+        raise raised[0]
 
     def trace(frame, event, arg):
         name = frame.f_code.co_filename
@@ -46,31 +55,40 @@ def interrupted(action, moment):
         seen.add((name, frame.f_lineno))
         if len(seen) == moment and event in ("call", "line"):
             print("interrupting at", name, frame.f_lineno, event)
-            raise KeyboardInterrupt
+            handler(signal.SIGALRM, frame)
         return trace
 
     sys.settrace(trace)
     try:
         action()
-    except KeyboardInterrupt:
-        pass
+    except kind as error:
+        assert error is raised.pop()
     finally:
         sys.settrace(None)
-    return len(seen) >= moment
+    return len(seen) >= moment, raised
+
+
+def in_a_finalizer(error):
+    """Python only prints an exception there, whoever's finalizer it is."""
+    return traceback.extract_tb(error.__traceback__)[0].name == "__call__"
 
 
 @pytest.mark.filterwarnings("ignore")  # An interrupt inside a finalizer is only printed.
 @pytest.mark.parametrize("name", ACTIONS)
-def test_ctrl_c_at_any_line(device, name):
+def test_a_signal_s_exception_at_any_line(device, name):
     x, moment = image(device, grad=True), 0
+    kinds = [KeyboardInterrupt, TimeoutError]
     healthy = resize(x)
     with mock.patch("fallbackguard._state.ledger.warn"), refuse(RESIZE):
         ACTIONS[name](x)
         while True:
             moment += 1
             fallbackguard.reset()
-            if not interrupted(functools.partial(ACTIONS[name], x), moment):
+            action = functools.partial(ACTIONS[name], x)
+            got_there, lost = interrupted(action, moment, kinds[moment % 2])
+            if not got_there:
                 break
+            assert not lost or in_a_finalizer(lost[0]), moment
             assert not state.scopes and torch.is_grad_enabled(), moment
             running = (thread.guard, thread.attempt, thread.rerun, thread.second_run)
             assert running == (None,) * 4 and thread.mode is GUARDED, moment
