@@ -27,6 +27,7 @@ _NOT_EXTENSIONS = re.compile(
     r"|torch(_cuda\w*|_cpu|_python)?|c10(_cuda)?|caffe2\w*)([-.][0-9a-f]{8})?\.so[^/]*$"
 )
 _ENDS_THE_PROCESS = {"exit", "_exit", "_Exit", "quick_exit", "abort"}
+_RAISES = re.compile("^__cxa_throw$|torchCheckFail|c10_cuda_check")
 # Nearly every extension has asserts, from torch's headers. This finds the text of one on an error
 # of CUDA's. torch's own checks, which raise, end their texts otherwise.
 _ASSERTS_SUCCESS = re.compile(
@@ -66,6 +67,15 @@ class _Attributes(ctypes.Structure):
     ]
 
 
+def _may_exit_by_imports(names: List[str]) -> Optional[bool]:
+    """Whether a library may end the process at an error. None if it can both assert and raise."""
+    if not _ENDS_THE_PROCESS.isdisjoint(names):
+        return True
+    if "__assert_fail" not in names:
+        return False
+    return None if any(map(_RAISES.search, names)) else True
+
+
 def _runtime_of(library: Library, slots: Dict[str, int]) -> Optional[Library]:
     """The CUDA runtime that a library calls, or None if only the process's globals have one."""
     if "__cudaRegisterFatBinary" in slots:  # The library called this on loading, so it is bound.
@@ -90,8 +100,7 @@ class Extension:
         # Each launcher that the library imports, and the address of its slot.
         self.launchers = [(name, slot) for name, slot in imports if name in LAUNCHERS]
         names = [name for name, _ in imports]
-        self._has_asserts = "__assert_fail" in names
-        self._may_exit: Optional[bool] = True if _ENDS_THE_PROCESS.intersection(names) else None
+        self._may_exit = _may_exit_by_imports(names)
         self.calls_nvidias_libraries = any(map(_NVIDIAS.search, names))
         self.has_pointers_followed = any(map(_FOLLOWS_POINTERS.search, names))
         (self.is_module,) = library.has_in_names(b"PyInit_")
@@ -114,8 +123,7 @@ class Extension:
         """Whether the library might end the process, if it were told that a launch has failed."""
         if self._may_exit is None:
             try:
-                texts = Binary(self.path).constants() if self._has_asserts else b""
-                self._may_exit = bool(_ASSERTS_SUCCESS.search(texts))
+                self._may_exit = bool(_ASSERTS_SUCCESS.search(Binary(self.path).constants()))
             except Unreadable:
                 self._may_exit = True
         return self._may_exit

@@ -181,15 +181,18 @@ def test_whose_libraries_are_watched(path, is_watched):
     assert may_be_an_extension(path) == is_watched
 
 
-def test_code_that_asserts_on_the_error_is_not_told_of_it(tmp_path):
-    built = toy.library("-DASSERTS=!cudaGetLastError()", images=NO_PTX)
+@pytest.mark.parametrize(
+    "flags", [["-DASSERTS=!cudaGetLastError()", "-DRAISES"], ["-DASSERTS=!returns(place)"]], ids=str
+)
+def test_code_that_asserts_on_the_error_is_not_told_of_it(tmp_path, flags):
+    built = toy.library(*flags, images=NO_PTX)
     function = toy.through_ctypes(built, tmp_path)("asserts")
     refuse()
     with pytest.raises(FallbackError, match="no PTX"), enabled():
         value_after(function)
 
 
-@pytest.mark.parametrize("flags", [[], ["-DASSERTS=place"]], ids=["plain", "other asserts"])
+@pytest.mark.parametrize("flags", [[], ["-DASSERTS=place", "-DRAISES"]], ids=str)
 def test_code_that_cannot_exit_is_told_of_the_error(tmp_path, debugger, flags):
     function = toy.through_ctypes(toy.library(*flags, images=NO_PTX), tmp_path)("returns")
     refuse()

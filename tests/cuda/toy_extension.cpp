@@ -64,6 +64,10 @@ void starves(long place) { launch(scale_kernel, place, 9999); }
 void asserts(long place) { launch(add_kernel, place); assert(ASSERTS); }
 #endif
 
+#ifdef RAISES
+void raises() { throw 1; }
+#endif
+
 #ifdef CALLS
 void CALLS();
 void multiplies() { CALLS(); }
