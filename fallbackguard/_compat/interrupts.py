@@ -48,8 +48,8 @@ def _is_signal_handler(frame: FrameType) -> bool:
     given = [values.get(name) for name in names]
     if rest is not None and type(values.get(rest)) is tuple:
         given += values[rest]
-    kinds = list(map(type, given))
-    return (int, FrameType) in zip(kinds, kinds[1:])
+    pairs = zip(given, given[1:])
+    return any(type(later) is FrameType and issubclass(type(one), int) for one, later in pairs)
 
 
 def pass_on_interrupt(error: BaseException) -> None:

@@ -61,6 +61,7 @@ class LinkMap(ctypes.Structure):
         ("path", _P),
         ("dynamic", _P),  # The dynamic section.
         ("next", _P),
+        ("previous", _P),
     ]
 
 

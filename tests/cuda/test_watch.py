@@ -400,6 +400,7 @@ def test_a_known_module_gets_its_twins(route, no_relaunch, points, device):
     x, index = torch.rand(1, 2, 5), torch.tensor([[4, 0]], dtype=torch.int32)
     options = {"force": ["gather_points"]} if route == "forced" else {"prefer": route}
     with enabled(**options):
+        points()
         if route != "forced":
             refuse()
         for _ in range(2):

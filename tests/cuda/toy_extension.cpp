@@ -61,7 +61,8 @@ int has_no_threads(long place) { launch(add_kernel, place, 0); return cudaGetLas
 void starves(long place) { launch(scale_kernel, place, 9999); }
 
 #ifdef ASSERTS
-void asserts(long place) { launch(add_kernel, place); assert(ASSERTS); }
+#define ASSERT_EXPANDED(condition) assert(condition)
+void asserts(long place) { launch(add_kernel, place); ASSERT_EXPANDED(ASSERTS); }
 #endif
 
 #ifdef RAISES
