@@ -296,3 +296,25 @@ def truth_of(function: "CFuncPtr") -> object:
     take several times as long.
     """
     return _with_bool_slot(function) if can_call_from_a_slot() else Truth(function)
+
+
+def soon(function: Callable[[], None]) -> Callable[[object], object]:
+    """A weak reference's callback, which has the main thread call `function` before it goes on.
+
+    A callback written in Python would swallow the exception of a signal that came during it.
+    """
+
+    is_finalizing = sys.is_finalizing  # By then this module's names may be gone, and the caller's.
+
+    def call() -> bool:
+        if not is_finalizing():
+            function()
+        return False
+
+    # Python takes a pending call's 0 for success, and raises the exception if it gives -1.
+    argument = Truth(call)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(argument))
+    is_true = ctypes.cast(ctypes.pythonapi.PyObject_IsTrue, ctypes.c_void_p)
+    kinds = (ctypes.c_void_p, ctypes.py_object, ctypes.py_object)  # The weak reference is ignored.
+    add = ctypes.PYFUNCTYPE(ctypes.c_int, *kinds)(("Py_AddPendingCall", ctypes.pythonapi))
+    return functools.partial(add, is_true, argument)

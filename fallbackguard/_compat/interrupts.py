@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import os
+import signal
 import threading
 import traceback
 from types import FrameType
@@ -36,13 +37,18 @@ def is_interrupt(error: BaseException) -> bool:
     if not isinstance(error, Exception):
         return True
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return any(map(_is_signal_handler, frames[1:]))  # The first has caught the exception.
+    frames = frames[1:]  # The first has caught the exception.
+    if not frames:
+        return False
+    handlers = [signal.getsignal(number) for number in range(1, signal.NSIG)]
+    codes = [getattr(handler, "__code__", None) for handler in handlers]
+    return any(frame.f_code in codes or _was_given_a_signal(frame) for frame in frames)
 
 
-def _is_signal_handler(frame: FrameType) -> bool:
+def _was_given_a_signal(frame: FrameType) -> bool:
     """Whether the call's arguments were a signal's number and a frame.
 
-    `signal.getsignal` could not tell, since a timeout removes its handler as it unwinds.
+    A handler may be no plain function, and a timeout removes its handler as it unwinds.
     """
     names, rest, _, values = inspect.getargvalues(frame)
     given = [values.get(name) for name in names]

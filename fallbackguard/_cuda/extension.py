@@ -12,9 +12,9 @@ from .._compat.interrupts import ignoring
 from .._model.failures import Kernel
 from . import driver, ptx
 from .binary import LAUNCHERS, Binary, Image, Unreadable, images
-from .libraries import Library, address_of, permissions, symbol_at
+from .libraries import Library, address_of, permissions, real_path, symbol_at
 
-_TORCH = os.path.realpath(os.path.dirname(torch.__file__)) + os.sep
+_TORCH = real_path(os.path.dirname(torch.__file__)) + os.sep
 # These packages check their own launches, and raise their own errors.
 _FRAMEWORKS = (
     "cupy cupy_backends mxnet tensorflow tensorflow_core jaxlib onnxruntime triton".split()
@@ -26,7 +26,7 @@ _NOT_EXTENSIONS = re.compile(
     r"|nccl|npp[a-z]+|nv(rtc|infer(_\w+)?|jpeg|shmem_\w+|JitLink|idia-[\w-]+)|magma|mxnet"
     r"|torch(_cuda\w*|_cpu|_python)?|c10(_cuda)?|caffe2\w*)([-.][0-9a-f]{8})?\.so[^/]*$"
 )
-_ENDS_THE_PROCESS = {"exit", "_exit", "_Exit", "quick_exit", "abort"}
+_ENDS_THE_PROCESS = {"exit", "_exit", "_Exit", "quick_exit", "abort", "err", "errx"}
 _RAISES = re.compile("^__cxa_throw$|torchCheckFail|c10_cuda_check")
 # Nearly every extension has asserts, from torch's headers. This finds the text of one on an error
 # of CUDA's. torch's own checks, which raise, end their texts otherwise.
@@ -45,14 +45,14 @@ _P = ctypes.c_void_p
 
 def may_be_an_extension(path: str) -> bool:
     """Whether a library is other than torch's, NVIDIA's or another framework's."""
-    is_torchs = os.path.realpath(path).startswith(_TORCH)
+    is_torchs = real_path(path).startswith(_TORCH)
     return not (is_torchs or _NOT_EXTENSIONS.search(path) or package_of(path) in _FRAMEWORKS)
 
 
 def package_of(path: str) -> str:
     """The Python package that holds a library or, if there is none, the file's own name."""
     folder, name = os.path.split(os.path.abspath(path))
-    while os.path.exists(os.path.join(folder, "__init__.py")) and folder != os.sep:
+    while os.access(os.path.join(folder, "__init__.py"), os.F_OK) and folder != os.sep:
         folder, name = os.path.split(folder)
     return name.partition(".")[0]
 
@@ -101,10 +101,11 @@ class Extension:
         self.launchers = [(name, slot) for name, slot in imports if name in LAUNCHERS]
         names = [name for name, _ in imports]
         self._may_exit = _may_exit_by_imports(names)
+        self.starts_threads = any(name.startswith("_ZNSt6thread") for name in names)
         self.calls_nvidias_libraries = any(map(_NVIDIAS.search, names))
         self.has_pointers_followed = any(map(_FOLLOWS_POINTERS.search, names))
         (self.is_module,) = library.has_in_names(b"PyInit_")
-        self._real_path = os.path.realpath(self.path)
+        self._real_path = real_path(self.path)
         self._runtime = _runtime_of(library, dict(imports))
         self._functions: Dict[str, Callable[..., Any]] = {}
         self._names: Dict[int, str] = {}  # Each kernel's, by its handle.

@@ -12,7 +12,7 @@ GIL there, to a thread that then waits for that lock, and both would hang.
 import ctypes
 import mmap
 import os
-from typing import Callable, List, Optional, Tuple
+from typing import Callable, Optional, Tuple
 
 from .._compat.interrupts import bracket, ignoring
 from .libraries import Library, LinkMap, libc
@@ -20,11 +20,9 @@ from .libraries import Library, LinkMap, libc
 # The marker must be a library that nobody else wants. This tiny one comes with glibc, and has no
 # effect unless it is preloaded. Where it is missing, we hold on to the newest library instead.
 _MARKER = "libBrokenLocale.so.1"
-_MOST_WALKS = 20
-_MOST_LIBRARIES = 10000
+_MOST_TRIES = 20
+_MOST_LIBRARIES = 2000
 _MOST_PATH_BYTES = 4096
-
-Listed = Tuple[int, str]  # The address of a library's `LinkMap`, and its path.
 
 
 class _Memory:
@@ -55,36 +53,25 @@ class _Memory:
         return os.fsdecode(text.partition(b"\0")[0])
 
 
-def _walk(memory: _Memory, first: Library) -> List[Listed]:
-    """The libraries after `first`. If one is being unloaded, the rest may be garbage."""
-    found: List[Listed] = []
-    address = first.link.next
-    while address and len(found) < _MOST_LIBRARIES:
-        data = memory.read(address, ctypes.sizeof(LinkMap))
+def _library_after(last: Library, memory: _Memory) -> Optional[Library]:
+    """The next library in the list, kept loaded. None if there is none, or the list is changing."""
+    first = address = last.link.next
+    before = ctypes.addressof(last.link)
+    for _ in range(_MOST_TRIES):
+        data = memory.read(address or 0, ctypes.sizeof(LinkMap))
         if len(data) < ctypes.sizeof(LinkMap):
             break
         link = LinkMap.from_buffer_copy(data)
-        found.append((address, memory.path_at(link.path or 0)))
-        address = link.next
-    return found
-
-
-def _listed_after(first: Library) -> List[Listed]:
-    """The libraries after `first`, once two walks agree. If none do, a later search tries again."""
-    memory = _Memory()
-
-    def agreed() -> List[Listed]:
-        before = _walk(memory, first)
-        for _ in range(_MOST_WALKS):
-            now = _walk(memory, first)
-            if now == before:
-                return now
-            before = now
-        return []
-
-    with ignoring(OSError):  # The process may have too many files open.
-        return bracket(memory.open, agreed, memory.close)
-    return []
+        path = memory.path_at(link.path or 0)
+        library = Library.if_loaded(path) if path else None
+        if library is not None:
+            # What we read may have been garbage, so the library itself must agree with it.
+            if library.link.previous == before and last.link.next == first:
+                return library
+            library.release()
+            break
+        before, address = address, link.next  # The kernel's own library may have no path.
+    return None
 
 
 class Loads:
@@ -92,40 +79,59 @@ class Loads:
 
     def __init__(self) -> None:
         self.are_unseen: object = True
-        self._last: Optional[Library] = None  # The newest that we have seen. It is kept loaded.
+        self._last = Library.if_loaded("")  # The newest that we have seen. It is kept loaded.
+        self._is_visiting = False
 
     def visit(self, examine: Callable[[Library], None]) -> bool:
         """Give `examine` each library that is new, or loaded anew. False if that cannot be done."""
-        last = self._last = self._last or Library.if_loaded("")
-        if last is None:
+        if self._last is None:
             self.are_unseen = False
             return False
-        self.are_unseen = True  # The word that it stood for is about to be freed.
-        last = self._advance(last, examine)
+        if self._is_visiting:  # A signal's handler or a log's sink has called an op.
+            return True
+        memory = _Memory()
+
+        def enter() -> None:
+            self._is_visiting = True
+            self.are_unseen = True  # The word that it stood for is about to be freed.
+            memory.open()
+
+        def leave() -> None:
+            self._is_visiting = False
+            memory.close()
+
+        with ignoring(OSError):  # The process has too many files open. The next op tries again.
+            bracket(enter, lambda: self._move_marker(examine, memory), leave)
+        return True
+
+    def _move_marker(self, examine: Callable[[Library], None], memory: _Memory) -> None:
+        """Go to the end of the list, which unloads the marker, and load the marker there again."""
+        self._advance(examine, memory)
         marker = Library.if_loaded(_MARKER, may_load=True)
-        if marker is not None:
-            try:
-                last = self._advance(last, examine)
-            finally:
+        try:
+            last = self._advance(examine, memory)
+        finally:
+            if marker is not None:
                 marker.release()
         word = ctypes.addressof(last.link) + LinkMap.next.offset
         self.are_unseen = ctypes.c_void_p.from_address(word)
-        return True
 
-    def _advance(self, last: Library, examine: Callable[[Library], None]) -> Library:
-        """Examine the libraries after `last`, and hold on to the newest in its place."""
-        for address, path in _listed_after(last):
-            library = Library.if_loaded(path)
-            if library is None:
+    def _advance(self, examine: Callable[[Library], None], memory: _Memory) -> Library:
+        """Examine the libraries after the last that we saw, and hold on to the newest instead."""
+        assert self._last is not None
+        failures = seen = 0  # Both have a limit, since another thread may keep the list changing.
+        while self._last.link.next and failures < _MOST_TRIES and seen < _MOST_LIBRARIES:
+            spare = _library_after(self._last, memory)
+            if spare is None:
+                failures += 1
                 continue
-            spare = library
+            seen += 1
             try:
-                if ctypes.addressof(library.link) == address:
-                    examine(library)
-                    spare, last, self._last = last, library, library
+                examine(spare)
+                spare, self._last = self._last, spare
             finally:
                 spare.release()
-        return last
+        return self._last
 
 
 loads = Loads()

@@ -4,6 +4,7 @@ They are one more error flag. While a thread has one, or reruns unknown code on 
 hold every launch and ask what to do with it.
 """
 
+import functools
 import sys
 import threading
 import time
@@ -50,8 +51,7 @@ class LostLaunches(ErrorSource):
         self.is_set = Truth(lambda: self._owner() in self._by_thread)
 
     def add(self, thread_id: int, lost: Lost) -> None:
-        self._by_thread[thread_id] = lost
-        self._update()
+        self._change(lambda: self._by_thread.update({thread_id: lost}))
 
     def own(self) -> Optional[Lost]:
         """The one that this thread must answer for, if there is one."""
@@ -62,8 +62,7 @@ class LostLaunches(ErrorSource):
 
     def take(self, also: Kinds) -> Optional[Failure]:
         owner = self._owner()
-        lost = self._by_thread.pop(owner, None)
-        self._update()
+        lost = self._change(lambda: self._by_thread.pop(owner, None))
         if lost is None:
             return None
         # The extension may have left the error in its flag, or gone on to copy from host pointers.
@@ -86,8 +85,7 @@ class LostLaunches(ErrorSource):
         running = sys._current_frames() if self._by_thread else {}
         for other, lost in list(self._by_thread.items()):
             if lost.is_in_a_pass and other not in running:
-                found = self._by_thread.pop(other, lost).failure
-                self._update()
+                found = self._change(functools.partial(self._by_thread.pop, other, lost)).failure
         return found
 
     def hold_during(self, rerun: Callable[[], T]) -> T:
@@ -117,6 +115,10 @@ class LostLaunches(ErrorSource):
             if other not in running or not (state.scoped or lost.is_in_a_guard):
                 return other
         return me
+
+    def _change(self, change: Callable[[], T]) -> T:
+        """Make a change, and have the hooks and the flag follow it whatever interrupts that."""
+        return bracket(lambda: None, change, self._update)
 
     def _update(self) -> None:
         with self._lock():

@@ -98,8 +98,8 @@ class Watch:
 
     def _forget(self, extension: Extension) -> None:
         """Let go of a library that has been unloaded. Its slots are gone with it."""
+        watched[:] = [each for each in watched if each is not extension]
         self._hooks.pop(extension, None)
-        watched.remove(extension)
 
     def _examine(self, library: Library) -> None:
         """Watch the library if it is an extension that launches, or say why that cannot be done."""
@@ -182,7 +182,7 @@ class Watch:
             extension.clear_error()
             return 0
 
-        throws = _would_kill_the_context(extension, code) and self._can_throw(extension)
+        throws = _is_going_on_worse(extension, code) and self._can_throw(extension)
         # Code that cannot end the process is told the truth, and does what it would without us.
         hides = throws or code == HELD or extension.may_exit()
         if hides:
@@ -222,7 +222,9 @@ class Watch:
             os._exit(70)
         if launch.extension.may_exit() and self._can_throw(launch.extension):
             return 0  # An error would make it exit before we can throw.
-        return _fail_again(lost, launch, made)
+        if lost.code != HELD and launch.handle != lost.launch.handle:
+            return lost.code
+        return _fail_again(launch, made, lost.code)
 
     def _raise_on_return(self, caller: FrameType) -> None:
         """Make the Python code that waits for this call raise as soon as it goes on."""
@@ -230,7 +232,7 @@ class Watch:
         def trace(frame: FrameType, event: str, raised: Any) -> None:
             sys.settrace(None)
             caller.f_trace = None
-            if event == "exception" and is_interrupt(raised[1]):
+            if event == "exception" and is_interrupt(raised[1].with_traceback(raised[2])):
                 lost_launches.abandon()
             elif lost_launches.is_set:
                 self._check_flag()
@@ -246,12 +248,16 @@ def _trace_nothing(*_: object) -> None:
     """A frame's own trace function is called only while the thread has one too."""
 
 
-def _would_kill_the_context(extension: Extension, code: int) -> bool:
-    """Whether the extension, if it went on, might hand NVIDIA's libraries wild pointers.
+def _is_going_on_worse(extension: Extension, code: int) -> bool:
+    """Whether going on is a greater danger than a throw, for an extension that has lost a launch.
 
-    DCNv2 has a kernel work out the pointers for cuBLAS. In a rerun, every pointer is the host's.
+    NVIDIA's libraries would kill the context: DCNv2 has a kernel work out the pointers for cuBLAS,
+    and in a rerun every pointer is the host's. And where an error must be hidden, the extension
+    would pass its own checks, and index or divide by what was never written.
     """
-    return extension.calls_nvidias_libraries if code == HELD else extension.has_pointers_followed
+    if extension.has_pointers_followed or (code == HELD and extension.calls_nvidias_libraries):
+        return True
+    return (code == HELD or extension.may_exit()) and not extension.starts_threads
 
 
 def _python_caller() -> Optional[FrameType]:
@@ -262,14 +268,12 @@ def _python_caller() -> Optional[FrameType]:
     return frame
 
 
-def _fail_again(lost: Lost, launch: Launch, made: Hook) -> int:
-    """An error for a loop that waits. It may go by the flag, which only a real launch can set."""
+def _fail_again(launch: Launch, made: Hook, code: int) -> int:
+    """An error that is in the flag too, which only a launch that CUDA rejects can set."""
     words = list(launch.words)
-    if lost.code == HELD:
+    if code == HELD:
         if not launch.is_plain:
             return _INVALID_VALUE
         words[_BLOCK] = 0
-    elif launch.handle != lost.launch.handle:
-        return lost.code
-    code: int = made.launch(*words)
-    return code
+    error: int = made.launch(*words)
+    return error

@@ -4,13 +4,13 @@ import ctypes
 import functools
 import gc
 import importlib.machinery
-import os
 import sys
 import types
 from typing import Any, Dict, Iterator, List, Tuple
 
 from .._compat import cpython
 from .._cuda.extension import Extension
+from .._cuda.libraries import real_path
 from .._cuda.loads import loads
 from .._cuda.watch import Watch, watched
 from .._kernels.registry import TWINS, recognise
@@ -75,15 +75,15 @@ class Loading:
     def _waiting(self) -> Dict[str, Extension]:
         """By their real paths, the watched modules whose functions are not ops yet."""
         waiting = [each for each in watched if each.is_module and each not in self._adopted]
-        return {os.path.realpath(extension.path): extension for extension in waiting}
+        return {real_path(extension.path): extension for extension in waiting}
 
     def _adopt_among(self, candidates: List[Any]) -> None:
         with state.lock():
             waiting = self._waiting()
             for each in candidates if waiting else ():
                 path = vars(each).get("__file__") if type(each) is types.ModuleType else None
-                if isinstance(path, str) and os.path.realpath(path) in waiting:
-                    self._adopt(each, waiting[os.path.realpath(path)])
+                if isinstance(path, str) and real_path(path) in waiting:
+                    self._adopt(each, waiting[real_path(path)])
 
     def _adopt(self, module: types.ModuleType, extension: Extension) -> None:
         """Make an op of each pybind11 function in the module."""

@@ -6,6 +6,7 @@ Nobody says what to patch. Each scope, guard and route notes in the state which 
 
 from typing import Callable, Optional, Sequence, TypeVar
 
+from .._compat.cpython import soon
 from .._compat.interrupts import bracket
 from .._model.levels import CAREFUL, DORMANT, OFF, QUICK, Level
 from .._model.options import Options
@@ -36,6 +37,7 @@ class Patches:
         self._for_any_guard = for_any_guard
         self._with_builtins = with_builtins
         self._find_extensions = find_extensions
+        self._settle_soon = soon(self.settle)
         self._level: Optional[Level] = OFF  # None while it is changing.
         self._has_builtins = False  # They stay while a guard lives, so that its calls are cheap.
 
@@ -92,6 +94,6 @@ class Patches:
 
     def lease(self, options: Options) -> Lease:
         """Keep the patches in place for as long as the result is alive."""
-        lease = state.new_lease(options, when_ended=self.settle)
+        lease = state.new_lease(options, when_ended=self._settle_soon)
         self.settle()
         return lease

@@ -87,10 +87,12 @@ def test_a_list_of_libraries_that_leads_into_freed_memory_does_not_crash():
     class Fake:
         link = LinkMap()
 
-    freed, nameless = LinkMap(path=8, next=16), LinkMap()
+    freed, nameless, memory = LinkMap(path=8, next=16), LinkMap(), loads._Memory()
     nameless.next = ctypes.addressof(freed)
     Fake.link.next = ctypes.addressof(nameless)
-    assert [path for _, path in loads._listed_after(Fake)] == ["", ""]
+    memory.open()
+    assert loads._library_after(Fake, memory) is None
+    memory.close()
 
 
 def test_an_op_searches_only_when_a_library_has_been_loaded(tmp_path):

@@ -142,6 +142,19 @@ def test_no_exception_is_thrown_where_it_would_abort(ext, no_relaunch, name, dev
         value_after(function)
 
 
+def test_code_that_may_exit_never_goes_past_its_check_unless_it_has_threads(
+    ext, no_relaunch, monkeypatch
+):
+    place = ctypes.c_float(1)
+    refuse()
+    with enabled(), pytest.raises(FallbackError, match="add_kernel"):
+        (watched,) = [each for each in watch.watched if each.path == ext.__file__]
+        assert watched.may_exit() and watched.starts_threads
+        monkeypatch.setattr(watched, "starts_threads", False)
+        ext.goes_on(ctypes.addressof(place))
+    assert place.value == 1
+
+
 @pytest.mark.parametrize("call, ends", [("SgemmBatched", True), ("SgemmStridedBatched", False)])
 def test_a_call_is_ended_only_if_cublas_would_follow_pointers_that_were_never_written(
     ext, no_relaunch, monkeypatch, call, ends

@@ -161,3 +161,21 @@ def test_an_unknown_op_whose_step_launches_by_itself(device, ext, toy_driver, re
         assert_same(gradient(), healthy)
     route = "relaunch" if case == "with_ptx" else "cpu"
     assert [record.route for record in fallbackguard.report()] == [route]
+
+
+@needs_ops
+@pytest.mark.parametrize("is_leaf", [True, False])
+@pytest.mark.parametrize("name", ["one_input", "two_inputs"])
+def test_each_output_of_an_op_may_have_its_own_pass(device, name, is_leaf):
+    def fn(a, b):
+        return a.exp(), (b if name == "two_inputs" else a).sin()
+
+    op = new_op("isolation_tests", f"{name}_{is_leaf}(Tensor a, Tensor b) -> (Tensor, Tensor)", fn)
+
+    def run():
+        leaves = [torch.arange(3.0).to(device).requires_grad_() for _ in range(2)]
+        for output in op(*[leaf if is_leaf else leaf + 1 for leaf in leaves]):
+            output.sum().backward()
+        return [leaf.grad for leaf in leaves if leaf.grad is not None]
+
+    assert_same(enabled()(run)(), run())

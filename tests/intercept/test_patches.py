@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import threading
-import traceback
+import time
 from unittest import mock
 
 import pytest
@@ -68,12 +68,6 @@ def interrupted(action, moment, kind):
     return len(seen) >= moment, raised
 
 
-def in_a_finalizer(error):
-    """Python only prints an exception there, whoever's finalizer it is."""
-    return traceback.extract_tb(error.__traceback__)[0].name == "__call__"
-
-
-@pytest.mark.filterwarnings("ignore")  # An interrupt inside a finalizer is only printed.
 @pytest.mark.parametrize("name", ACTIONS)
 def test_a_signal_s_exception_at_any_line(device, name):
     x, moment = image(device, grad=True), 0
@@ -88,7 +82,7 @@ def test_a_signal_s_exception_at_any_line(device, name):
             got_there, lost = interrupted(action, moment, kinds[moment % 2])
             if not got_there:
                 break
-            assert not lost or in_a_finalizer(lost[0]), moment
+            assert not lost, moment
             assert not state.scopes and torch.is_grad_enabled(), moment
             running = (thread.guard, thread.attempt, thread.rerun, thread.second_run)
             assert running == (None,) * 4 and thread.mode is GUARDED, moment
@@ -212,3 +206,20 @@ def test_a_scope_entered_by_hand_stays_open(device):
 
 def test_this_interpreter_takes_the_quick_way():
     assert isinstance(wiring.torch_builtins.redirect, builtins.InPlace)
+
+
+def test_a_handler_is_known_even_if_it_deletes_its_arguments(device):
+    def handler(number, frame):
+        del number, frame
+        raise TimeoutError
+
+    def twin(x):
+        os.kill(os.getpid(), signal.SIGUSR1)
+        time.sleep(5)
+
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with refuse(RESIZE), pytest.raises(TimeoutError):
+            guard(resize, cpu=twin)(image(device))
+    finally:
+        signal.signal(signal.SIGUSR1, before)

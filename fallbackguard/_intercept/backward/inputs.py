@@ -3,7 +3,7 @@
     the caller's tensor ---> (handle) ---> alias ---> the op's own nodes
 
 The op is given the *alias*. The op's piece of the graph is differentiated as far as the *handle*,
-which has no memory. An input that is kept anyway has no handle, and its alias serves as one.
+which has no memory. A leaf is kept by the graph anyway, so its alias serves as its handle.
 """
 
 import enum
@@ -45,7 +45,7 @@ class Input:
         self.original = original
         self.hold = _hold_for(op, original, args)
         # A view would not do for either: its node is replaced when its base changes.
-        if self.hold is Hold.KEEP:
+        if original.is_leaf:
             (self.alias,) = new_node([original], [original])
             self.handle = self.alias
         else:

@@ -16,6 +16,7 @@ from typing import Any, Dict, List
 import torch
 
 from ..._compat import dispatch
+from ..._compat.autograd import nodes_under
 from ..._compat.tensors import base_of
 from ..._cuda.copies import view_like
 from ..._cuda.lost import lost_launches
@@ -82,7 +83,7 @@ def _behind_our_node(
     nodes = nodes_between(outputs, given, [(each.entry, 0) for each in inputs])
     reached = {earlier for node in nodes or () for earlier, _ in node.next_functions}
     used = [each for each in inputs if each.entry in reached]
-    if not nodes or not used:
+    if not nodes or not used or not _all_use(outputs, used):
         return {}
     # Ours has the edges of the op's own node, if it is one: a module's hooks count on them.
     edges = [each.entry for each in used]
@@ -96,6 +97,19 @@ def _behind_our_node(
     sources = [ends[at].original if at in ends else _NO_EDGE for at in range(len(edges))]
     ours = new_node(sources, outputs, functools.partial(piece.backward, len(edges)))
     return dict(zip(map(id, outputs), ours))
+
+
+def _all_use(outputs: List[torch.Tensor], inputs: List[Input]) -> bool:
+    """Whether each output has a history from each input. Else one node would tie them together."""
+    last_nodes = {output.grad_fn for output in outputs}
+    if len(last_nodes) == 1:
+        return True
+    entries = {each.entry for each in inputs}
+    for last in last_nodes:
+        nodes = nodes_under([last], stop=entries)
+        if not entries <= {earlier for node in nodes for earlier, _ in node.next_functions}:
+            return False
+    return True
 
 
 def _recomputation(
@@ -112,7 +126,7 @@ def _recomputation(
     held = {id(each.alias): each.handle for each in inputs}
     weak = {}
     for each in inputs:
-        if each.hold is Hold.WEAK and is_named:
+        if each.hold is Hold.KEEP or (each.hold is Hold.WEAK and is_named):
             held[id(each.alias)] = each.alias
         elif each.hold is Hold.WEAK:
             weak[id(each.handle)] = each.while_unchanged()

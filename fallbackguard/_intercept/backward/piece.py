@@ -27,6 +27,7 @@ class Piece:
         self._inputs = [each.handle for each in ends.values()]
         self._outputs = [new_node([output], [placeholder(output)])[0] for output in outputs]
         self._leaves = [(e.alias, e.original) for e in ends.values() if e.original.is_leaf]
+        self._is_one_step = len({output.grad_fn for output in outputs}) == 1
         self._is_exposed = False  # A gradient's own graph leads into it, and may run it later.
 
     def backward(self, edges: int, gradients: Gradients) -> Gradients:
@@ -61,7 +62,9 @@ class Piece:
             found = again.backward(on_device, gradients)
         else:
             found = again.backward(unguarded, gradients)
-        if again is not None and is_last:
+        # An output that had no gradient may have its own pass yet, through nodes that did not run.
+        has_run_all = self._is_one_step or all(each is not None for each in gradients)
+        if again is not None and is_last and has_run_all:
             self._let_go(was_freed=not keep and not again.was_recomputed)
         by_place = dict(zip(self._places, found))
         return [by_place.get(place) for place in range(edges)]
@@ -71,5 +74,3 @@ class Piece:
         self._again, self._leaves = None, []
         if not was_freed:
             self._inputs, self._outputs = [], []
-        for tensor in self._inputs:
-            tensor.data = placeholder(tensor)
