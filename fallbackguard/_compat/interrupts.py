@@ -1,15 +1,21 @@
 """What can come between any two lines: a signal's exception, such as Ctrl-C's, and a fork."""
 
 import contextlib
+import functools
 import inspect
+import itertools
+import operator
 import os
 import signal
+import sys
 import threading
 import traceback
+import weakref
 from types import FrameType
-from typing import Any, Callable, Dict, Iterator, Type, TypeVar
+from typing import Any, Callable, Dict, Iterator, List, Type, TypeVar
 
 T = TypeVar("T")
+_ALWAYS_EXITS = sys.version_info >= (3, 10)
 
 
 def bracket(enter: Callable[[], Any], body: Callable[[], T], leave: Callable[[], Any]) -> T:
@@ -73,6 +79,24 @@ def ignoring(*kinds: Type[Exception]) -> Iterator[None]:
         pass_on_interrupt(error)
 
 
+class _Hold:
+    """A lock for one `with` statement. Before Python 3.10, a signal can make that skip its exit.
+
+    So the lock is released when the statement lets go of this object, however it ends. All of it is
+    C, since a signal could stop Python code half way.
+    """
+
+    __enter__ = property(operator.attrgetter("_acquire"))
+    # This gives a function that keeps the object alive, takes any arguments, and gives a false "".
+    __exit__ = property(functools.partial(functools.partial, "".format))
+
+    def __init__(self, lock: Any) -> None:
+        held: List[Any] = []  # It has the lock in it, from the moment that that is acquired.
+        once_acquired = itertools.compress([lock], map(lock.acquire, [True]))
+        self._acquire = functools.partial(held.extend, once_acquired)
+        self._release = weakref.ref(self, functools.partial(next, map(type(lock).release, held)))
+
+
 class ProcessLock:
     """A re-entrant lock, used as `with lock():`.
 
@@ -88,4 +112,5 @@ class ProcessLock:
 
     def __call__(self) -> Any:
         pid = 0 if self._hears_of_forks else os.getpid()
-        return self._locks.get(pid) or self._locks.setdefault(pid, threading.RLock())
+        lock = self._locks.get(pid) or self._locks.setdefault(pid, threading.RLock())
+        return lock if _ALWAYS_EXITS else _Hold(lock)
