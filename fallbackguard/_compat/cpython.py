@@ -39,8 +39,17 @@ _PY_NB_BOOL = 9
 _PY_SQ_ITEM = 44
 _PY_TP_DESCR_GET = 54
 
+_MONITORING: Any = getattr(sys, "monitoring", None)
+
 METHOD_TYPES = (type(str.join), type(object.__init__))
 BUILTIN_TYPES = (types.BuiltinFunctionType, *METHOD_TYPES)
+
+
+def has_profiler() -> bool:
+    """Whether a profiler is running. From Python 3.12, cProfile sets no profile function."""
+    if sys.getprofile() is not None:
+        return True
+    return _MONITORING is not None and _MONITORING.get_tool(_MONITORING.PROFILER_ID) is not None
 
 
 def write_all(writes: Iterable[Write]) -> None:

@@ -95,6 +95,7 @@ class _Hold:
         once_acquired = itertools.compress([lock], map(lock.acquire, [True]))
         self._acquire = functools.partial(held.extend, once_acquired)
         self._release = weakref.ref(self, functools.partial(next, map(type(lock).release, held)))
+        del self  # A debugger or a traceback may keep this frame.
 
 
 class ProcessLock:

@@ -25,6 +25,11 @@ T = TypeVar("T")
 NOBODY = 0  # In place of the id of a thread that is not Python's.
 
 
+def _running_threads() -> Set[int]:
+    """The threads that are inside Python code. Their frames must not be kept, nor their tensors."""
+    return set(sys._current_frames())
+
+
 class Lost:
     """One launch that did not start, and whose call has yet to raise."""
 
@@ -82,7 +87,7 @@ class LostLaunches(ErrorSource):
     def take_from_autograd(self) -> Optional[Failure]:
         """Clear and return what autograd's own threads lost, in a pass that has since raised."""
         found = None
-        running = sys._current_frames() if self._by_thread else {}
+        running = _running_threads() if self._by_thread else set()
         for other, lost in list(self._by_thread.items()):
             if lost.is_in_a_pass and other not in running:
                 found = self._change(functools.partial(self._by_thread.pop, other, lost)).failure
@@ -110,7 +115,7 @@ class LostLaunches(ErrorSource):
         me = threading.get_ident()
         if me in self._by_thread or not self._by_thread:
             return me
-        running = sys._current_frames()
+        running = _running_threads()
         for other, lost in list(self._by_thread.items()):
             if other not in running or not (state.scoped or lost.is_in_a_guard):
                 return other

@@ -52,6 +52,7 @@ class Verdict(NamedTuple):
 
     failure: Optional[Failure] = None  # None if it has been made after all.
     caller: Optional[FrameType] = None  # The program's code that must raise when the call returns.
+    is_safe_to_end: bool = False  # We have read the extension's source, and a throw is harmless.
 
 
 class Watch:
@@ -182,7 +183,8 @@ class Watch:
             extension.clear_error()
             return 0
 
-        throws = _is_going_on_worse(extension, code) and self._can_throw(extension)
+        wants_throw = verdict.is_safe_to_end or _is_going_on_worse(extension, code)
+        throws = wants_throw and self._can_throw(extension)
         # Code that cannot end the process is told the truth, and does what it would without us.
         hides = throws or code == HELD or extension.may_exit()
         if hides:
@@ -199,7 +201,7 @@ class Watch:
         """Whether a C++ exception might end this call cleanly.
 
         That is never sure. In a destructor, in `noexcept` code or beside a joinable thread, it
-        aborts the process. So we throw only where going on is known to be worse.
+        aborts the process. So unknown code gets one only where going on is worse.
         """
         caller = _python_caller()
         if caller is None or extension.is_in_parallel_region():

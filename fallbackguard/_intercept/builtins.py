@@ -4,7 +4,6 @@ Python functions such as `F.interpolate` end in these, and are left alone.
 """
 
 import functools
-import sys
 from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple, Union
 
 import torch
@@ -85,7 +84,7 @@ class InPlace:
         """
         native = self._natives[id(builtin)]
         self._idle_calls += 1
-        if self._idle_calls < _MOST_IDLE_CALLS and sys.getprofile() is None:
+        if self._idle_calls < _MOST_IDLE_CALLS and not cpython.has_profiler():
             return native
         with state.lock():
             if self._is_idle:

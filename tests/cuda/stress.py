@@ -126,7 +126,7 @@ if __name__ == "__main__":
     for action in ACTIONS.values():  # Python cannot recover from an interrupted import.
         enabled()(action)(toy.library())
 
-    faulthandler.dump_traceback_later(int(os.environ.get("STRESS_SECONDS", 400)), exit=True)
+    faulthandler.dump_traceback_later(120 + rounds / 2, exit=True)
     sys.setswitchinterval(1e-4)
     outcomes = []
     others = [threading.Thread(target=work, args=(n, outcomes)) for n in range(1, THREADS)]

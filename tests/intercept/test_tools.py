@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+import fallbackguard
 from fallbackguard import enabled, guard
 from fallbackguard._intercept import builtins
 from fallbackguard.testing import refuse
@@ -84,13 +85,16 @@ def test_torch_s_profiler_has_one_event_for_each_backward_op(device):
 
 
 def compilations(run):
-    """The frames that torch.compile took up in `run(compile)`, and its graph breaks."""
+    """In `run(compile)`: torch.compile's graphs, its breaks, and the code of ours that it met."""
+    from torch._dynamo.convert_frame import input_codes
     from torch._dynamo.utils import counters
 
     torch._dynamo.reset()
     counters.clear()
     run(lambda fn: torch.compile(fn, backend="eager"))
-    return counters["frames"]["total"], sum(counters["graph_break"].values())
+    files = {code().co_filename for code in input_codes.seen if code()}
+    ours = [file for file in files if file.startswith(fallbackguard.__path__[0] + "/")]
+    return counters["stats"]["unique_graphs"], sum(counters["graph_break"].values()), ours
 
 
 def whole_step(compile):
