@@ -8,7 +8,9 @@ import ctypes
 import functools
 import itertools
 import sys
+import threading
 import types
+from operator import not_
 from typing import TYPE_CHECKING, Any, Callable, Dict, Iterable, List, Optional, Tuple
 
 if TYPE_CHECKING:
@@ -324,6 +326,10 @@ def soon(function: Callable[[], None]) -> Callable[[object], object]:
     argument = Truth(call)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(argument))
     is_true = ctypes.cast(ctypes.pythonapi.PyObject_IsTrue, ctypes.c_void_p)
-    kinds = (ctypes.c_void_p, ctypes.py_object, ctypes.py_object)  # The weak reference is ignored.
+    kinds = (ctypes.c_void_p, ctypes.py_object)
     add = ctypes.PYFUNCTYPE(ctypes.c_int, *kinds)(("Py_AddPendingCall", ctypes.pythonapi))
-    return functools.partial(add, is_true, argument)
+    # Python 3.8 prints an error for a call that is added after the main thread has ended.
+    has_ended = functools.partial(getattr, threading.main_thread(), "_is_stopped", False)
+    while_running = itertools.compress(itertools.repeat(argument), map(not_, iter(has_ended, True)))
+    # Each `next` adds one call. It takes the weak reference for its default.
+    return functools.partial(next, map(add, itertools.repeat(is_true), while_running))

@@ -14,7 +14,7 @@ from torch import nn
 import fallbackguard
 from fallbackguard import enabled, guard
 
-from ..support import RESIZE, Lambda, assert_same, fallen, image, output_of, resize, write
+from ..support import RESIZE, Lambda, assert_same, fallen, image, output_of, python, resize, write
 
 
 class Triple(torch.autograd.Function):
@@ -246,7 +246,8 @@ def test_finalizers_run_at_exit(tmp_path, how):
     if not output_of(script, "plain"):
         pytest.skip("this torch keeps a script's globals alive by itself")
     start = ("-m", "fallbackguard", "run") if how == "run" else ()
-    assert output_of(*start, script, how) == "closed 2.0\n"
+    done = python(*start, script, how)
+    assert done.stdout == "closed 2.0\n" and "Error" not in done.stderr, done.stderr
 
 
 @each_way
