@@ -23,7 +23,7 @@ def peaks(step):
     for run in (step, fallbackguard.enabled()(step)):
         fallbackguard.reset()
         gc.collect()
-        torch.cuda.reset_max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
         run()
         found.append(torch.cuda.max_memory_allocated())
     return found
