@@ -1,6 +1,7 @@
 """Ctrl-C, threads, forks and mocks leave the process sound, and stored functions are seen."""
 
 import functools
+import gc
 import os
 import signal
 import sys
@@ -58,13 +59,20 @@ def interrupted(action, moment, kind):
             handler(signal.SIGALRM, frame)
         return trace
 
-    sys.settrace(trace)
-    try:
-        action()
-    except kind as error:
-        assert error is raised.pop()
-    finally:
-        sys.settrace(None)
+    # A generator has an exception state of its own, which a raise from `trace` may leave wrong.
+    def run():
+        gc.disable()  # Other packages' finalizers would run, and swallow what is raised in them.
+        sys.settrace(trace)
+        try:
+            action()
+        except kind as error:
+            assert error is raised.pop()
+        finally:
+            sys.settrace(None)
+            gc.enable()
+        yield
+
+    list(run())
     return len(seen) >= moment, raised
 
 
