@@ -77,7 +77,7 @@ _LAUNCH_NOTHING = re.compile(
     r"|expand_as|detach_?|as_strided_?|as_subclass|select|narrow|unbind|split|split_with_sizes"
     r"|chunk|requires_grad_|retain_grad|resize_|resize_as_|set_|swap(axes|dims)_|new|numpy"
     r"|from_numpy|frombuffer|from_file|apply_|map2?_|record_stream|pin_memory|untyped_storage"
-    r"|storage|has_names|rename_?|result_type|promote_types|can_cast|empty_.*|new_empty.*|range"
+    r"|_?storage|has_names|rename_?|result_type|promote_types|can_cast|empty_.*|new_empty.*|range"
     r"|_?values|_?indices|_nnz|sparse_dim|dense_dim|_base|_parse_to|_neg_view|_coalesced_"
     r"|_?is_(?!coalesced).*|sym_.*|_sym_.*|_functional.*|_(to|from)_functional.*|_make_.*"
     r"|_(un)?pack_dual|_has_.*|_use_.*|_assert.*|_enable.*|_disable.*|_sync|_view_func.*"
