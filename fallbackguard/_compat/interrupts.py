@@ -66,8 +66,11 @@ def _was_given_a_signal(frame: FrameType) -> bool:
 
 def pass_on_interrupt(error: BaseException) -> None:
     """Raise the exception again if it is an interrupt. Call this before taking it for a failure."""
-    if is_interrupt(error):
-        raise error
+    try:
+        if is_interrupt(error):
+            raise error
+    finally:
+        del error  # Its traceback has this frame, and a cycle would keep every frame's tensors.
 
 
 @contextlib.contextmanager

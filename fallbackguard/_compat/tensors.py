@@ -40,7 +40,7 @@ def _has_no_storage(tensor: Tensor) -> bool:
 
 
 _is_inference = probe("Tensor.is_inference", _never)
-_take_back_from_cpp = probe("Tensor._fix_weakref", _never)  # After a weak reference has given it.
+_take_back_from_cpp = probe("Tensor._fix_weakref", _never)
 _is_transformed = probe("_C._functorch.is_functorch_wrapped_tensor", _never)
 # A vectorised `jacobian` batches its gradients with an older vmap than torch.func's.
 _is_batched = probe("_C._functorch.is_legacy_batchedtensor", _has_no_storage)
@@ -144,15 +144,19 @@ def placeholder(tensor: Tensor) -> Tensor:
     return tensor.new_empty(1).as_strided(tensor.shape, [0] * tensor.dim())
 
 
+def taken_back(tensor: Tensor) -> Tensor:
+    """A tensor that a weak reference or `gc` has given. Only C++ may have owned it until now."""
+    _take_back_from_cpp(tensor)
+    return tensor
+
+
 def weakly(tensor: Tensor) -> Callable[[], Optional[Tensor]]:
     """A function that gives the tensor while Python or autograd has it. This needs torch 2."""
     reference = weakref.ref(tensor)
 
     def get() -> Optional[Tensor]:
         found: Optional[Tensor] = reference()
-        if found is not None:
-            _take_back_from_cpp(found)
-        return found
+        return None if found is None else taken_back(found)
 
     return get
 

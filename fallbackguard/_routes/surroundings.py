@@ -16,7 +16,13 @@ import torch
 
 from .._compat.devices import CPU
 from .._compat.interrupts import pass_on_interrupt
-from .._compat.tensors import identity_of, is_ordinary_tensor, is_plain_memory
+from .._compat.tensors import (
+    identity_of,
+    is_ordinary_tensor,
+    is_plain_memory,
+    taken_back,
+    without_subclasses,
+)
 from .._cuda import copies
 from .._model import containers, cures, facts, reach, readers
 from .._model.calls import Call
@@ -141,7 +147,10 @@ class Surroundings(SecondRun):
         reachable = len(self._tensors)
         self._note([each for each in everything if issubclass(type(each), torch.nn.Module)], True)
         del self._tensors[reachable:]  # Another thread may be training those other models.
-        self._earlier = _by_memory([t for t in everything if issubclass(type(t), torch.Tensor)])
+        tensors = [each for each in everything if issubclass(type(each), torch.Tensor)]
+        with without_subclasses():
+            tensors = list(map(taken_back, tensors))
+        self._earlier = _by_memory(tensors)
         for norm in self._norms:
             self._save_statistics(norm)
         self._read_contents()
