@@ -83,6 +83,9 @@ def test_a_signal_s_exception_at_any_line(device, name):
     healthy = resize(x)
     with mock.patch("fallbackguard._state.ledger.warn"), refuse(RESIZE):
         ACTIONS[name](x)
+        # Tracing leaves frames in cycles. If the collector finds a `.grad` only there, torch 1.10
+        # empties it, and 1.11 corrupts memory.
+        gradient = x.grad
         while True:
             moment += 1
             fallbackguard.reset()
@@ -99,7 +102,7 @@ def test_a_signal_s_exception_at_any_line(device, name):
                 resize(x)
         with enabled():
             assert_same(resize(x), healthy)
-    assert moment > 300
+    assert moment > 300 and x.grad is gradient
 
 
 def test_a_thread_that_never_asked_is_not_disturbed():
