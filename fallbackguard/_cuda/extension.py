@@ -105,7 +105,7 @@ class Extension:
         self.calls_nvidias_libraries = any(map(_NVIDIAS.search, names))
         self.has_pointers_followed = any(map(_FOLLOWS_POINTERS.search, names))
         (self.is_module,) = library.has_in_names(b"PyInit_")
-        self._real_path = real_path(self.path)
+        self.real_path = real_path(self.path)
         self._runtime = _runtime_of(library, dict(imports))
         self._functions: Dict[str, Callable[..., Any]] = {}
         self._names: Dict[int, str] = {}  # Each kernel's, by its handle.
@@ -113,7 +113,7 @@ class Extension:
 
     def keep_loaded(self, stack: contextlib.ExitStack) -> bool:
         """Keep the library loaded until the stack ends. False if the program has closed it."""
-        if self.is_module or self._real_path in torch.ops.loaded_libraries:
+        if self.is_module or self.real_path in torch.ops.loaded_libraries:
             return True  # Python and torch never close these.
         library = Library.if_loaded(self._library.path)
         if library is not None:

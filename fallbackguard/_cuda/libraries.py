@@ -16,7 +16,7 @@ from typing import Dict, Iterator, List, Optional, Tuple
 from .._compat.interrupts import ignoring
 
 _P = ctypes.c_void_p
-_PATH_MAX = 4096
+PATH_MAX = 4096
 _RTLD_DI_LINKMAP = 2  # The request that makes `dlinfo` give a library's `LinkMap`.
 
 # A library's dynamic section tells the loader where the library's tables are. It is an array of
@@ -108,7 +108,7 @@ def symbol_at(address: int) -> Tuple[str, Optional[bytes]]:
 
 def real_path(path: str) -> str:
     """`os.path.realpath`, which would swallow a timeout's exception, as it does any OSError."""
-    found = ctypes.create_string_buffer(_PATH_MAX)
+    found = ctypes.create_string_buffer(PATH_MAX)
     if libc().realpath(os.fsencode(path), found):
         return os.fsdecode(found.value)
     return os.path.abspath(path)

@@ -15,14 +15,13 @@ import os
 from typing import Callable, Optional, Tuple
 
 from .._compat.interrupts import bracket, ignoring
-from .libraries import Library, LinkMap, libc
+from .libraries import PATH_MAX, Library, LinkMap, libc
 
 # The marker must be a library that nobody else wants. This tiny one comes with glibc, and has no
 # effect unless it is preloaded. Where it is missing, we hold on to the newest library instead.
 _MARKER = "libBrokenLocale.so.1"
 _MOST_TRIES = 20
 _MOST_LIBRARIES = 2000
-_MOST_PATH_BYTES = 4096
 
 
 class _Memory:
@@ -46,7 +45,7 @@ class _Memory:
 
     def path_at(self, address: int) -> str:
         text = b""
-        while b"\0" not in text and len(text) < _MOST_PATH_BYTES:
+        while b"\0" not in text and len(text) < PATH_MAX:
             start = address + len(text)
             left_in_page = mmap.PAGESIZE - start % mmap.PAGESIZE  # The next may not be there.
             text += self.read(start, min(256, left_in_page)) or b"\0"

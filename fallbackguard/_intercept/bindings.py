@@ -75,7 +75,7 @@ class Loading:
     def _waiting(self) -> Dict[str, Extension]:
         """By their real paths, the watched modules whose functions are not ops yet."""
         waiting = [each for each in watched if each.is_module and each not in self._adopted]
-        return {real_path(extension.path): extension for extension in waiting}
+        return {extension.real_path: extension for extension in waiting}
 
     def _adopt_among(self, candidates: List[Any]) -> None:
         with state.lock():

@@ -48,8 +48,8 @@ class InPlace:
         self._is_idle = False  # The builtins have our types, but their calls are not guarded.
         self._idle_calls = 0
 
-    def add(self, builtin: Any, name: str, home: Any) -> None:
-        self._natives.setdefault(id(builtin), cpython.native(builtin))
+    def add(self, builtin: Any, name: str, home: Any, native: Function) -> None:
+        self._natives[id(builtin)] = native
         self._retyping.add(builtin)
         if _ITEM_METHODS.get(name) is builtin:
             self._item_methods.append(name)
@@ -112,7 +112,7 @@ class ByName:
         self._sites: List[Tuple[Any, str, Any, Function]] = []
         self._handlers: Optional[Handlers] = None
 
-    def add(self, builtin: Any, name: str, home: Any) -> None:
+    def add(self, builtin: Any, name: str, home: Any, native: Function) -> None:
         if name == "__getitem__":
             message = "On this Python, indexing and stored torch functions are not guarded."
             warn("limited", message)
@@ -120,7 +120,7 @@ class ByName:
         @functools.wraps(builtin)
         def patch(*args: Any, **kwargs: Any) -> Any:
             handlers = self._handlers
-            return (builtin if handlers is None else handlers[builtin])(*args, **kwargs)
+            return (native if handlers is None else handlers[builtin])(*args, **kwargs)
 
         if id(builtin) in script_builtins():
             script_builtins()[id(patch)] = script_builtins()[id(builtin)]
@@ -178,7 +178,7 @@ class Builtins:
     def add_op(self, builtin: Any, name: str, home: Any, op: Optional[Op]) -> None:
         entry = self._table.add(builtin, op)
         if entry.op is not None and not entry.is_redirected:
-            self.redirect.add(builtin, name, home)
+            self.redirect.add(builtin, name, home, entry.op.native)
             entry.is_redirected = True
 
     def search(self) -> None:
