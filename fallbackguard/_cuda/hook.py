@@ -7,6 +7,7 @@ extension's call with a C++ exception.
 The source is hook_x86_64.S and hook_aarch64.S, which scripts/assemble-hook turns into
 hook_code.py. Both take these steps:
 
+    flag_before = table.peek() if table.peek else 0
     if shared.is_holding and table.thread_has_python_state():
         code = HELD
     else:
@@ -14,7 +15,7 @@ hook_code.py. Both take these steps:
     if code == 0:
         shared.launch_count += 1
     elif table.thread_has_python_state():
-        frame = {words, code, tries: TRIES}
+        frame = {words, code, flag_before, tries: TRIES}
         with the GIL:
             while table.listener(&frame) raises, and --frame.tries > 0:
                 frame.error = the exception
@@ -71,6 +72,7 @@ class Frame(ctypes.Structure):
         ("is_answered", ctypes.c_int),
         ("gil", ctypes.c_int),  # What `take_gil` gave.
         ("error", _Word * 3),  # The class, the value and the traceback of what the last try raised.
+        ("flag_before", ctypes.c_int),  # What `peek` gave before the launch, or 0.
     ]
 
     def take_error(self) -> Optional[BaseException]:
@@ -111,6 +113,7 @@ class _Table(ctypes.Structure):
         ("kernel", _Word),  # The first word of the latest launch that `notice` is to hear of.
         ("throw", _Word),
         ("message", _Word),  # The text of the C++ exception.
+        ("peek", _Word),  # `cudaPeekAtLastError`, or null.
     ]
 
 
@@ -143,7 +146,8 @@ class Hook:
     is the next try's `interrupt`, for the listener to pass on.
 
     `notice(kernel, code)` hears of the failures on threads where `listener` cannot be called.
-    `launch` calls the launcher directly. Making a hook can raise OSError.
+    `peek` is the address of a function that reads CUDA's flag. `launch` calls the launcher
+    directly. Making a hook can raise OSError.
     """
 
     def __init__(
@@ -152,6 +156,7 @@ class Hook:
         listener: Callable[[Frame, Optional[BaseException]], int],
         notice: Callable[[int, int], None],
         shared: Shared = _shared,
+        peek: int = 0,
     ) -> None:
         machine = platform.machine()
         if machine not in _CODE or ctypes.sizeof(ctypes.c_void_p) != 8:
@@ -178,6 +183,7 @@ class Hook:
             listener=self._ask,
             notice=self._tell,
             throw=_pointer(getattr(ctypes.PyDLL("libstdc++.so.6"), _THROW_RUNTIME_ERROR)),
+            peek=peek,
         )
 
         # The code finds its table through the word that follows its last instruction.

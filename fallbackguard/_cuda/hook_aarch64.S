@@ -43,6 +43,13 @@
     stp     x4, x5, [sp, .LWORDS + 4 * 8]
     stp     x6, x7, [sp, .LWORDS + 6 * 8]
 
+    /* A failed launch overwrites the flag, so note what it holds now. */
+    ldr     x0, [x19, TABLE_PEEK]
+    cbz     x0, .Lpeeked
+    blr     x0
+.Lpeeked:
+    str     w0, [sp, .LFRAME + FRAME_FLAG_BEFORE]
+
     /* A launch is held back only if the listener can be told of the launch. */
     ldr     x16, [x19, TABLE_SHARED]
     ldr     x16, [x16, SHARED_IS_HOLDING]

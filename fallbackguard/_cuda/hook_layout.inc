@@ -32,7 +32,8 @@
 .equ TABLE_KERNEL, 96
 .equ TABLE_THROW, 104
 .equ TABLE_MESSAGE, 112
-.equ TABLE_SIZE, 120
+.equ TABLE_PEEK, 120
+.equ TABLE_SIZE, 128
 
 /* Frame: one for each launch, on the stack of the thread that makes the launch. */
 .equ FRAME_WORDS, 0
@@ -41,4 +42,5 @@
 .equ FRAME_IS_ANSWERED, 72
 .equ FRAME_GIL, 76
 .equ FRAME_ERROR, 80
-.equ FRAME_SIZE, 104
+.equ FRAME_FLAG_BEFORE, 104
+.equ FRAME_SIZE, 112

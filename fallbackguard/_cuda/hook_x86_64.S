@@ -47,6 +47,14 @@
     mov     rax, [rsp + .LINCOMING + 8]
     mov     [rsp + .LWORDS + 7 * 8], rax
 
+    /* A failed launch overwrites the flag, so note what it holds now. */
+    mov     rax, [rbx + TABLE_PEEK]
+    test    rax, rax
+    jz      .Lpeeked
+    call    rax
+.Lpeeked:
+    mov     [rsp + .LFRAME + FRAME_FLAG_BEFORE], eax
+
     /* A launch is held back only if the listener can be told of the launch. */
     mov     rax, [rbx + TABLE_SHARED]
     cmp     qword ptr [rax + SHARED_IS_HOLDING], 0

@@ -177,3 +177,18 @@ def test_a_listener_that_always_raises_leaves_the_error_as_it_was():
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(hooked.call, 701, *[0] * 7).result() == 701
     assert len(hooked.heard) == hook.TRIES
+
+
+@toy.needs_compiler
+def test_the_listener_is_told_what_the_flag_held_before_the_launch():
+    before = []
+
+    def listen(frame, interrupt):
+        before.append(frame.flag_before)
+        return frame.code
+
+    runtime = toy.runtime()
+    peek = address(runtime.cudaPeekAtLastError)
+    call = Launcher(hook.Hook(address(runtime.cudaLaunchKernel), listen, print, peek=peek).address)
+    assert [call(*words(0)), call(*words(0))] == [INVALID, INVALID]
+    assert before == [0, INVALID]

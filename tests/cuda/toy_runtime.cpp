@@ -41,6 +41,7 @@ void __cudaRegisterFunction(void **, const void *code, char *, const char *name)
   Hold hold(lock);
   kernels[code] = {name, 16, order++};
 }
+int cudaPeekAtLastError() { return flag; }
 int cudaGetLastError() { int error = flag; flag = 0; return error; }
 const char *cudaGetErrorString(int error) {
   return error == kRefused ? "too many resources requested for launch" : "invalid configuration argument";
