@@ -171,14 +171,29 @@ class Binary:
             imported = (s for s in table.iter_symbols() if s["st_shndx"] == "SHN_UNDEF")
             return {symbol.name for symbol in imported}.intersection(LAUNCHERS)
 
+    def code_at(self, offset: int, size: int) -> bytes:
+        """The bytes that the loader puts at this offset from the library's base."""
+        with self._open() as elf:
+            for place in elf.address_offsets(offset, size):
+                elf.stream.seek(place)
+                return bytes(elf.stream.read(size))
+            return b""
+
     def function_at(self, offset: int) -> Optional[str]:
-        """The name of the function that starts at this offset from the library's base."""
+        """The name of the function that starts at this offset from the library's base.
+
+        torch has too many symbols to parse each, so the table is searched for the offset's bytes.
+        """
         with self._open() as elf:
             # .symtab lists private functions too. A stripped library has no such section.
             table = cast("Optional[SymbolTableSection]", elf.get_section_by_name(".symtab"))
             if table is None:
                 return None
-            for symbol in table.iter_symbols():
+            data, wanted = table.data(), struct.pack("<Q", offset)
+            place = data.find(wanted)
+            while place >= 0:
+                symbol = table.get_symbol(place // table["sh_entsize"])
                 if symbol["st_value"] == offset and symbol["st_info"]["type"] == "STT_FUNC":
                     return symbol.name
+                place = data.find(wanted, place + 1)
         return None

@@ -39,6 +39,7 @@ _NVIDIAS = re.compile(
 )
 # Of those, the ones that follow pointers or indices which an earlier kernel may have worked out.
 _FOLLOWS_POINTERS = re.compile(r"^(cublas|THCudaBlas)\w*(?<!Strided)Batched|^cusparse")
+_COMPARED = 64  # How many bytes of a kernel's host function must be the same in the file.
 _LOW_HALF = 0xFFFFFFFF  # Of a 64-bit word.
 _P = ctypes.c_void_p
 
@@ -198,8 +199,10 @@ class Extension:
             if not self._call("cudaFuncGetName", ctypes.byref(name), _P(kernel)) and name.value:
                 return name.value.decode()
         with contextlib.suppress(Unreadable):
-            self.images()  # This call raises if the file is no longer the one that was loaded.
-            return Binary(self.path).function_at(kernel - self._library.base) or ""
+            file, offset = Binary(self.path), kernel - self._library.base
+            # The file may have been replaced, and would then give another function's name.
+            if path and file.code_at(offset, _COMPARED) == ctypes.string_at(kernel, _COMPARED):
+                return file.function_at(offset) or ""
         return ""
 
     def images(self) -> List[Image]:
