@@ -98,7 +98,7 @@ def graph_network():
 def cases():
     """By its title, the function that makes each case's step."""
     found = {"residual blocks": residual_blocks, "upsampling decoder": upsampling_decoder}
-    if hasattr(torch, "compile"):  # The mock runs only old torch, and none of its extensions.
+    if hasattr(torch, "compile"):  # These are for a real GPU.
         from tests.gpu.trained_models import NAMES, Training
 
         found.update({name: functools.partial(regions, name) for name in ("roi_align", "roi_pool")})

@@ -97,6 +97,8 @@ def collect(folder: str, seconds: float) -> Report:
                     new.dtype,
                     new.options,
                     new.kernel,
+                    new.block,
+                    new.narrowed_block,
                 )
                 if key in records:
                     new = records[key].plus(new)

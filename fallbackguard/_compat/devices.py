@@ -2,7 +2,7 @@
 
 import functools
 import re
-from typing import Any, Callable, List
+from typing import Any, Callable, List, Optional
 
 import torch
 
@@ -17,6 +17,7 @@ _is_in_bad_fork: Callable[[], bool] = probe("cuda._is_in_bad_fork", bool)
 _is_capturing: Callable[[], bool] = probe("cuda.is_current_stream_capturing", bool)
 # Whether this process or its parent has started CUDA. Each guarded call asks, so it is not Python.
 was_cuda_started: Callable[[], bool] = functools.partial(getattr, torch.cuda, "_initialized")
+GRAPH_CLASS: Optional[type] = probe("cuda.CUDAGraph")
 is_cudnn_enabled: Callable[[], bool] = _C._get_cudnn_enabled
 
 
@@ -44,6 +45,11 @@ def is_discrete_gpu(device: torch.device) -> bool:
 def is_capturing(device: torch.device) -> bool:
     """Whether a CUDA graph is being recorded."""
     return device.type == "cuda" and _is_capturing()
+
+
+def is_thread_capturing() -> bool:
+    """The same for this thread's current stream, which does not start CUDA."""
+    return cuda_started() and _is_capturing()
 
 
 def architectures() -> List[str]:

@@ -3,6 +3,7 @@
 import contextlib
 import operator
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Callable, ContextManager, Optional, Tuple
 
 import torch
@@ -57,7 +58,16 @@ def count_hooks(tensor: Tensor) -> int:
 
 def version(tensor: Tensor) -> Optional[int]:
     """The count of in-place changes. An inference tensor keeps none."""
-    return None if _is_inference(tensor) else tensor._version
+    if _is_inference(tensor):
+        return None
+    try:
+        return tensor._version
+    except RuntimeError as error:
+        if "version is not implemented" not in str(error):
+            raise
+    # The launch watch asks from inside an op, where torch 1.4 tells only another thread.
+    with ThreadPoolExecutor(1) as other:
+        return other.submit(raw_version, tensor).result()
 
 
 def is_plain_memory(tensor: Tensor) -> bool:

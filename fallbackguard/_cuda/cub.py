@@ -17,10 +17,9 @@ from .._compat.interrupts import ignoring
 from .._state.process import state
 from .._state.thread import thread
 from .flag import ErrorSource, Runtime, flag, torch_runtime
-from .hook import Frame, Hook, Shared
+from .hook import REFUSED, Frame, Hook, Shared
 from .libraries import Library, Slot
 
-_REFUSED = (7, 701)  # CUDA 10.1 renumbered the error.
 _LIBRARIES = ("libtorch_cuda.so", "libtorch_cuda_cu.so")
 
 
@@ -55,7 +54,7 @@ class CubErrors(ErrorSource):
         """Keep any refusal that `cudaPeekAtLastError` has given."""
         assert self._runtime is not None
         code: int = frame.code
-        if code in _REFUSED and (state.scoped or thread.guard or state.passes):
+        if code in REFUSED and (state.scoped or thread.guard or state.passes):
             self._texts[threading.get_ident()] = self._runtime.text()
             flag.include(self, True)
         return code

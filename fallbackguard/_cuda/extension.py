@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import os
 import re
-from typing import Any, Callable, Dict, List, NamedTuple, Optional, Tuple
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import torch
 
@@ -12,6 +12,7 @@ from .._compat.interrupts import ignoring
 from .._model.failures import Kernel
 from . import driver, ptx
 from .binary import LAUNCHERS, Binary, Image, Unreadable, images
+from .hook import Launcher
 from .libraries import Library, address_of, permissions, real_path, symbol_at
 
 _TORCH = real_path(os.path.dirname(torch.__file__)) + os.sep
@@ -58,11 +59,13 @@ def package_of(path: str) -> str:
     return name.partition(".")[0]
 
 
-class _Attributes(ctypes.Structure):
+class Attributes(ctypes.Structure):
     """cudaFuncAttributes, with room for what later versions add."""
 
     _fields_ = [
-        ("earlier_fields", ctypes.c_char * 28),  # Three sizes of memory, and maxThreadsPerBlock.
+        ("shared_bytes", ctypes.c_size_t),  # The static shared memory.
+        ("other_sizes", ctypes.c_size_t * 2),
+        ("most_threads", ctypes.c_int),  # The largest block that this GPU would launch.
         ("registers", ctypes.c_int),  # numRegs
         ("later_fields", ctypes.c_char * 480),
     ]
@@ -94,7 +97,9 @@ class Extension:
 
     def __init__(self, library: Library) -> None:
         self.path = os.path.abspath(library.path)
-        self.package = package_of(library.path)
+        self.real_path = real_path(self.path)
+        self.is_torchs = self.real_path.startswith(_TORCH)
+        self.package = "torch" if self.is_torchs else package_of(library.path)
         self.file = os.path.basename(self.path)
         self._library = library
         imports = list(library.imports())
@@ -106,7 +111,6 @@ class Extension:
         self.calls_nvidias_libraries = any(map(_NVIDIAS.search, names))
         self.has_pointers_followed = any(map(_FOLLOWS_POINTERS.search, names))
         (self.is_module,) = library.has_in_names(b"PyInit_")
-        self.real_path = real_path(self.path)
         self._runtime = _runtime_of(library, dict(imports))
         self._functions: Dict[str, Callable[..., Any]] = {}
         self._names: Dict[int, str] = {}  # Each kernel's, by its handle.
@@ -164,6 +168,24 @@ class Extension:
         """Clear this thread's error flag in the extension's runtime."""
         self._call("cudaGetLastError")
 
+    def peek_at_error(self) -> int:
+        """What this thread's error flag holds."""
+        code: int = self._call("cudaPeekAtLastError")
+        return code
+
+    def device(self) -> int:
+        """The index of this thread's current GPU."""
+        index = ctypes.c_int()
+        self._call("cudaGetDevice", ctypes.byref(index))
+        return index.value
+
+    def launch(self, launcher: str, words: Sequence[int]) -> int:
+        """Call a launcher itself, past our hook. It gives CUDA's code."""
+        if launcher not in self._functions:
+            self._functions[launcher] = Launcher(self.address(launcher))
+        code: int = self._functions[launcher](*words)
+        return code
+
     def is_in_parallel_region(self) -> bool:
         """Whether this thread is inside an OpenMP region, which an exception must not leave.
 
@@ -181,10 +203,14 @@ class Extension:
             return "", 0
         if kernel not in self._names:
             self._names[kernel] = self._name_of(kernel)
-        attributes = _Attributes()
+        return self._names[kernel], self.attributes(kernel).registers
+
+    def attributes(self, kernel: int) -> Attributes:
+        """What the runtime knows of a kernel. If it will not say, every field is 0."""
+        attributes = Attributes()
         with ignoring(OSError):
             self._call("cudaFuncGetAttributes", ctypes.byref(attributes), _P(kernel))
-        return self._names[kernel], attributes.registers
+        return attributes
 
     def _name_of(self, kernel: int) -> str:
         """The kernel's mangled name from the first source that has it, or ""."""
@@ -225,6 +251,11 @@ class Extension:
             return False
 
 
+def is_plain_launcher(name: str) -> bool:
+    """Whether its launches have no settings but a grid, a block, shared memory and a stream."""
+    return "Cooperative" not in name and "ExC" not in name
+
+
 class Launch(NamedTuple):
     """One call of a launcher, as the hook saw it.
 
@@ -243,8 +274,7 @@ class Launch(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """Whether the launch has no settings but a grid, a block, shared memory and a stream."""
-        return "Cooperative" not in self.launcher and "ExC" not in self.launcher
+        return is_plain_launcher(self.launcher)
 
     @property
     def sizes(self) -> Tuple[int, ...]:
@@ -261,6 +291,22 @@ class Launch(NamedTuple):
         if stream == 0 and self.launcher.endswith("_ptsz"):
             return driver.PER_THREAD_STREAM
         return stream
+
+    def make(self) -> int:
+        """Make the launch as it was asked for. It gives CUDA's code."""
+        return self.extension.launch(self.launcher, self.words)
+
+    def make_resized(self, grid: Sequence[int], block: Sequence[int]) -> int:
+        """Make a plain launch with another grid and block. It gives CUDA's code."""
+        words = list(self.words)
+        words[1:5] = grid[0] | grid[1] << 32, grid[2], block[0] | block[1] << 32, block[2]
+        return self.extension.launch(self.launcher, words)
+
+    def is_too_large(self) -> bool:
+        """Whether the runtime says that it would refuse a plain launch's block."""
+        width, height, depth = self.sizes[3:6]
+        most: int = self.extension.attributes(self.handle).most_threads
+        return 0 < most < width * height * depth
 
     def kernel(self) -> Kernel:
         """Describe the kernel for messages and the report."""

@@ -49,13 +49,14 @@ if TYPE_CHECKING:
 
 THROW = -1  # The listener's answer that ends the extension's call with a C++ exception.
 HELD = -2  # The code that the listener is given for a launch that was not made.
+REFUSED = (7, 701)  # CUDA's code for a refusal. CUDA 10.1 renumbered it.
 TRIES = 4  # What `Frame.tries` holds when the listener is first called.
 
 _CODE: Dict[str, bytes] = CODE  # By `platform.machine()`.
 _THROW_RUNTIME_ERROR = "_ZSt21__throw_runtime_errorPKc"  # std::__throw_runtime_error(const char*)
 _ONE_NUMBER = ctypes.c_char_p(b"K")  # The format of a call's arguments, for PyObject_CallFunction.
 _Word = ctypes.c_uint64
-_Launcher = ctypes.CFUNCTYPE(ctypes.c_int, *[_Word] * 8)
+Launcher = ctypes.CFUNCTYPE(ctypes.c_int, *[_Word] * 8)
 
 
 # The assembly reads the next three structures by the offsets in hook_layout.inc.
@@ -161,7 +162,7 @@ class Hook:
         machine = platform.machine()
         if machine not in _CODE or ctypes.sizeof(ctypes.c_void_p) != 8:
             raise OSError(f"there is no launch watch for {machine}")
-        self.launch = _Launcher(function)
+        self.launch = Launcher(function)
         self._listener = listener
         self._notice = notice
         self._interrupts: List[BaseException] = []  # Those that the main thread has yet to raise.

@@ -52,7 +52,7 @@ class LostLaunches(ErrorSource):
     def __init__(self) -> None:
         self._lock = ProcessLock()
         self._by_thread: Dict[int, Lost] = {}
-        self._reruns: Set[object] = set()
+        self._holders: Set[object] = set()  # Each rerun or capture that needs launches held.
         self.is_set = Truth(lambda: self._owner() in self._by_thread)
 
     def add(self, thread_id: int, lost: Lost) -> None:
@@ -93,22 +93,25 @@ class LostLaunches(ErrorSource):
                 found = self._change(functools.partial(self._by_thread.pop, other, lost)).failure
         return found
 
+    def hold_for(self, holder: object, on: bool) -> None:
+        """Hold every extension's launches for this holder's sake, or stop."""
+        if on:
+            self._holders.add(holder)
+        else:
+            self._holders.discard(holder)
+        self._update()
+
     def hold_during(self, rerun: Callable[[], T]) -> T:
         """Call `rerun`, with every launch held meanwhile."""
         key = object()
 
-        def enter() -> None:
-            self._reruns.add(key)
-            self._update()
-
         def leave() -> None:
-            self._reruns.discard(key)
-            self._update()
+            self.hold_for(key, False)
             lost = self._by_thread.get(threading.get_ident())
             if lost is not None and lost.code == hook.HELD:
                 self.take(())
 
-        return bracket(enter, rerun, leave)
+        return bracket(lambda: self.hold_for(key, True), rerun, leave)
 
     def _owner(self) -> int:
         """Whose lost launch this thread must answer for: its own, or one that would be missed."""
@@ -127,7 +130,7 @@ class LostLaunches(ErrorSource):
 
     def _update(self) -> None:
         with self._lock():
-            hook.hold(bool(self._by_thread or self._reruns))
+            hook.hold(bool(self._by_thread or self._holders))
             flag.include(self, bool(self._by_thread))
 
 

@@ -21,7 +21,7 @@ from .._state.process import state
 from . import hook
 from .binary import Binary, Unreadable
 from .extension import Extension, Launch, may_be_an_extension
-from .hook import HELD, THROW, TRIES, Frame, Hook
+from .hook import HELD, REFUSED, THROW, TRIES, Frame, Hook
 from .libraries import Library, Slot
 from .loads import loads
 from .lost import NOBODY, Lost, lost_launches
@@ -53,6 +53,7 @@ class Verdict(NamedTuple):
     failure: Optional[Failure] = None  # None if it has been made after all.
     caller: Optional[FrameType] = None  # The program's code that must raise when the call returns.
     is_safe_to_end: bool = False  # We have read the extension's source, and a throw is harmless.
+    is_foreseen: bool = False  # The launch was held during a capture, and would have been refused.
 
 
 class Watch:
@@ -172,7 +173,7 @@ class Watch:
         verdict = None
         if frame.code == HELD:
             verdict = self.judge(FailedLaunch(launch, HELD, caller, may_relaunch))
-            if verdict is None:  # It was held for another thread's sake.
+            if verdict is None:  # It was held for a capture's or another thread's sake.
                 frame.code = made.launch(*launch.words)
         code: int = frame.code
         if code not in (0, HELD):
@@ -180,8 +181,11 @@ class Watch:
         if verdict is None:
             return code
         if verdict.failure is None:
-            extension.clear_error()
+            if not verdict.is_foreseen:
+                extension.clear_error()
             return 0
+        if verdict.is_foreseen:
+            code = REFUSED[-1]
 
         wants_throw = verdict.is_safe_to_end or _is_going_on_worse(extension, code)
         throws = wants_throw and self._can_throw(extension)

@@ -26,6 +26,7 @@ from .._model.errors import Obstacle
 from .._model.ops import Args, Kwargs, Op, Place, op_for
 from .._state.process import state
 from .._state.thread import thread
+from .script_writes import leaves_changes
 from .table import Table
 
 _UNSUPPORTED = {
@@ -139,6 +140,14 @@ class Program:
 
     def can_run(self, script: Script) -> bool:
         return self._why_not(script) is None
+
+    def can_rerun(self, script: Script) -> bool:
+        """Whether it could probably be interpreted after a failed attempt."""
+        if not self.can_run(script):
+            return False
+        owner = script_owner(script) if is_method(script) else None
+        is_training = owner is not None and owner.hasattr("training") and owner.getattr("training")
+        return not leaves_changes(self._graph, is_training)
 
     def _why_not(self, script: Script) -> Optional[str]:
         """Why this call cannot be interpreted, if it cannot."""

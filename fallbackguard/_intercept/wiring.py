@@ -8,7 +8,7 @@ from .._compat import dispatch
 from .._cuda.cub import CubErrors
 from .._model.levels import Level
 from .._rescue import launches
-from . import collectives, extensions, script
+from . import collectives, extensions, graphs, script
 from .attribute import Patch
 from .backward import compiled, custom, dispatched, engine, isolation
 from .bindings import Loading
@@ -33,7 +33,7 @@ def _for_any_guard() -> List[Patch]:
     """The patches that are in place while any scope is open, or any guard is alive."""
     found: List[Patch] = [] if dispatch.has_modes else [CubErrors()]
     found.append(engine.patch(dispatched.DispatchedOps(table), call_at))
-    found += loading.patches()
+    found += [*loading.patches(), launches.torch_watch, *graphs.patches()]
     found.append(custom.patch(call_at))
     found += compiled.patches()
     found += extensions.patches(table, extension_builtins)
@@ -51,3 +51,4 @@ patches = Patches(
 )
 atexit.register(launches.count_unanswered)
 atexit.register(watch.switch, False)
+atexit.register(launches.torch_watch.switch, False)

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._compat.devices import CPU
 from .._compat.modes import outside_inference_mode
 from .._compat.tensors import is_subclass
-from .registry import STAND_INS, Plan
+from .registry import STAND_INS, Plan, cached_table
 from .windows import Setting, Window, like, widened
 
 
@@ -35,7 +35,7 @@ def _starts(window: Window, axis: int) -> Tensor:
     return places * window.stride[axis] - window.padding[axis]
 
 
-@functools.lru_cache(maxsize=64)
+@cached_table
 def _divisors(window: Window, counts_padding: bool, device: torch.device) -> Union[float, Tensor]:
     """Return how many pixels each window averages, as one number if all have the same."""
     with outside_inference_mode():  # The cache outlives the call, and training may save a tensor.

@@ -1,13 +1,19 @@
 """Twins, adapters and stand-ins, by their op's qualified name. Each is a pure function."""
 
+import functools
 import re
-from typing import Any, Callable, Dict, Iterator, List, Optional, TypeVar, Union
+from typing import Any, Callable, Dict, Hashable, Iterator, List, Optional, TypeVar, Union
 
 from torch import Tensor
 
+from .._compat.devices import is_thread_capturing
 from .._compat.tensors import standalone
+from .._cuda.captures import captures
+from .._model import cures
+from .._model.errors import Obstacle
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 Plan = Callable[[], Any]  # One way for a stand-in to serve a call. It returns the op's result.
 
 # A stand-in works through its output in pieces of at most this many elements.
@@ -18,6 +24,29 @@ def pieces(count: int, elements_each: int) -> Iterator[slice]:
     """Split `count` items into slices of at most CHUNK elements, but of one item at least."""
     step = max(1, CHUNK // max(1, elements_each))
     return (slice(start, start + step) for start in range(0, count, step))
+
+
+_TABLES_IN_GRAPHS: Dict[int, object] = {}  # A graph reads them at each replay, so they stay.
+
+
+def cached_table(make: Callable[..., T]) -> Callable[..., T]:
+    """Cache a function that works out a stand-in's table on the CPU, and copies it to the GPU."""
+
+    @functools.lru_cache(maxsize=64)
+    def made(*key: Hashable) -> T:
+        if is_thread_capturing():
+            reason = "a CUDA graph is being captured, and its stand-in has not met this size yet"
+            raise Obstacle(reason, cures.WARM_UP_ON_THE_GPU)
+        return make(*key)
+
+    @functools.wraps(make)
+    def table(*key: Hashable) -> T:
+        found = made(*key)
+        if captures.running:
+            _TABLES_IN_GRAPHS[id(found)] = found
+        return found
+
+    return table
 
 
 class Registry(Dict[str, Callable[..., Any]]):

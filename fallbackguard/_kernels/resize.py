@@ -15,7 +15,7 @@ from .._compat.modes import is_transformed, outside_inference_mode
 from .._compat.tensors import HALVES, is_channels_last, is_subclass, standalone
 from .._cuda import copies
 from .layouts import Run
-from .registry import ADAPTERS, CHUNK, STAND_INS, TWINS, Plan, pieces
+from .registry import ADAPTERS, CHUNK, STAND_INS, TWINS, Plan, cached_table, pieces
 from .windows import Setting, like, widened
 
 _OP = "aten::upsample_bilinear2d"
@@ -144,7 +144,7 @@ def _one_pixel_is_the_first() -> bool:
     return bool(_upsample(row, (1, 1), False).item() == 0)
 
 
-@functools.lru_cache(maxsize=64)
+@cached_table
 def _taps(old: int, axis: _Axis) -> _Taps:
     """Return the taps for an axis of `old` pixels, rounded as the kernel rounds them."""
     new, align_corners, scale, dtype, device = axis
@@ -168,7 +168,7 @@ def _taps(old: int, axis: _Axis) -> _Taps:
         return _Taps(*(tap.to(device) for tap in (low, high, 1 - high_weight, high_weight)))
 
 
-@functools.lru_cache(maxsize=64)
+@cached_table
 def _spread_taps(shape: Tuple[int, ...], dim: int, axis: _Axis) -> _Taps:
     """Return `_taps` as views that fit an image of this shape.
 

@@ -35,6 +35,7 @@ class Facts(NamedTuple):
     # Its backward step has a kernel of its own with 512 threads or more. torch's generic kernels
     # are compiled with launch bounds, and are never refused.
     has_large_backward: bool
+    may_be_narrowed: bool  # It may launch a kernel that `_cuda/narrowable.py` lists.
 
 
 # A fact holds for each op whose name has a match.
@@ -69,6 +70,7 @@ _TABLE = {
         r"|^(im2col|col2im|embedding|embedding_bag|prelu|pad|flip|roll|rot90|cdist|pdist|renorm)$"
         r"|^masked_(select|scatter)$"
     ),
+    "may_be_narrowed": r"upsample|interpolate|conv(?!ert)|pool|grid_sampler|ctc_loss|im2col|col2im",
 }
 # These builtins launch nothing, and models call many of them very often. They are not ops.
 _LAUNCH_NOTHING = re.compile(

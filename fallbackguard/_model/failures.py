@@ -51,6 +51,11 @@ class Failure(NamedTuple):
     is_on_own_thread: bool = False  # The launch was made on a thread that the extension started.
     inner: Optional[Inner] = None  # If it comes from an op inside, which was not rescued.
 
+    @property
+    def is_narrowable(self) -> bool:
+        """Whether the kernel that could be relaunched is torch's own, which no failure names."""
+        return self.can_relaunch and self.kernel is None
+
     def inside(self, name: str, message: str) -> "Failure":
         """The failure as the next guard outward sees it, once the op `name` has given up."""
         return self._replace(inner=Inner(name, message))

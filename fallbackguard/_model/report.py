@@ -48,6 +48,8 @@ class Record(NamedTuple):
     registers: int = 0  # For each thread: what the kernel wanted, and what its relaunch may use.
     register_cap: int = 0
     sites: Tuple[Site, ...] = ()
+    block: Tuple[int, ...] = ()  # For a narrowed kernel: the x, y and z that were refused,
+    narrowed_block: Tuple[int, ...] = ()  # and those that it is launched with.
 
     @staticmethod
     def first(**fields: Any) -> "Record":
@@ -83,14 +85,23 @@ class Record(NamedTuple):
             return dict(part._asdict(), shapes=[list(shape) for shape in part.shapes])
 
         sites = list(map(with_lists, self.sites))
-        return dict(with_lists(self), options=list(self.options), sites=sites)
+        blocks = {"block": list(self.block), "narrowed_block": list(self.narrowed_block)}
+        return dict(with_lists(self), options=list(self.options), sites=sites, **blocks)
 
     def inputs(self) -> str:
-        """A phrase for the dtype and device or, after a relaunch, for the kernel and its cap."""
+        """A phrase for the dtype and device or, after a relaunch, for what became of the kernel."""
+        if self.narrowed_block:
+            old, new = _block_text(self.block), _block_text(self.narrowed_block)
+            return f"{self.kernel} is narrowed from {old} to {new} threads a block on {self.device}"
         if self.route == "relaunch":
             wanted = f"wanted {self.registers} registers, and " if self.registers else ""
             return f"{self.kernel} {wanted}is capped at {self.register_cap} on {self.device}"
         return f"{self.dtype} on {self.device}"
+
+
+def _block_text(block: Tuple[int, ...]) -> str:
+    """A phrase such as "512" or "32x8", without the sides of 1 at its end."""
+    return re.sub(r"(x1)+$", "", "x".join(map(str, block)))
 
 
 class Unrescued(NamedTuple):

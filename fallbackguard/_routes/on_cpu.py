@@ -25,6 +25,7 @@ class OnCpu(Route):
 
     def serve(self, rescue: Rescue) -> Outcome:
         call = rescue.call
+        cpu.require_no_capture(call)
         if call.device is None and call.op.twin is None:
             raise Obstacle("none of its arguments is a tensor on the GPU", cures.WRAP_THE_CALL)
         if call.op.runs_users_code and rescue.failure.is_on_own_thread:

@@ -17,6 +17,8 @@ class Relaunch(Route):
 
     def applies(self, rescue: Rescue) -> bool:
         failure = rescue.failure
+        if failure.is_narrowable and rescue.options.prefer != "gpu" and not rescue.obstacles:
+            return False  # By default, torch's own kernel waits for another route to decline.
         return failure.inner is None and (failure.can_relaunch or bool(failure.not_relaunched))
 
     def serve(self, rescue: Rescue) -> Outcome:
@@ -33,6 +35,7 @@ class Relaunch(Route):
 
         try:
             result = checked(call.op, call_again, rescue.options.also)
-        except Refused as refused:  # The call may have written to its arguments by now.
-            raise Obstacle(f"with a relaunch, {refused.reason}", is_final=True) from None
+        except Refused as refused:
+            has_written = call.op.may_write(call.kwargs)
+            raise Obstacle(f"with a relaunch, {refused.reason}", is_final=has_written) from None
         return Outcome(result, "relaunch", is_recorded=True)

@@ -41,16 +41,26 @@ def _module(context: object, text: str, cap: int) -> int:
     return driver.load(text, cap)
 
 
+def _key_of(refused: Launch) -> Hashable:
+    return (driver.context(), refused.extension, refused.handle, refused.sizes[3:6])
+
+
+def is_known(launch: Launch) -> bool:
+    """Whether this launch has been refused before, and has its second copy."""
+    known = state.decisions.capped
+    return bool(known) and isinstance(known.get(_key_of(launch)), Capped)
+
+
 def prepare(refused: Launch) -> Hashable:
     """A key for `launch`. It raises `Unfit` for all that can be known without compiling."""
     if not refused.is_plain:
         raise Unfit(f"it is launched with {refused.launcher}")
     try:
-        if driver.is_capturing(refused.stream):
-            raise Unfit("a CUDA graph is being captured")
-        key = (driver.context(), refused.extension, refused.handle, refused.sizes[3:6])
+        key = _key_of(refused)
         found: object = state.decisions.capped.get(key)
         if found is None:
+            if driver.is_capturing(refused.stream):
+                raise Unfit("it cannot be compiled while a CUDA graph is being captured")
             found = _source(refused.extension, refused.handle, driver.capability())
     except driver.DriverError as error:
         raise Unfit(str(error)) from None

@@ -4,6 +4,7 @@ import functools
 import time
 from typing import Any, List, Optional
 
+from .._compat.devices import is_thread_capturing
 from .._compat.interrupts import pass_on_interrupt
 from .._compat.modes import autocast_dtype, is_control_flow, without_autocast
 from .._kernels import STAND_INS
@@ -65,6 +66,8 @@ class StandIn(Route):
     def applies(self, rescue: Rescue) -> bool:
         if stand_in_of(rescue.call.op) is None or rescue.failure.kind == "oom":
             return False
+        if rescue.options.prefer != "gpu" and is_thread_capturing():
+            return False  # The warm-up has run on the CPU, and left the stand-in unprepared.
         # A stand-in checks less than a kernel does, so it must not get what the CPU has rejected.
         return all(obstacle.own_error is None for obstacle in rescue.obstacles)
 
@@ -88,7 +91,7 @@ class StandIn(Route):
                 obstacle = Obstacle(f"its stand-in failed too: {refused.failure.text}")
             except Exception as error:
                 pass_on_interrupt(error)
-                if is_control_flow(error):
+                if is_control_flow(error) or isinstance(error, Obstacle):
                     raise
                 obstacle = _broken(error)
                 rescue.obstacles.append(obstacle)  # It is logged even if the next plan serves.

@@ -50,6 +50,7 @@ class UsersTwin(Route):
         return rescue.call.op.has_users_version
 
     def serve(self, rescue: Rescue) -> Outcome:
+        cpu.require_no_capture(rescue.call)
         return cpu.rerun(rescue.call, rescue.changes)
 
     def is_sure(self, attempt: Attempt, op: Op) -> bool:

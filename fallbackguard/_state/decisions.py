@@ -110,7 +110,7 @@ class Relaunch(NamedTuple):
     """A relaunch that has been decided on, and that a later launch can repeat at once."""
 
     options: Options  # Those under which it was allowed.
-    prepared: Hashable  # What `relaunch.prepare` gave.
+    prepared: Hashable  # What `ways.prepare` gave.
     key: Key
     record: Record
 
@@ -120,6 +120,13 @@ class Capped(NamedTuple):
 
     function: int
     cap: int
+
+
+class Narrower(NamedTuple):
+    """A smaller block, and what to multiply the grid by so that all of the work is still done."""
+
+    block: Tuple[int, ...]
+    growth: Tuple[int, ...]
 
 
 class Decisions:
@@ -135,6 +142,9 @@ class Decisions:
         self.relaunches: Dict[Hashable, Relaunch] = {}
         # By context, kernel and block size: the kernel's second copy, or why there can be none.
         self.capped: Dict[Hashable, Union[Capped, str]] = {}
+        # By GPU, kernel and block size: the smaller blocks that may fit, or why there are none.
+        self.narrowed: Dict[Hashable, Union[List[Narrower], str]] = {}
+        self.narrowed_first: Set[int] = set()  # torch's kernels whose ops the CPU could not serve.
         self.stores: Dict[str, Store] = {}
         self.saved: Set[Tuple[str, Key]] = set()
 

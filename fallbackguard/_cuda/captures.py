@@ -1,0 +1,36 @@
+"""The CUDA graphs that are being captured.
+
+A capture accepts a launch that would be refused, and fails as a whole at its end. So while one
+runs, the hooks hold every launch, and one that would be refused is dealt with before it is made.
+"""
+
+from typing import Set
+
+from .._compat.interrupts import ProcessLock
+from .hook import Shared
+from .lost import lost_launches
+
+
+class Captures:
+    """`running` has a key for each capture."""
+
+    def __init__(self) -> None:
+        self.running: Set[object] = set()
+        self.switch_of_torch = Shared()  # Nothing but a capture holds torch's own launches.
+        self._lock = ProcessLock()
+
+    def begin(self, key: object) -> None:
+        self.running.add(key)
+        self._update()
+
+    def end(self, *keys: object) -> None:
+        self.running.difference_update(keys)
+        self._update()
+
+    def _update(self) -> None:
+        with self._lock():
+            self.switch_of_torch.is_holding = bool(self.running)
+            lost_launches.hold_for(self, bool(self.running))
+
+
+captures = Captures()
