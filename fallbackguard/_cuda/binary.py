@@ -171,6 +171,13 @@ class Binary:
             imported = (s for s in table.iter_symbols() if s["st_shndx"] == "SHN_UNDEF")
             return {symbol.name for symbol in imported}.intersection(LAUNCHERS)
 
+    def names_with(self, part: str) -> List[str]:
+        """The names in the library, private ones too, that have this text in them."""
+        with self._open() as elf:
+            section = elf.get_section_by_name(".strtab")
+            names = b"" if section is None else section.data()
+            return [name for name in names.decode("latin-1").split("\0") if part in name]
+
     def code_at(self, offset: int, size: int) -> bytes:
         """The bytes that the loader puts at this offset from the library's base."""
         with self._open() as elf:

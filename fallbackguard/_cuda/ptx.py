@@ -3,12 +3,13 @@
 import ctypes
 import functools
 import re
-from typing import Dict, Iterable, List, NamedTuple, Set, Tuple
+from typing import Dict, Iterable, List, NamedTuple, Optional, Sequence, Set, Tuple
 
+from . import lambdas
 from .binary import Image
 
 _NAME = r"[A-Za-z_$][\w$]*"
-_COMMENT = re.compile(r"//[^\n]*")
+_COMMENT = re.compile(r'//[^\n"]*$', re.MULTILINE)  # A file's name in quotes may have "//" too.
 # The head of a kernel (`.entry`) or a device function (`.func`). The groups are its kind and name.
 _FUNCTION = re.compile(
     rf"^[ \t]*(?:\.\w+\s+)*?\.(entry|func)\s*(?:\.attribute\(.*\)\s*)?(?:\([^)]*\)\s*)?({_NAME})",
@@ -19,8 +20,12 @@ _VARIABLE = re.compile(
     rf"^[ \t]*(?:\.\w+[ \t]+)*?\.(?:global|const|tex)\s[^;=\n]*?(?<![.\w$])({_NAME})\s*[\[=;]",
     re.MULTILINE,
 )
-# The compiler's own read-only tables: strings, and the constants of `sin` and its kin.
-_READ_ONLY = re.compile(r"\$str|__unnamed_\d|__cudart_|__const_\$")
+# Tables that nothing writes to: the compiler's strings, those of `sin` and its kin, and cuRAND's.
+_READ_ONLY = re.compile(
+    r"\$str|__unnamed_\d|__cudart_|__const_\$"
+    r"|(precalc_xorwow(_offset)?_matrix|mrg32k3aM[12](SubSeq|Seq)?|__cr_lgamma_table)$"
+)
+_SECTION = re.compile(r"^[ \t]*\.section\s", re.MULTILINE)  # These come last, for debuggers.
 # An instruction that may write to global memory.
 _WRITES = re.compile(r"\b(st|atom|red)\.(?!param|local|shared)")
 # The number in a label or a stack frame's name, which depends on the function's place in its file.
@@ -63,14 +68,14 @@ class Module:
     """The PTX of one source file."""
 
     def __init__(self, text: str) -> None:
-        self.text = text
-        code = _COMMENT.sub("", text)
+        code = self.text = _COMMENT.sub("", text)
         self.kernels: Dict[str, str] = {}  # By demangled name, which the host's symbol shares.
         self._variables = {n for n in _VARIABLE.findall(code) if not _READ_ONLY.match(n)}
         self._bodies: Dict[str, str] = {}
         self._declared: Set[str] = set()
-        heads = list(_FUNCTION.finditer(code))
-        ends = [head.start() for head in heads[1:]] + [len(code)]
+        self._spans: Dict[str, Tuple[int, int]] = {}  # Where each kernel is in `text`.
+        heads, section = list(_FUNCTION.finditer(code)), _SECTION.search(code)
+        ends = [head.start() for head in heads[1:]] + [section.start() if section else len(code)]
         for head, end in zip(heads, ends):
             kind, name = head.groups()
             body = code[head.end() : end]
@@ -79,6 +84,20 @@ class Module:
                 self._bodies[name] = body[: body.rfind("\n}")] if "\n}" in body else body
                 if kind == "entry":
                     self.kernels[demangled(name)] = name
+                    self._spans[name] = (head.start(), head.end() + len(self._bodies[name]) + 2)
+
+    def text_for(self, kernel: str) -> str:
+        """The PTX without the other kernels, which may be hundreds and take a minute to compile."""
+        kept, place = [], 0
+        for name, (start, end) in self._spans.items():
+            if name != kernel:
+                kept.append(self.text[place:start])
+                place = end
+        text = "".join(kept) + self.text[place:]
+        # A table, a launch from the GPU or a debugger's section may name one of the others.
+        others = self._spans.keys() - {kernel}
+        is_whole = ".debug_info" not in text and others.isdisjoint(re.findall(_NAME, text))
+        return text if is_whole else self.text
 
     def code_of(self, kernel: str) -> Tuple[str, ...]:
         """The code of a kernel and of all that it calls.
@@ -119,8 +138,13 @@ def _require_recent(source: Source, architecture: int, compiled_for: int) -> Non
         raise Unfit(f"its PTX is for sm_{architecture}, and may lack what sm_{compiled_for} runs")
 
 
-def find(images: Iterable[Image], kernel: str, capability: int) -> Source:
-    """The PTX of the kernel with this mangled name, for a GPU of this architecture, or `Unfit`."""
+def find(
+    images: Iterable[Image], kernel: str, capability: int, lambda_kernels: Sequence[str] = ()
+) -> Source:
+    """The PTX of the kernel with this mangled name, for a GPU of this architecture, or `Unfit`.
+
+    For a kernel that is templated on a lambda, `lambda_kernels` has all such names of the library.
+    """
     usable = [image for image in images if image.architecture <= capability]
     usable.sort(key=lambda image: image.architecture)
     # In each dictionary by source file, a later architecture replaces an earlier one.
@@ -139,8 +163,12 @@ def find(images: Iterable[Image], kernel: str, capability: int) -> Source:
         if short_name(kernel) not in text:  # Searching is much quicker than parsing.
             continue
         module = Module(text)
-        if demangled(kernel) in module.kernels:
-            found.append((Source(module, module.kernels[demangled(kernel)]), image))
+        name: Optional[str] = demangled(kernel)
+        if lambdas.HOST_MARK in kernel:
+            on_host = map(demangled, lambda_kernels)
+            name = lambdas.device_name(demangled(kernel), on_host, module.kernels)
+        if name is not None and name in module.kernels:
+            found.append((Source(module, module.kernels[name]), image))
     exact = [(source, image) for source, image in found if source.name == kernel]
     if exact:
         found = exact

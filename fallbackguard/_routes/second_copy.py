@@ -4,13 +4,13 @@ import functools
 from typing import Hashable, Union
 
 from .._cuda import driver, ptx
-from .._cuda.binary import Unreadable
+from .._cuda.binary import Binary, Unreadable
 from .._cuda.extension import Extension, Launch
+from .._cuda.lambdas import HOST_MARK
 from .._cuda.ptx import Unfit
 from .._state.decisions import Capped
 from .._state.process import state
 
-_FREE_SHARED_BYTES = 48 * 1024  # A kernel must ask for more than this.
 _FEWEST_REGISTERS = 32
 _MOST_REGISTERS = 255
 
@@ -31,7 +31,8 @@ def _source(extension: Extension, handle: int, capability: int) -> Union[ptx.Sou
         images, name = extension.images(), extension.describe(handle)[0]
         if not name and any(image.is_ptx for image in images):
             return "the library was stripped of the kernel's name"
-        return ptx.find(images, name, capability)
+        similar = Binary(extension.path).names_with(HOST_MARK) if HOST_MARK in name else []
+        return ptx.find(images, name, capability, similar)
     except (Unfit, Unreadable) as reason:
         return str(reason)
 
@@ -77,7 +78,8 @@ def _compile(refused: Launch) -> Capped:
     cap = register_cap(kernel.threads)
     if kernel.registers:  # With more room than it had, it would become another, often slower.
         cap = min(cap, max(kernel.registers, _FEWEST_REGISTERS))
-    function = driver.function(_module(driver.context(), source.module.text, cap), source.name)
+    module = _module(driver.context(), source.module.text_for(source.name), cap)
+    function = driver.function(module, source.name)
     # Launch bounds in the kernel's source outrank the cap.
     is_over = driver.function_attribute(function, driver.REGISTERS) > cap
     if is_over or driver.function_attribute(function, driver.MOST_THREADS) < kernel.threads:
@@ -94,7 +96,7 @@ def launch(refused: Launch, key: Hashable) -> int:
         capped = known.get(key)
         if not isinstance(capped, Capped):
             capped = known[key] = _compile(refused)
-        if shared_bytes > _FREE_SHARED_BYTES // 2:  # The kernel's static memory counts too.
+        if shared_bytes:  # A kernel must ask for more than 48 kB, and its static memory counts too.
             allowed = driver.function_attribute(capped.function, driver.DYNAMIC_SHARED_BYTES)
             if shared_bytes > allowed:
                 driver.allow_shared_memory(capped.function, shared_bytes)

@@ -2,10 +2,13 @@
 
 import contextlib
 import ctypes
+import glob
+import os
 import shutil
 import subprocess
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -65,6 +68,54 @@ def test_only_a_kernel_that_shares_nothing_is_fit(built, kernel, reason):
         assert f".entry {kernel}(" in ptx.find(found, kernel, 87).module.text
     with pytest.raises(ptx.Unfit, match=reason or "no PTX for this GPU"):
         ptx.find(found, kernel, 87 if reason else 53)
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.parametrize("option, is_alone", [("-O2", True), ("-lineinfo", True), ("-G", False)])
+def test_a_kernel_is_compiled_without_its_neighbours(tmp_path, option, is_alone):
+    (tmp_path / "a").mkdir()
+    file = write(tmp_path / "a" / "a.cu", SOURCE).replace("/a/a.cu", "/a//a.cu")
+    subprocess.check_call(["nvcc", "-ptx", "-arch=sm_80", option, file, "-o", tmp_path / "a.ptx"])
+    module = ptx.Module((tmp_path / "a.ptx").read_text())
+    assert len(module.kernels) == 6
+    for kernel in module.kernels.values():
+        text = module.text_for(kernel)
+        assert f".entry {kernel}(" in text and (text.count(".entry ") == 1) == is_alone
+        part = write(tmp_path / "part.ptx", text)
+        subprocess.check_call(["ptxas", "-arch=sm_80", part, "-o", tmp_path / "part.cubin"])
+
+
+DRAWS = """
+#include <curand_kernel.h>
+template <class State> __global__ void draws(float *p) {
+  State state;
+  curand_init(1, p[1], p[2], &state);
+  p[0] = curand_normal(&state) + curand_poisson(&state, p[3]);
+}
+template __global__ void draws<curandStateXORWOW_t>(float *);
+template __global__ void draws<curandStateMRG32k3a_t>(float *);
+"""
+
+
+def test_curand_s_tables_are_read_only(tmp_path):
+    headers = glob.glob(f"{torch.__path__[0]}/../nvidia/cu13/include/curand_kernel.h")
+    if not shutil.which("nvcc") or not headers:
+        pytest.skip("needs nvcc, and the headers that come with torch")
+    options = ["-ptx", "-Xcompiler", f"-idirafter{os.path.dirname(headers[0])}"]
+    source = write(tmp_path / "a.cu", DRAWS)
+    subprocess.check_call(["nvcc", *options, source, "-o", tmp_path / "a.ptx"])
+    text = (tmp_path / "a.ptx").read_bytes()
+    assert b"precalc_xorwow_matrix" in text and b"mrg32k3aM1" in text
+    found = list(images(toy.fat_binary((1, 75, text))))
+    kernels = ptx.Module(text.decode()).kernels.values()
+    assert [ptx.find(found, kernel, 75).name for kernel in kernels] == list(kernels) != []
+
+
+def test_a_kernel_that_is_named_outside_its_own_code_keeps_the_file_whole():
+    text = toy.PTX.decode() + "\n.global .u64 table = _Z12scale_kernelPPv;"
+    module = ptx.Module(text)
+    assert module.text_for("_Z10add_kernelPPv").count(".entry ") == 3
+    assert module.text_for("_Z12scale_kernelPPv").count(".entry ") == 1
 
 
 @pytest.mark.skipif(not shutil.which("nvcc") or not toy.COMPILER, reason="needs nvcc")

@@ -279,6 +279,16 @@ def test_nor_is_one_in_doubt(ext, setting, reason):
         toy.variable(setting, ctypes.c_int).value = 0
 
 
+def test_a_second_copy_asks_for_the_shared_memory_that_its_static_part_leaves_short(ext):
+    refuse()
+    toy.variable("static_bytes", ctypes.c_int).value = 48 * 1024 - 1
+    try:
+        with enabled():
+            assert value_after(ext.exits) == 4
+    finally:
+        toy.variable("static_bytes", ctypes.c_int).value = 0
+
+
 @pytest.mark.parametrize("name", ["exits", "add_kernel"])
 def test_strict_exclude_and_force(ext, name):
     refuse()

@@ -10,9 +10,9 @@ namespace {
 struct dim3 { unsigned x, y, z; };
 struct Kernel { std::string name; int registers; long order; };
 struct Module { std::string ptx; int cap; };
-struct Function { const void *code; int registers; };
+struct Function { const void *code; int registers, dynamic_bytes; };
 
-constexpr int kRefused = 701, kLimit = 32768;
+constexpr int kRefused = 701, kLimit = 32768, kFreeSharedBytes = 49152, kMostSharedBytes = 65536;
 thread_local int flag = 0;
 std::map<const void *, Kernel> &kernels = *new std::map<const void *, Kernel>;
 std::mutex lock;
@@ -26,7 +26,7 @@ int run(const void *code, int registers, unsigned threads, void **arguments);
 extern "C" {
 
 long toy_ran = 0, toy_compiled = 0, toy_last_launch[8];
-int toy_capturing = 0, toy_ignores_cap = 0;
+int toy_capturing = 0, toy_ignores_cap = 0, toy_static_bytes = 0;
 void (*toy_on_refusal)() = nullptr;
 
 void toy_needs(const char *name, int registers) {
@@ -74,17 +74,21 @@ int cuModuleGetFunction(Function **function, Module *module, const char *name) {
   for (auto &each : kernels)
     if (each.second.name == name && (!first || each.second.order < first->second.order)) first = &each;
   if (!first || module->ptx.find(name) == std::string::npos) return 500;
-  *function = new Function{first->first, toy_ignores_cap ? first->second.registers : module->cap};
+  int registers = toy_ignores_cap ? first->second.registers : module->cap;
+  *function = new Function{first->first, registers, kFreeSharedBytes - toy_static_bytes};
   return 0;
 }
 int cuFuncGetAttribute(int *value, int attribute, Function *function) {
-  *value = attribute == 4 ? function->registers : kLimit / function->registers;
+  *value = attribute == 4 ? function->registers
+         : attribute == 8 ? function->dynamic_bytes : kLimit / function->registers;
   return 0;
 }
+int cuFuncSetAttribute(Function *function, int, int bytes) { function->dynamic_bytes = bytes; return 0; }
 int cuLaunchKernel(Function *function, unsigned gx, unsigned gy, unsigned gz, unsigned x, unsigned y,
                    unsigned z, unsigned shared, void *stream, void **arguments, void **) {
   const long given[] = {gx, gy, gz, x, y, z, shared, reinterpret_cast<long>(stream)};
   memcpy(toy_last_launch, given, sizeof given);
+  if (shared > function->dynamic_bytes) return 1;
   return run(function->code, function->registers, x * y * z, arguments);
 }
 
