@@ -16,8 +16,8 @@ from .captures import captures
 from .extension import Extension, Launch, is_plain_launcher
 from .hook import HELD, REFUSED, TRIES, Frame, Hook
 from .libraries import Library, Slot
+from .listener import FailedLaunch, Verdict
 from .lost import Lost, lost_launches
-from .watch import FailedLaunch, Verdict
 
 # torch 1.4 has one library for everything, and some later builds have two for CUDA.
 _LIBRARIES = ("libtorch_cuda.so", "libtorch_cuda_cu.so", "libtorch.so")

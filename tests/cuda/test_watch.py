@@ -381,9 +381,9 @@ def test_one_loaded_in_a_scope_is_watched_and_its_table_is_put_back(flags, tmp_p
 def test_a_loop_that_nothing_can_stop_ends_the_process_with_a_message(tmp_path):
     script = f"""
         import fallbackguard, torch
-        from fallbackguard._cuda import watch
+        from fallbackguard._cuda import listener
         from tests.cuda import toy
-        watch.MOST_SECONDS, watch.MOST_HELD = 0, 10
+        listener.MOST_SECONDS, listener.MOST_HELD = 0, 10
         waits = toy.through_ctypes({toy.library(images=NO_PTX)!r}, {str(tmp_path)!r})("waits")
         toy.runtime().toy_needs(b"add_kernel", 40)
         toy.value_after(waits)
