@@ -20,7 +20,7 @@ import torch
 
 from .._compat.devices import is_accelerator, is_cudnn_enabled, with_index
 from .._compat.modes import autocast_dtype
-from .._compat.tensors import without_subclasses
+from .._compat.tensors import shape, without_subclasses
 from . import containers
 from .ops import Args, Kwargs, Op
 
@@ -48,6 +48,11 @@ class Call(NamedTuple):
     target: Optional[torch.device]  # Where the results belong.
     tensors: List[torch.Tensor]
     mixes_devices: bool  # In a way that torch rejects.
+
+    def sizes(self) -> Hashable:
+        """What the key leaves out: the tensors' shapes, and the arguments that are integers."""
+        numbers = [value for value in (*self.args, *self.kwargs.values()) if type(value) is int]
+        return (*[tuple(map(int, shape(tensor))) for tensor in self.tensors], *numbers)
 
 
 def option_words(settings: Iterable[Tuple[Any, Any]]) -> Iterator[str]:

@@ -50,6 +50,7 @@ class Failure(NamedTuple):
     not_relaunched: str = ""  # Why the relaunch could not serve, if it was asked.
     is_on_own_thread: bool = False  # The launch was made on a thread that the extension started.
     inner: Optional[Inner] = None  # If it comes from an op inside, which was not rescued.
+    is_oversized: bool = False  # The kernel's needs grow with the call, so a smaller one may fit.
 
     @property
     def is_narrowable(self) -> bool:
@@ -98,6 +99,8 @@ def _any_of(*phrases: str) -> Pattern[str]:
     return re.compile("|".join(phrases).replace(" ", "[ _]"), re.IGNORECASE)
 
 
+_TRITONS_LIMIT = "out of resource: .{0,80}Required"
+_OVERSIZED = _any_of(_TRITONS_LIMIT)
 # In order: a dead context outranks all else, and Inductor calls a launch limit OutOfMemoryError.
 _KINDS = (
     (
@@ -127,14 +130,15 @@ _KINDS = (
         _any_of(
             "too many resources requested for launch",
             "launch ?out ?of ?resources",
-            "out of resource: .{0,80}Required",
+            _TRITONS_LIMIT,
             r"cuda execution failed with error (7|701)\b",
         ),
     ),
     (
         "oom",
         _any_of(
-            "CUDA out of memory",
+            "(CUDA|HIP) out of memory",
+            r"(^|\n|: )Allocation on device\b",  # With the cudaMallocAsync allocator.
             r"CUDA (runtime |driver )?error( \(2\) )?:? out of memory",
             "cudaErrorMemoryAllocation",
             r"cuda execution failed with error 2\b",
@@ -146,6 +150,7 @@ _KINDS = (
         _any_of(
             "no kernel image is available",
             "invalid device function",
+            "device kernel image is invalid",
             r"cuda execution failed with error (98|209)\b",
         ),
     ),
@@ -156,7 +161,11 @@ _KINDS = (
             r"cuda execution failed with error 9\b",
             # From CUDA 13 an oversized grid is reported so.
             r"(CUDA (driver )?error|Triton Error \[CUDA\]): invalid argument",
+            r"Triton Error \[HIP\]:\s+Code: 1, Mes+age: invalid argument",
+            "cuLaunchKernel results in CUDA ERROR INVALID VALUE",
+            "too many blocks in cooperative launch",
             "Too much shared memory required",
+            "Failed to set (maximum|the allowed dynamic) shared memory size",
         ),
     ),
 )
@@ -176,7 +185,7 @@ def classify(text: str) -> Failure:
     for kind, pattern in _KINDS:
         failure = _search(kind, pattern, text)
         if failure:
-            return failure
+            return failure._replace(is_oversized=kind == LAUNCH and bool(_OVERSIZED.search(text)))
     return Failure("other", text.partition("\n")[0][:300])
 
 

@@ -134,7 +134,8 @@ class Decisions:
 
     def __init__(self) -> None:
         self.failures: Dict[Key, Failure] = {}
-        self.names: Set[str] = set()  # Of the ops in `failures`.
+        self.oversized: Dict[Tuple[Key, Hashable], Failure] = {}  # Each with its call's sizes.
+        self.names: Set[str] = set()  # Of the ops in those two.
         # By an op's qualified name and variant, the routes that declined while a later one served.
         self.demoted: Dict[Tuple[str, Hashable], Set[str]] = {}
         self.refused_plans: Set[Tuple[Key, int]] = set()  # Each with its place in its stand-in.

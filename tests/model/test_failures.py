@@ -109,3 +109,55 @@ def test_after_a_failure_that_depends_on_size_small_calls_stay_on_the_gpu(device
     guarded = fallbackguard.guard(kernel, cpu=lambda x: "cpu", also=[also])
     assert [guarded(image(device, size)) for size in (3, 2, 3)] == ["cpu", "gpu", "cpu"]
     assert fallbackguard.report()[0].reason == "launch_config"
+
+
+@pytest.mark.parametrize(
+    "text, kind",
+    [
+        ("Allocation on device ", "oom"),
+        ("torch.OutOfMemoryError: Allocation on device 0 would exceed allowed memory.", "oom"),
+        ("HIP out of memory. Tried to allocate 20.00 MiB.", "oom"),
+        ("[1] Call to cuLaunchKernel results in CUDA_ERROR_INVALID_VALUE", "launch_config"),
+        ("CUDA error: too many blocks in cooperative launch", "launch_config"),
+        ("Failed to set maximum shared memory size (requested 70000 bytes)", "launch_config"),
+        ("Failed to set the allowed dynamic shared memory size to 70000", "launch_config"),
+        ("Triton Error [HIP]:  Code: 1, Messsage: invalid argument", "launch_config"),
+        ("CUDA error: device kernel image is invalid", "no_kernel"),
+        ("expected an allocation on device 0", "other"),
+    ],
+)
+def test_other_runtimes_and_libraries_have_their_own_words(text, kind):
+    assert classify(text).kind == kind
+
+
+def tiled(tries):
+    def kernel(x, block=1):
+        tries.append((len(x), block))
+        if len(x) * block > 2:
+            raise RuntimeError("out of resource: shared memory, Required: 9, Hardware limit: 1.")
+        return "gpu"
+
+    return kernel
+
+
+def test_triton_s_limit_condemns_only_the_sizes_that_met_it(device):
+    tries = []
+    guarded = fallbackguard.guard(tiled(tries), cpu=lambda x, block: "cpu")
+    calls = [(3, 1), (2, 1), (2, 8)]
+    for _ in range(2):
+        found = [guarded(image(device, size), block=block) for size, block in calls]
+        assert found == ["cpu", "gpu", "cpu"]
+    assert tries == [*calls, (2, 1)]
+    assert [(r.reason, r.calls) for r in fallbackguard.report()] == [("launch_resources", 4)]
+
+
+def test_in_a_decisions_file_it_satisfies_strict_and_reroutes_no_small_call(device, tmp_path):
+    def sizes_3_and_2(strict):
+        fallbackguard.reset()
+        options = {"strict": strict, "decisions": tmp_path / "decisions.json"}
+        guarded = fallbackguard.guard(tiled([]), cpu=lambda x: "cpu", **options)
+        return [guarded(image(device, size)) for size in (3, 2)]
+
+    with pytest.raises(fallbackguard.FallbackError, match="strict=True"):
+        sizes_3_and_2(strict=True)
+    assert sizes_3_and_2(strict=False) == sizes_3_and_2(strict=True) == ["cpu", "gpu"]
