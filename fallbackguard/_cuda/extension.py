@@ -40,6 +40,7 @@ _NVIDIAS = re.compile(
 )
 # Of those, the ones that follow pointers or indices which an earlier kernel may have worked out.
 _FOLLOWS_POINTERS = re.compile(r"^(cublas|THCudaBlas)\w*(?<!Strided)Batched|^cusparse")
+REQUEST = "cudaFuncSetAttribute"  # With this, a kernel asks for over 48 kB of shared memory.
 _COMPARED = 64  # How many bytes of a kernel's host function must be the same in the file.
 _LOW_HALF = 0xFFFFFFFF  # Of a 64-bit word.
 _P = ctypes.c_void_p
@@ -105,6 +106,7 @@ class Extension:
         imports = list(library.imports())
         # Each launcher that the library imports, and the address of its slot.
         self.launchers = [(name, slot) for name, slot in imports if name in LAUNCHERS]
+        self.request_slots = [slot for name, slot in imports if name == REQUEST]
         names = [name for name, _ in imports]
         self._may_exit = _may_exit_by_imports(names)
         self.starts_threads = any(name.startswith("_ZNSt6thread") for name in names)

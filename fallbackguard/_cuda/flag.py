@@ -41,6 +41,10 @@ class ErrorSource:
             self.clear()
         return failure
 
+    def take_after_error(self, also: Kinds) -> Optional[Failure]:
+        """The same, when the call that may have left the error has raised."""
+        return self.take(also)
+
 
 class Runtime(ErrorSource):
     """The copy of the CUDA runtime that a loaded library calls."""
@@ -144,7 +148,7 @@ class Flag:
             return self.may_be_set
         return self.may_be_set_anywhere()
 
-    def take(self, also: Kinds) -> Optional[Failure]:
+    def take(self, also: Kinds, after_error: bool = False) -> Optional[Failure]:
         """Clear and return a pending failure of a kind that we rescue. Others are left to torch."""
         sources = list(self._others)
         started = cuda_started()
@@ -155,7 +159,8 @@ class Flag:
         found = None
         for source in sources:
             if source.is_set:
-                found = source.take(also) or found
+                take = source.take_after_error if after_error else source.take
+                found = take(also) or found
         if found is None and started and self._torch is None:
             return thread.call_unguarded(lambda: _take_through_a_kernel(also))
         return found

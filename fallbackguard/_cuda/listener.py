@@ -1,6 +1,7 @@
 """The launch watch's listener: what an extension is told when one of its launches fails."""
 
 import contextlib
+import ctypes
 import os
 import sys
 import threading
@@ -22,6 +23,7 @@ MOST_HELD = 1000
 SECONDS_TO_THROW = 1.0
 MOST_SECONDS = 30.0
 _BLOCK = 3  # Among a plain launch's words: the block's width and height. No block is 0 wide.
+_DYNAMIC_SHARED_BYTES = 8  # cudaFuncAttributeMaxDynamicSharedMemorySize
 _INVALID_VALUE = 1  # An error code that every CUDA version has.
 
 
@@ -33,6 +35,7 @@ class FailedLaunch(NamedTuple):
     caller: Optional[FrameType]  # The Python code whose call led to it, if there is any.
     may_relaunch: bool
     is_on_own_thread: bool = False  # The extension started the thread that made it.
+    denied_bytes: int = 0  # If what failed is the kernel's request for so much shared memory.
 
 
 class Verdict(NamedTuple):
@@ -103,7 +106,36 @@ class Listener:
             return 0
         if verdict.is_foreseen:
             code = REFUSED[-1]
+        return self._lose(Lost(verdict.failure, launch, code, interrupt), verdict, made)
 
+    def listen_to_request(
+        self,
+        extension: Extension,
+        hooks: Dict[Slot, Hook],
+        slot: Slot,
+        frame: Frame,
+        interrupt: Optional[BaseException],
+    ) -> int:
+        """The same for a failed `cudaFuncSetAttribute(kernel, attribute, value)`."""
+        kernel, code = frame.words[0], int(frame.code)
+        attribute, value = (ctypes.c_int(word).value for word in frame.words[1:3])
+        if attribute != _DYNAMIC_SHARED_BYTES or value <= 0:
+            return code
+        launch = Launch(extension, "cudaLaunchKernel", [kernel] + [0] * 7)
+        verdict: Optional[Verdict] = Verdict()  # After a lost launch, the kernel will not start.
+        if lost_launches.own() is None:
+            failed = FailedLaunch(launch, code, _python_caller(), False, denied_bytes=value)
+            verdict = self.judge(failed)
+        if verdict is None:
+            return code
+        if verdict.failure is None:
+            extension.clear_error()
+            return 0
+        return self._lose(Lost(verdict.failure, launch, code, interrupt), verdict, hooks[slot])
+
+    def _lose(self, lost: Lost, verdict: Verdict, made: Hook) -> int:
+        """Note a launch that will not be made, and give the answer to it."""
+        extension, code = lost.launch.extension, lost.code
         wants_throw = verdict.is_safe_to_end or _is_going_on_worse(extension, code)
         throws = wants_throw and self._can_throw(extension)
         # Code that cannot end the process is told the truth, and does what it would without us.
@@ -112,9 +144,9 @@ class Listener:
             extension.clear_error()
         if verdict.caller is not None:
             self._raise_on_return(verdict.caller)
-        lost_launches.add(threading.get_ident(), Lost(verdict.failure, launch, code, interrupt))
+        lost_launches.add(threading.get_ident(), lost)
         if throws:
-            made.set_message(verdict.failure.text)
+            made.set_message(lost.failure.text)
             return THROW
         return 0 if hides else code
 

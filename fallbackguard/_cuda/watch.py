@@ -14,8 +14,8 @@ from .._model import cures
 from .._state.log import warn
 from .._state.process import state
 from .binary import Binary, Unreadable
-from .extension import Extension, may_be_an_extension
-from .hook import Hook
+from .extension import REQUEST, Extension, may_be_an_extension
+from .hook import Hook, Shared
 from .libraries import Library, Slot
 from .listener import Listener
 from .loads import loads
@@ -94,6 +94,12 @@ class Watch:
             listener = functools.partial(self._listener.listen, extension, launcher, hooks, slot)
             notice = functools.partial(self._listener.notice, extension, launcher)
             hooks[slot] = Hook(extension.address(launcher), listener, notice)
+        for address in extension.request_slots if hooks else ():
+            slot = Slot(address)
+            slot.require_writable()
+            listener = functools.partial(self._listener.listen_to_request, extension, hooks, slot)
+            # A request is no launch, so it is never held or counted.
+            hooks[slot] = Hook(extension.address(REQUEST), listener, lambda *_: None, Shared())
         if hooks:
             self.modules_found += extension.is_module
             self._hooks[extension] = hooks

@@ -98,7 +98,7 @@ class Replay(Changes):
             failure = flag.take(also)
         except Exception as error:
             pass_on_interrupt(error)
-            failure = flag.take(also) or rescuable(error, also)
+            failure = flag.take(also, after_error=True) or rescuable(error, also)
             failure = failure or blame.vague_failure(error, op.name)
             if failure is None:
                 raise

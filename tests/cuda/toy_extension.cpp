@@ -7,6 +7,7 @@
 struct dim3 { unsigned x, y, z; };
 extern "C" {
 int cudaLaunchKernel(const void *, dim3, dim3, void **, size_t, void *);
+int cudaFuncSetAttribute(const void *, int, int);
 int cudaGetLastError();
 void **__cudaRegisterFatBinary(void *);
 void __cudaRegisterFunction(void **, const void *, char *, const char *);
@@ -29,9 +30,9 @@ static bool registered = [] {
   return true;
 }();
 
-static int launch(void (*kernel)(void **), long place, unsigned width = 256) {
+static int launch(void (*kernel)(void **), long place, unsigned width = 256, size_t shared = 48) {
   void *arguments[] = {&place};
-  return cudaLaunchKernel((void *)kernel, {7, 6, 5}, {width, 2, 2}, arguments, 48, (void *)0x123456789a);
+  return cudaLaunchKernel((void *)kernel, {7, 6, 5}, {width, 2, 2}, arguments, shared, (void *)0x123456789a);
 }
 
 extern "C" {
@@ -60,6 +61,15 @@ int has_no_threads(long place) { launch(add_kernel, place, 0); return cudaGetLas
 
 void starves(long place) { launch(scale_kernel, place, 9999); }
 
+// These ask for shared memory, and add 1.
+static int ask(int bytes) { return cudaFuncSetAttribute((void *)add_kernel, 8, bytes); }
+int asks_and_returns(long place, int bytes) { return ask(bytes) || launch(add_kernel, place, 256, bytes); }
+void asks_and_ignores(long place, int bytes) { ask(bytes), launch(add_kernel, place, 256, bytes); }
+void asks_what_fits(long place, int bytes) {
+  while (ask(bytes)) cudaGetLastError(), bytes /= 2;
+  if (place) launch(add_kernel, place, 256, bytes);
+}
+
 #ifdef ASSERTS
 #define ASSERT_EXPANDED(condition) assert(condition)
 void asserts(long place) { launch(add_kernel, place); ASSERT_EXPANDED(ASSERTS); }
@@ -80,6 +90,7 @@ void exits(long place) {
   if (cudaGetLastError()) exit(3);
   launch(double_kernel, place);
 }
+void asks_or_exits(long place, int bytes) { if (asks_and_returns(place, bytes)) exit(3); }
 #endif
 
 }  // extern "C"
@@ -98,6 +109,7 @@ static void method(Layer &, long place) { exits(place); }
 
 PYBIND11_MODULE(toy, m) {
   m.def("ignores", ignores).def("prints", prints).def("exits", exits).def("waits", waits);
+  m.def("asks_or_exits", asks_or_exits);
   m.def("shares", shares).def("has_no_threads", has_no_threads);
   m.def("without_gil", exits, py::call_guard<py::gil_scoped_release>());
   m.def("catches", [](long place) { try { ignores(place); } catch (...) {} });

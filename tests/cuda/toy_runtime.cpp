@@ -12,7 +12,7 @@ struct Kernel { std::string name; int registers; long order; };
 struct Module { std::string ptx; int cap; };
 struct Function { const void *code; int registers, dynamic_bytes; };
 
-constexpr int kRefused = 701, kLimit = 32768, kFreeSharedBytes = 49152, kMostSharedBytes = 65536;
+constexpr int kInvalid = 1, kRefused = 701, kLimit = 32768, kFreeSharedBytes = 49152, kMostSharedBytes = 65536;
 thread_local int flag = 0;
 std::map<const void *, Kernel> &kernels = *new std::map<const void *, Kernel>;
 std::mutex lock;
@@ -44,13 +44,16 @@ void __cudaRegisterFunction(void **, const void *code, char *, const char *name)
 int cudaPeekAtLastError() { return flag; }
 int cudaGetLastError() { int error = flag; flag = 0; return error; }
 const char *cudaGetErrorString(int error) {
-  return error == kRefused ? "too many resources requested for launch" : "invalid configuration argument";
+  return error == kRefused ? "too many resources requested for launch"
+       : error == kInvalid ? "invalid argument" : "invalid configuration argument";
 }
+int cudaFuncSetAttribute(const void *, int, int bytes) { return bytes > kMostSharedBytes ? flag = kInvalid : 0; }
 void cublasSgemmBatched() {}
 void cublasSgemmStridedBatched() {}
 int cudaFuncGetAttributes(int *attributes, const void *code) { attributes[7] = registers_of(code); return 0; }
 
-int cudaLaunchKernel(const void *code, dim3, dim3 block, void **arguments, size_t, void *) {
+int cudaLaunchKernel(const void *code, dim3, dim3 block, void **arguments, size_t shared, void *) {
+  if (shared > kMostSharedBytes) return flag = kInvalid;
   int error = run(code, registers_of(code), block.x * block.y * block.z, arguments);
   if (error && toy_on_refusal) toy_on_refusal();
   return error ? flag = error : 0;
@@ -88,7 +91,7 @@ int cuLaunchKernel(Function *function, unsigned gx, unsigned gy, unsigned gz, un
                    unsigned z, unsigned shared, void *stream, void **arguments, void **) {
   const long given[] = {gx, gy, gz, x, y, z, shared, reinterpret_cast<long>(stream)};
   memcpy(toy_last_launch, given, sizeof given);
-  if (shared > function->dynamic_bytes) return 1;
+  if (shared > function->dynamic_bytes) return kInvalid;
   return run(function->code, function->registers, x * y * z, arguments);
 }
 
