@@ -11,10 +11,13 @@ from torch.testing._internal import common_methods_invocations as invocations
 from torch.testing._internal import common_modules
 from torch.utils._pytree import tree_leaves, tree_map
 
+from ..gpu import rig
+
 HAS_STAND_IN = re.compile(
     r"nn\.functional\.(interpolate\.bilinear|unfold|conv2d|(avg|max)_pool2d|max_unpool[23]d"
     r"|layer_norm|grid_sample)$|grid_sampler_2d"
 )
+MAY_BE_NARROWED = re.compile("interpolate|upsample|pool|fold|conv(?!ert)|grid_sample|ctc_loss")
 # Their first stand-in calls the op itself in another way, so the second must be made to run too.
 HAS_SECOND_STAND_IN = re.compile("conv2d|layer_?norm", re.IGNORECASE)
 
@@ -129,6 +132,8 @@ def _op_cases(name, op, device, dtype, limit):
             yield from (case(form, fn) for form in backward_forms(name))
         if HAS_STAND_IN.match(name):
             yield case("stand-in", fn)
+        if rig.LOADED and MAY_BE_NARROWED.search(name):
+            yield from (case(f"narrowed to {most}", fn) for most in rig.NARROWED_SIZES)
         if home == "cuda" and dtype in (torch.float32, torch.float16):
             yield case("autocast", functools.partial(_under_autocast, fn))
         if isinstance(sample.input, torch.Tensor):

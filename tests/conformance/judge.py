@@ -183,12 +183,51 @@ def _rescues():
     return sum(record.calls for record in fallbackguard.report())
 
 
+def _same_bits(found, expected):
+    return found.shape == expected.shape and torch.allclose(found, expected, 0, 0, equal_nan=True)
+
+
+def _judge_narrowed(case):
+    """The result must have the healthy bits. Only a gradient's sums may change their order."""
+
+    @contextlib.contextmanager
+    def narrowed():
+        with rig.refusing_listed(int(case.form.split()[-1])), fallbackguard.enabled(prefer="gpu"):
+            yield
+
+    fallbackguard.reset()
+    healthy = execute(case)
+    try:
+        found = execute(case, narrowed, narrowed)
+    except Exception as error:
+        return "wrong", "driver", f"raised {type(error).__name__}: {error}"[:300]
+    routes = {record.route for record in fallbackguard.report()}
+    if not routes:
+        return None
+    if routes != {"relaunch"}:
+        return "wrong", "driver", f"it took the routes {sorted(routes)}"
+    if (found.facts, found.strides) == (healthy.facts, healthy.strides):
+        if all(map(_same_bits, found.values(), healthy.values())):
+            return "equal", "driver", ""
+        pairs = zip(found.gradients, healthy.gradients)
+        are_close = all(close(case, a, b) for a, b in pairs)
+        if are_close and all(map(_same_bits, found.outputs, healthy.outputs)):
+            return "valid", "driver", "the order of atomic sums"
+    return "wrong", "driver", _describe(case, found, healthy)
+
+
 def judge(case):
     """(outcome, how the op was refused, detail), or None if there was nothing to rescue."""
     try:
         healthy = execute(case)
     except Exception:
         return None
+    if case.form.startswith("narrowed"):
+        torch._C._set_cudnn_enabled(False)  # It has kernels of its own for most of these ops.
+        try:
+            return _judge_narrowed(case)
+        finally:
+            torch._C._set_cudnn_enabled(True)
     # The driver cannot refuse cuBLAS, cuDNN or an op that launches nothing.
     for how in (
         ["driver", "simulated"] if rig.LOADED and "stand-in" not in case.form else ["simulated"]

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
+from fallbackguard._cuda.narrowable import LISTED
 from fallbackguard._routes import second_copy
 from fallbackguard._state.process import state
 
@@ -19,16 +20,25 @@ if LOADED:
     _process.refused_count.restype = ctypes.c_long
     _process.seen_kernels.restype = ctypes.c_char_p
 
+NARROWED_SIZES = (128, 32)
 needs_rig = pytest.mark.skipif(not LOADED, reason="needs an NVIDIA GPU and tests/gpu/with-rig")
 
 
 @contextlib.contextmanager
-def refusing(pattern):
+def refusing(pattern, over=0):
+    """Refuse the kernels whose mangled names match, in blocks of over so many threads."""
+    _process.spare_up_to(over)
     _process.refuse_kernels(pattern.encode())
     try:
         yield
     finally:
         _process.refuse_kernels(b"")
+
+
+def refusing_listed(most):
+    """Refuse each kernel that can be narrowed, until its block is this small."""
+    names = [name for listed in LISTED.values() for name in listed.rules]
+    return refusing("|".join(f"{len(name)}{name}" for name in names), over=most)
 
 
 @contextlib.contextmanager

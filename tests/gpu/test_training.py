@@ -38,7 +38,8 @@ def test_a_step_matches_the_healthy_one(name):
                 assert_same(found[0], loss, 1e-4)
                 assert gap < 2e-2
         print(f"FIGURE {name} {prefer}: {gap:.1e}")
-        assert {record.route for record in fallbackguard.report()} == {prefer}
+        routes = {record.route for record in fallbackguard.report()}
+        assert routes and routes <= ({"relaunch", "gpu"} if prefer == "gpu" else {"cpu"})
 
 
 def needs_modes():
