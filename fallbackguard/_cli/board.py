@@ -14,7 +14,7 @@ import torch
 from .. import __version__
 from .._compat.devices import architectures
 from .._cuda import driver
-from .._cuda.binary import Binary, Image, Unreadable
+from .._cuda.binary import Binary, Image, Unreadable, runs_on
 from .._cuda.extension import may_be_an_extension, package_of
 
 EXTENSIONS = (
@@ -114,7 +114,7 @@ def fit(architectures: List[str], capability: int) -> str:
     }
     if capability in numbers["sm"]:
         return "built for this GPU"
-    if any(number // 10 == capability // 10 and number < capability for number in numbers["sm"]):
+    if any(runs_on(number, capability) for number in numbers["sm"]):
         return "built for an earlier GPU of this family, whose limits may differ"
     if any(number <= capability for number in numbers["compute"]):
         return "not built for this GPU: its kernels are compiled from PTX at first use"

@@ -48,6 +48,17 @@ _MACHINE_CODE = 2
 _LZ4 = 0x2000
 _ZSTD = 0x8000
 _MOST_PTX_BYTES = 2**28  # A damaged header may claim any size.
+_TEGRAS = (32, 53, 62, 72, 87, 101, 110)  # From the TK1 to Thor, which CUDA 13 renumbered.
+
+
+def runs_on(architecture: int, capability: int) -> bool:
+    """Whether a GPU runs machine code for this architecture. Both are written as 53 for 5.3.
+
+    A desktop GPU runs that of earlier ones of its major version. A Tegra shares code with no other.
+    """
+    if architecture in _TEGRAS or capability in _TEGRAS:
+        return architecture == capability
+    return architecture // 10 == capability // 10 and architecture <= capability
 
 
 class Unreadable(Exception):

@@ -6,7 +6,7 @@ import re
 from typing import Dict, Iterable, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 from . import lambdas
-from .binary import Image
+from .binary import Image, runs_on
 
 _NAME = r"[A-Za-z_$][\w$]*"
 _COMMENT = re.compile(r'//[^\n"]*$', re.MULTILINE)  # A file's name in quotes may have "//" too.
@@ -151,11 +151,10 @@ def find(
     newest = {image.source: image for image in usable if image.is_ptx}
     if not newest:
         raise Unfit("the library has no PTX for this GPU")
-    # Machine code runs only on GPUs of its own major version.
     compiled_for = {
         image.source: image.architecture
         for image in usable
-        if not image.is_ptx and image.architecture // 10 == capability // 10
+        if not image.is_ptx and runs_on(image.architecture, capability)
     }
     found = []
     for image in newest.values():

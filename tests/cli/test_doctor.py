@@ -89,7 +89,8 @@ def test_extensions_are_listed_with_what_can_be_done_for_each(tmp_path, monkeypa
     "built, words",
     [
         (["sm_53", "sm_62"], "built for this GPU"),
-        (["sm_60"], "built for an earlier"),
+        (["sm_60", "sm_61"], "NOT built"),
+        (["sm_60", "compute_60"], "not built for this GPU: its kernels"),
         (["sm_53", "compute_53"], "not built for this GPU: its kernels"),
         (["sm_72", "compute_72"], "NOT built"),
         ([], "built without CUDA"),
@@ -97,6 +98,13 @@ def test_extensions_are_listed_with_what_can_be_done_for_each(tmp_path, monkeypa
 )
 def test_what_a_build_means_for_a_tx2(built, words):
     assert board.fit(built, 62).startswith(words)
+
+
+@pytest.mark.parametrize(
+    "built, words", [("sm_80", "built for an earlier"), ("sm_87", "NOT"), ("sm_75", "NOT")]
+)
+def test_a_desktop_gpu_runs_the_code_of_earlier_ones_of_its_family(built, words):
+    assert board.fit([built], 89).startswith(words)
 
 
 def cure_for(op, package, version, status, detail):

@@ -172,3 +172,10 @@ def test_ptx_that_may_lack_the_refused_code_is_not_used(old, new, text, is_fit):
     found = list(images(toy.fat_binary((1, old, text), (2, new, b"cubin"))))
     with contextlib.ExitStack() if is_fit else pytest.raises(ptx.Unfit, match="may lack"):
         assert ptx.find(found, "_Z10add_kernelPPv", new).name
+
+
+def test_a_xavier_may_relaunch_the_older_ptx_that_it_was_running():
+    found = list(images(toy.fat_binary((1, 61, toy.PTX), (2, 70, b"cubin"))))
+    assert ptx.find(found, "_Z10add_kernelPPv", 72).name
+    with pytest.raises(ptx.Unfit, match="may lack"):
+        ptx.find(found, "_Z10add_kernelPPv", 75)
