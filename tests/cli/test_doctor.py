@@ -118,13 +118,18 @@ def cure_for(op, package, version, status, detail):
     [
         ("radius", "1.5.9", ["upgrade to torch_cluster 1.6.0", "-arch=sm_53 in its setup.py"]),
         ("fps", "1.5.9", ["-arch=sm_53 in its setup.py"]),
-        ("radius", "1.6.3+pt21", ['TORCH_CUDA_ARCH_LIST="5.3"']),
+        ("radius", "1.6.3+pt21", ['TORCH_CUDA_ARCH_LIST="5.3+PTX"']),
     ],
 )
 def test_the_cure_suits_torch_cluster_s_version(op, version, words):
     cure = cure_for(op, "torch_cluster", version, "silent", REFUSED)
     possible = ("upgrade", "setup.py", "ARCH_LIST")
     assert all(word in cure for word in words) and sum(w in cure for w in possible) == len(words)
+
+
+@pytest.mark.parametrize("version, words", [("1.2.1", "setup.py"), ("1.2.2+pt21", "ARCH_LIST")])
+def test_the_cure_suits_torch_spline_conv_s_version(version, words):
+    assert words in cure_for("spline_weighting", "torch_spline_conv", version, "silent", REFUSED)
 
 
 @pytest.mark.parametrize(
