@@ -8,6 +8,7 @@ import functools
 from typing import Optional, Sequence
 
 from .._compat.interrupts import pass_on_interrupt
+from .._model import cures
 
 _P = ctypes.c_void_p
 
@@ -24,6 +25,7 @@ DYNAMIC_SHARED_BYTES = 8
 
 _JIT_MAX_REGISTERS = 0  # A value of CUjit_option.
 PER_THREAD_STREAM = 2  # The handle that means the calling thread's own default stream.
+_NO_COMPILER = 221  # CUDA_ERROR_JIT_COMPILER_NOT_FOUND
 
 
 class DriverError(Exception):
@@ -44,6 +46,8 @@ def _call(name: str, *args: object) -> None:
     except (OSError, AttributeError) as error:
         pass_on_interrupt(error)
         raise DriverError(f"the driver has no {name}") from None
+    if code == _NO_COMPILER:
+        raise DriverError(f"the driver's PTX compiler is missing. {cures.INSTALL_THE_COMPILER}")
     if code:
         raise DriverError(f"{name} gave error {code}")
 

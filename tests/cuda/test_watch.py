@@ -15,6 +15,7 @@ from fallbackguard import FallbackError, enabled, guard
 from fallbackguard._cuda import hook, watch
 from fallbackguard._cuda.extension import Extension, may_be_an_extension
 from fallbackguard._cuda.libraries import Library
+from fallbackguard._routes import second_copy
 
 from ..support import REFUSED, assert_same, python, write
 from . import toy
@@ -268,8 +269,16 @@ def test_a_kernel_that_shares_a_variable_is_not_relaunched(ext):
         value_after(ext.shares)
 
 
-@pytest.mark.parametrize("setting, reason", [("capturing", "captured"), ("ignores_cap", "not fit")])
+@pytest.mark.parametrize(
+    "setting, reason",
+    [
+        ("capturing", "captured"),
+        ("ignores_cap", "not fit"),
+        ("lacks_compiler", "nvidia-l4t-3d-core"),
+    ],
+)
 def test_nor_is_one_in_doubt(ext, setting, reason):
+    second_copy._module.cache_clear()
     refuse()
     toy.variable(setting, ctypes.c_int).value = 1
     try:

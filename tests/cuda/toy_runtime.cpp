@@ -26,7 +26,7 @@ int run(const void *code, int registers, unsigned threads, void **arguments);
 extern "C" {
 
 long toy_ran = 0, toy_compiled = 0, toy_last_launch[8];
-int toy_capturing = 0, toy_ignores_cap = 0, toy_static_bytes = 0;
+int toy_capturing = 0, toy_ignores_cap = 0, toy_lacks_compiler = 0, toy_static_bytes = 0;
 void (*toy_on_refusal)() = nullptr;
 
 void toy_needs(const char *name, int registers) {
@@ -67,6 +67,7 @@ int cuDeviceGetAttribute(int *value, int attribute, int) {
 }
 int cuStreamIsCapturing(void *, int *status) { *status = toy_capturing; return 0; }
 int cuModuleLoadDataEx(Module **module, const char *ptx, unsigned, int *, long *values) {
+  if (toy_lacks_compiler) return 221;
   toy_compiled++;
   *module = new Module{ptx, static_cast<int>(values[0])};
   return 0;
