@@ -118,7 +118,7 @@ _KINDS = (
             "invalid access of peer GPU memory",
             "tensor memory (leak|not completely freed)",
             "MPS client (has been )?terminated",
-            "error has occurred in an external entity",
+            "has occurr?ed in (an )?external entity",  # CUDA itself spells it with one r.
             "CUDA ERROR (ASSERT|LAUNCH FAILED|INVALID PC|INVALID ADDRESS SPACE|ECC UNCORRECTABLE"
             "|CONTAINED|EXTERNAL DEVICE)",
             r"(cuda execution failed with error |cuda runtime error \()"

@@ -68,6 +68,11 @@ def test_fatal_codes_are_known_by_number(code):
     assert classify(f"cuda execution failed with error {code}").kind == "fatal"
 
 
+def test_an_external_device_s_error_is_fatal_as_cuda_spells_it():
+    said = "CUDA error: an async error has occured in external entity outside of CUDA"
+    assert classify(said).kind == "fatal"
+
+
 noise = st.text(st.characters(blacklist_categories=("Cs",)), max_size=40)
 
 
