@@ -24,7 +24,8 @@ def error_for(
         lines = [f"{name} cannot be rescued: {_sentences(obstacles[0])}"]
         if failure.text:
             lines.append(f"  CUDA said: {failure.text}")
-        lines += [f"  Next, {_sentences(obstacle)}" for obstacle in obstacles[1:]]
+        said = list(dict.fromkeys(map(_sentences, obstacles)))  # Two routes may have one reason.
+        lines += [f"  Next, {sentences}" for sentences in said[1:]]
     else:
         lines = [failure.inner.message]
         lines += [f"  For {name} as a whole, {_sentences(obstacle)}" for obstacle in obstacles]

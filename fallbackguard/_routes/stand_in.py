@@ -4,7 +4,7 @@ import functools
 import time
 from typing import Any, List, Optional
 
-from .._compat.devices import is_thread_capturing
+from .._compat.devices import CPU, is_thread_capturing
 from .._compat.interrupts import pass_on_interrupt
 from .._compat.modes import autocast_dtype, is_control_flow, without_autocast
 from .._kernels import STAND_INS
@@ -15,7 +15,7 @@ from .._model.errors import Obstacle
 from .._model.ops import Args, Kwargs, Op, Plans
 from .._state.process import state
 from .._state.thread import thread
-from . import autocast
+from . import autocast, comparison
 from .route import Outcome, Refused, Rescue, Route, checked
 
 
@@ -72,7 +72,9 @@ class StandIn(Route):
         return all(obstacle.own_error is None for obstacle in rescue.obstacles)
 
     def serve(self, rescue: Rescue) -> Outcome:
-        call, began = rescue.call, time.perf_counter()
+        call = rescue.call
+        comparison.require_no_fork(call.op, call.device or CPU)
+        began = time.perf_counter()
         try:
             plans = plans_for(call.op, call.args, call.kwargs)
         except Exception as error:

@@ -7,6 +7,7 @@ from .._compat.interrupts import pass_on_interrupt
 from .._model.calls import Key
 from .._model.failures import Failure
 from .._model.names import short_name
+from .._model.ops import Op
 from .._model.options import Options
 from .._model.report import Record
 from . import decision_file, near_misses
@@ -139,6 +140,7 @@ class Decisions:
         # By an op's qualified name and variant, the routes that declined while a later one served.
         self.demoted: Dict[Tuple[str, Hashable], Set[str]] = {}
         self.refused_plans: Set[Tuple[Key, int]] = set()  # Each with its place in its stand-in.
+        self.twins_may_serve: Dict[Op, bool] = {}  # By the pybind11 function that each stands for.
         self.logged_obstacles: Set[Tuple[str, str]] = set()
         self.relaunches: Dict[Hashable, Relaunch] = {}
         # By context, kernel and block size: the kernel's second copy, or why there can be none.

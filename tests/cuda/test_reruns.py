@@ -118,6 +118,7 @@ def test_code_that_launches_from_its_own_thread_is_not_rerun(device, ext):
 def test_a_shipped_twin_serves_inside_a_rerun(device, points):
     x, index = image(device, 1, 2, 5), torch.tensor([[4, 0]], dtype=torch.int32).to(device)
     gather = guard(lambda x, index: points().gather_points(x, index), force=True)
+    refuse()
     assert_same(gather(x, index), x[:, :, [4, 0]])
 
 

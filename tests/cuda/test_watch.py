@@ -433,8 +433,7 @@ def test_a_known_module_gets_its_twins(route, no_relaunch, points, device):
     options = {"force": ["gather_points"]} if route == "forced" else {"prefer": route}
     with enabled(**options):
         points()
-        if route != "forced":
-            refuse()
+        refuse()
         for _ in range(2):
             found = points().gather_points(x.to(device).requires_grad_(), index.to(device))
             assert_same(found, x[:, :, [4, 0]].to(device))

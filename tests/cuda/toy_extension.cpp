@@ -133,16 +133,26 @@ PYBIND11_MODULE(toy, m) {
   py::class_<Layer>(m, "Layer").def(py::init<>()).def("method", method).def("__call__", method);
 }
 
-template <typename... Arguments>
-static void refused(Arguments...) { float place = 0; exits(reinterpret_cast<long>(&place)); }
+// A test may put a Python function in `answers`. Then only a large input launches, as on a Nano.
+template <typename... Rest>
+static void define(py::module &m, const char *name) {
+  py::handle answers = m.attr("answers");
+  m.def(name, [=](py::object first, Rest... rest) -> py::object {
+    float place = 0;
+    if (!answers.contains(name) || py::int_(first.attr("numel")()).cast<long>() > 1000)
+      exits(reinterpret_cast<long>(&place));
+    return answers.contains(name) ? answers[name](first, rest...) : py::none();
+  });
+}
 
 // The functions of pointnet2_ops, and their numbers of arguments.
 PYBIND11_MODULE(toy_points, m) {
   using O = py::object;
+  m.attr("answers") = py::dict().release();
   for (auto name : {"gather_points", "group_points", "furthest_point_sampling", "three_nn"})
-    m.def(name, refused<O, O>);
+    define<O>(m, name);
   for (auto name : {"gather_points_grad", "group_points_grad", "three_interpolate"})
-    m.def(name, refused<O, O, O>);
-  for (auto name : {"three_interpolate_grad", "ball_query"}) m.def(name, refused<O, O, O, O>);
+    define<O, O>(m, name);
+  for (auto name : {"three_interpolate_grad", "ball_query"}) define<O, O, O>(m, name);
 }
 #endif

@@ -27,6 +27,7 @@ extern "C" {
 
 long toy_ran = 0, toy_compiled = 0, toy_last_launch[8];
 int toy_capturing = 0, toy_ignores_cap = 0, toy_lacks_compiler = 0, toy_static_bytes = 0;
+int toy_refusal = kRefused;  // The code that a kernel with too many registers gets.
 void (*toy_on_refusal)() = nullptr;
 
 void toy_needs(const char *name, int registers) {
@@ -102,7 +103,7 @@ namespace {
 
 int run(const void *code, int registers, unsigned threads, void **arguments) {
   if (!threads || threads > 1024) return 9;
-  if (registers * threads > kLimit) return kRefused;
+  if (registers * threads > kLimit) return toy_refusal;
   toy_ran++;
   reinterpret_cast<void (*)(void **)>(code)(arguments);
   return 0;

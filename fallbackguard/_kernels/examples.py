@@ -1,0 +1,129 @@
+"""A tiny call of each extension's function that has a twin, which shows the quirks that we know.
+
+A fork may keep the names and change the kernels, so the twin and the function are compared on it.
+The values are exact in float32, and no generator is drawn from.
+"""
+
+from typing import Any, List, Sequence
+
+import torch
+from torch import Tensor
+
+from .._compat.devices import CPU
+from .registry import Registry
+
+Arguments = List[Any]
+# `example()` gives the arguments, on the CPU. They make blocks of a few threads, where the kernel
+# sizes its block by its input.
+EXAMPLES = Registry()
+
+
+def _floats(values: Sequence[Any]) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device=CPU)
+
+
+def _mixed(*shape: int) -> Tensor:
+    """Values between -1 and 1 in no order. They are odd sixteenths, so none lies on a pixel."""
+    count = torch.Size(shape).numel()
+    return _floats([(7 * place % 13 - 6) / 8 + 1 / 16 for place in range(count)]).view(shape)
+
+
+def _index(rows: Sequence[Any]) -> Tensor:
+    return torch.tensor([rows], dtype=torch.int32, device=CPU)
+
+
+def _cloud() -> Tensor:
+    """Eight points. The fourth is the farthest, and near the origin. The first has six ties."""
+    round_the_first = [[5, 4, 4], [3, 4, 4], [4, 5, 4], [4, 3, 4], [4, 4, 5], [4, 4, 3]]
+    return _floats([[[4, 4, 4], *round_the_first[:2], [1 / 64, 0, 0], *round_the_first[2:]]])
+
+
+def _queries() -> Tensor:
+    """Within 1.5 of these lie seven points, none, one and none. The last two have one at 1.5."""
+    return _floats([[[4, 4, 4], [9, 9, 9], [5.5, 4, 4], [4, 4, 6.5]]])
+
+
+def _triples() -> Tensor:
+    return _index([[4, 0, 4], [1, 3, 2]])
+
+
+@EXAMPLES.of("pointnet2_ops::furthest_point_sampling")
+def _sampling() -> Arguments:
+    return [_cloud(), 6]
+
+
+@EXAMPLES.of("pointnet2_ops::ball_query")
+def _ball_query() -> Arguments:
+    return [_queries(), _cloud(), 1.5, 3]
+
+
+@EXAMPLES.of("pointnet2_ops::three_nn")
+def _three_nn() -> Arguments:
+    return [_queries(), _cloud()]
+
+
+@EXAMPLES.of("pointnet2_ops::gather_points")
+def _gather() -> Arguments:
+    return [_mixed(1, 2, 5), _index([4, 0, 4])]
+
+
+@EXAMPLES.of("pointnet2_ops::gather_points_grad")
+def _gather_gradient() -> Arguments:
+    return [_mixed(1, 2, 3), _index([4, 0, 4]), 5]
+
+
+@EXAMPLES.of("pointnet2_ops::group_points")
+def _group() -> Arguments:
+    return [_mixed(1, 4, 5), _triples()]
+
+
+@EXAMPLES.of("pointnet2_ops::group_points_grad")
+def _group_gradient() -> Arguments:
+    return [_mixed(1, 4, 2, 3), _triples(), 5]
+
+
+@EXAMPLES.of("pointnet2_ops::three_interpolate")
+def _interpolate() -> Arguments:
+    return [_mixed(1, 4, 5), _triples(), _mixed(1, 2, 3)]
+
+
+@EXAMPLES.of("pointnet2_ops::three_interpolate_grad")
+def _interpolate_gradient() -> Arguments:
+    return [_mixed(1, 4, 2), _triples(), _mixed(1, 2, 3), 5]
+
+
+# The kernel, the stride, the padding, which differs between the axes, the dilation and the groups.
+_DCN_SETTINGS = (2, 2, 1, 1, 1, 0, 1, 1, 2)
+
+
+def _dcn_tensors() -> Arguments:
+    """The input, the weight, the bias, the offset and the mask."""
+    shapes = [(1, 4, 3, 4), (2, 4, 2, 2), (2,), (1, 16, 4, 3), (1, 8, 4, 3)]
+    return [_mixed(*shape) for shape in shapes]
+
+
+@EXAMPLES.of("DCNv2::dcn_v2_forward")
+def _dcn() -> Arguments:
+    return [*_dcn_tensors(), *_DCN_SETTINGS]
+
+
+@EXAMPLES.of("DCNv2::dcn_v2_backward")
+def _dcn_gradients() -> Arguments:
+    return [*_dcn_tensors(), _mixed(1, 2, 4, 3), *_DCN_SETTINGS]
+
+
+def _attention_tensors() -> Arguments:
+    """The value, the levels' shapes and starts, the locations, some outside, and the weights."""
+    shapes, starts = torch.tensor([[2, 3], [1, 2]], device=CPU), torch.tensor([0, 6], device=CPU)
+    locations = _mixed(1, 3, 2, 2, 2, 2) + 0.375
+    return [_mixed(1, 8, 2, 4), shapes, starts, locations, _mixed(1, 3, 2, 2, 2)]
+
+
+@EXAMPLES.of("MultiScaleDeformableAttention::ms_deform_attn_forward")
+def _attention() -> Arguments:
+    return [*_attention_tensors(), 1]
+
+
+@EXAMPLES.of("MultiScaleDeformableAttention::ms_deform_attn_backward")
+def _attention_gradients() -> Arguments:
+    return [*_attention_tensors(), _mixed(1, 3, 8), 1]

@@ -1,0 +1,95 @@
+"""Whether an extension's function does what our twin of it does. A fork's may not."""
+
+import contextlib
+from typing import Any, List
+
+import torch
+
+from .._compat.devices import CPU, is_capturing
+from .._compat.interrupts import pass_on_interrupt
+from .._compat.modes import autocast_dtype, without_autocast
+from .._kernels import TWINS
+from .._kernels.examples import EXAMPLES
+from .._model import cures
+from .._model.errors import Obstacle
+from .._model.ops import BindingOp, Op
+from .._state.log import warn
+from .._state.process import state
+from .._state.thread import BARE, HOST, Attempt, thread
+from .route import Refused, checked
+
+_TOLERANCE = 1e-2  # A fork may multiply in TF32, and a changed kernel is off by far more.
+
+
+def _parts(result: Any) -> List[Any]:
+    return list(result) if isinstance(result, (list, tuple)) else [result]
+
+
+def _moved(values: List[Any], device: torch.device) -> List[Any]:
+    return [each.to(device) if isinstance(each, torch.Tensor) else each for each in values]
+
+
+def _is_alike(found: object, wanted: torch.Tensor) -> bool:
+    if not isinstance(found, torch.Tensor):
+        return False
+    if found.shape != wanted.shape or found.dtype != wanted.dtype:
+        return False
+    return torch.allclose(found.double(), wanted.double(), _TOLERANCE, _TOLERANCE)
+
+
+def _own_answer(op: Op, arguments: List[Any], device: torch.device) -> List[Any]:
+    """What the real function gives, on the CPU. No failed launch is left to the extension."""
+    attempt = Attempt(op)
+    attempt.is_comparison = True
+
+    def call() -> List[Any]:
+        result = checked(op, lambda: op.fn(*_moved(arguments, device)), ())
+        return _moved(_parts(result), CPU)
+
+    return thread.call(call, mode=BARE, rerun=None, attempt=attempt)
+
+
+def _agrees(op: Op, device: torch.device) -> bool:
+    """Whether both give the same for the op's example. It raises if the real one gives nothing."""
+    arguments = EXAMPLES[op.qualified]()
+    wanted = _parts(TWINS[op.qualified](device, *arguments))
+    found = _own_answer(op, arguments, device)
+    return len(found) == len(wanted) and all(map(_is_alike, found, wanted))
+
+
+def _log_unchecked(op: Op, reason: str) -> None:
+    message = (
+        f"Our twin of {op.name} is unchecked: it could not be compared with the extension's own "
+        f"function, since {reason.rstrip('.')}. {cures.IF_IT_IS_A_FORK}"
+    )
+    warn("unchecked_twin", message, op=op.name, error=reason)
+
+
+def _may_serve(op: Op, device: torch.device) -> bool:
+    if is_capturing(device):
+        _log_unchecked(op, "a CUDA graph is being captured")
+        return True
+    try:
+        with contextlib.ExitStack() as stack:
+            if autocast_dtype() is not None:
+                stack.enter_context(without_autocast())
+            return thread.call(lambda: _agrees(op, device), mode=HOST)
+    except Refused as refused:
+        _log_unchecked(op, f"a tiny call fails too: {refused.failure.text}")
+    except Exception as error:
+        pass_on_interrupt(error)
+        cause = str(error).strip().partition("\n")[0][:400]
+        _log_unchecked(op, f"a tiny call raised {type(error).__name__}: {cause}")
+    return True
+
+
+def require_no_fork(op: Op, device: torch.device) -> None:
+    """Raise `Obstacle` if the op is a pybind11 function that is seen to differ from our twin."""
+    if not isinstance(op, BindingOp) or op.qualified not in TWINS or device.type == "cpu":
+        return  # Such a function may exit if it is given CPU tensors.
+    known = state.decisions.twins_may_serve
+    if op not in known:
+        known[op] = _may_serve(op, device)
+    if not known[op]:
+        reason = "on a tiny input it gives another answer than our twin, so it may be a fork's"
+        raise Obstacle(reason, cures.WRAP_THE_CALL)
