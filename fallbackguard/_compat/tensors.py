@@ -19,6 +19,8 @@ _OTHER_KINDS = [name for name in ("is_quantized", "is_nested") if has(f"Tensor.{
 _kind_of = operator.attrgetter("layout", "is_sparse", *_OTHER_KINDS)
 _PLAIN_KIND = (torch.strided, False) + (False,) * len(_OTHER_KINDS)
 _HAS_LAZY_SIGNS = has("Tensor.is_neg")
+# Before torch 1.8, pooling with `ceil_mode` and no padding may start a window past the input.
+KEEPS_WINDOW_PAST_THE_END = not has("tensor_split")
 
 
 def _never(tensor: Tensor) -> bool:

@@ -13,6 +13,7 @@ from . import (  # noqa: F401
     decompositions,
     deformable_attention,
     details,
+    empty_windows,
     fft,
     grid_sample,
     layer_norm,

@@ -26,6 +26,8 @@ def _pooling_window(
     window = Window.over(input, kernel, stride, padding, dilation, ceil_mode)
     if window is None or any(2 * pad > taps for pad, taps in zip(window.padding, window.kernel)):
         return None
+    if window.dilation != (1, 1) and window.padding != (0, 0):
+        return None  # A dilated window may meet nothing but padding.
     return window
 
 
@@ -135,8 +137,6 @@ def _largest(
     window = _pooling_window(input, kernel_size, stride, padding, dilation, ceil_mode)
     if window is None:
         return []
-    if window.dilation != (1, 1) and window.padding != (0, 0):
-        return []  # A dilated window may meet nothing but padding.
 
     def run() -> Union[Tensor, Tuple[Tensor, Tensor]]:
         if not with_places and not input.requires_grad and hasattr(torch, "amax"):

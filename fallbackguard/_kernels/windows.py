@@ -5,7 +5,7 @@ from typing import Iterator, NamedTuple, Optional, Sequence, Tuple, Union
 import torch
 from torch import Tensor
 
-from .._compat.tensors import HALVES, is_channels_last, is_subclass
+from .._compat.tensors import HALVES, KEEPS_WINDOW_PAST_THE_END, is_channels_last, is_subclass
 
 Pair = Tuple[int, ...]  # A number for the rows, and one for the columns.
 Setting = Union[
@@ -73,7 +73,7 @@ class Window(NamedTuple):
                 room += step - 1
             count = room // step + 1
             if ceil and (count - 1) * step >= size + pad:  # The last window starts past the image.
-                if not pad:  # Old torch keeps that window, and new torch drops it.
+                if not pad and KEEPS_WINDOW_PAST_THE_END:
                     return None
                 count -= 1
             after.append(count)

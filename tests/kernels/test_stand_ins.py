@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import fallbackguard
 from fallbackguard import enabled
+from fallbackguard._compat.tensors import KEEPS_WINDOW_PAST_THE_END
 from fallbackguard._kernels import registry
 from fallbackguard._kernels import resize as resize_route
 from fallbackguard._model.ops import op_for
@@ -116,10 +117,11 @@ def test_depthwise_convolution(device, kernel, dilation, stride, times, bias):
 def windows(draw):
     kernel, stride, ceil_mode = draw(steps), draw(steps), draw(st.booleans())
     padding = tuple(draw(st.integers(0, taps // 2)) for taps in kernel)
-    assume(
-        not ceil_mode
-        or all(pad or step <= taps for pad, step, taps in zip(padding, stride, kernel))
-    )
+    # Here the CPU plays the GPU, and its healthy backward pass would write out of bounds.
+    # tests/mock_cuda/test_pooling.py has those windows.
+    if KEEPS_WINDOW_PAST_THE_END and ceil_mode:
+        padding_or_no_gap = [p or s <= k for p, s, k in zip(padding, stride, kernel)]
+        ceil_mode = all(padding_or_no_gap)
     return dict(kernel_size=kernel, stride=stride, padding=padding, ceil_mode=ceil_mode)
 
 
