@@ -34,6 +34,8 @@ CALLERS_OF_CPP = ("torch._ops", "torch.autograd", "torch.autograd.graph")
 
 # From torch 1.10 a backward step sees what was assigned to a saved input's `.data` meanwhile.
 SEES_NEW_DATA = has("autograd.graph")
+# Before torch 1.6, a thread that waits for an inner pass runs steps of the outer one meanwhile.
+MIXES_PASSES = not has("Tensor.as_subclass")
 # From torch 2.1 each node shows a number. Each thread counts its own nodes, from 0.
 numbers_nodes = has("_C._autograd._get_sequence_nr")
 _calls = itertools.count()

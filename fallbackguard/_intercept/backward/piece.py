@@ -32,6 +32,9 @@ class Piece:
 
     def backward(self, edges: int, gradients: Gradients) -> Gradients:
         """The step of our node, which has so many edges."""
+        return thread.call_step(lambda: self._step(edges, gradients))
+
+    def _step(self, edges: int, gradients: Gradients) -> Gradients:
         if not self._outputs:
             raise RuntimeError(
                 "Trying to backward through the graph a second time, but its saved tensors have "

@@ -7,7 +7,7 @@ from typing import Any, Callable, Dict, Iterable, List, NoReturn, Optional, Sequ
 import torch
 
 from ..._compat import modes
-from ..._compat.autograd import Node, leave_missing_gradients, nodes_under
+from ..._compat.autograd import MIXES_PASSES, Node, leave_missing_gradients, nodes_under
 from ..._compat.devices import is_accelerator
 from ..._compat.tensors import (
     identity_of,
@@ -95,7 +95,8 @@ def differentiate(
     pairs = [(out, grad) for out, grad in zip(outputs, gradients) if grad is not None]
     if not pairs:
         return (None,) * len(inputs)
-    return torch.autograd.grad(
+    run: Callable[[], Gradients] = functools.partial(
+        torch.autograd.grad,
         [out for out, _ in pairs],
         inputs,
         [grad for _, grad in pairs],
@@ -103,6 +104,7 @@ def differentiate(
         create_graph=torch.is_grad_enabled(),
         allow_unused=True,
     )
+    return thread.call(run, may_get_other_steps=True) if MIXES_PASSES else run()
 
 
 def with_others(args: Args, kwargs: Kwargs, others: Dict[int, Any]) -> Tuple[Args, Kwargs]:
