@@ -24,9 +24,13 @@ class Attribute:
         self._name = name
         self._make = make
         self._original = self._patch = _ABSENT
+        self._is_on = False
 
     def switch(self, on: bool) -> None:
         """Put ours in or take it out. One that somebody else has put over ours is left alone."""
+        if on and self._is_on:  # A second one would strand whatever has come over the first.
+            return
+        self._is_on = False  # Until the change is whole.
         owner, name = self._owner, self._name
         now = vars(owner).get(name, _ABSENT)
         is_ours = now is self._patch and now is not _ABSENT
@@ -39,3 +43,4 @@ class Attribute:
                 delattr(owner, name)
             else:
                 setattr(owner, name, self._original)
+        self._is_on = on

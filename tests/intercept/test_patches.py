@@ -16,6 +16,7 @@ import torch.nn.functional as F
 import fallbackguard
 from fallbackguard import enabled, guard
 from fallbackguard._compat import dispatch
+from fallbackguard._compat.autograd import EngineProxy
 from fallbackguard._intercept import builtins, wiring
 from fallbackguard._state.process import state
 from fallbackguard._state.thread import GUARDED, thread
@@ -103,6 +104,8 @@ def test_a_signal_s_exception_at_any_line(device, name):
         with enabled():
             assert_same(resize(x), healthy)
     assert moment > 300 and x.grad is gradient
+    with enabled():  # No proxy was stranded under a second one of ours.
+        assert not isinstance(torch.autograd.Variable._execution_engine.engine, EngineProxy)
 
 
 def test_a_thread_that_never_asked_is_not_disturbed():
