@@ -40,3 +40,14 @@ def test_a_known_one_gets_its_twins_in_both_passes(tmp_path):
         (gradient,) = torch.autograd.grad(out, x, torch.ones(1, 1, 2).cuda())
     assert out.is_cuda and out.cpu().tolist() == [[[6, 6]]]
     assert gradient.cpu().tolist() == [[[0, 0, 2]]]
+
+
+def test_a_fork_does_not_get_them(tmp_path):
+    points = toy.load(toy.module(), tmp_path, "toy_points")
+    points.answers["gather_points"] = lambda x, index: x.cpu()[:, :, : index.size(1)].cuda()
+    x, index = torch.rand(1, 2, 600).cuda(), torch.tensor([[2, 2]], dtype=torch.int32).cuda()
+    try:
+        with pytest.raises(fallbackguard.FallbackError, match="may be a fork"):
+            fallbackguard.enabled()(lambda: points.gather_points(x, index))()
+    finally:
+        points.answers.clear()
