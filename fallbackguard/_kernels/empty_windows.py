@@ -1,7 +1,7 @@
 """Adapters for max pooling, where a window may meet no pixel.
 
 That happens if dilation steps over the image or, before torch 1.8, if `ceil_mode` starts a window
-past it. CUDA's backward pass skips such a window. The CPU's follows its index, to another row or
+past it. Such a window has no gradient. The CPU's backward pass follows its index, to another row or
 out of the tensor's memory.
 """
 
