@@ -23,3 +23,9 @@ class Obstacle(FallbackError):
         self.is_logged = False  # It is a fault of ours, to be told of even if a later route serves.
         # What the op's code raised on the CPU, if it might well have raised that on the GPU too.
         self.own_error: Optional[Exception] = None
+
+
+def in_one_line(error: Exception) -> str:
+    """The error's type and the start of its text, to quote in a message of ours."""
+    cause = str(error).strip().partition("\n")[0][:400]
+    return f"{type(error).__name__}: {cause}"

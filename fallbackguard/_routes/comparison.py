@@ -11,7 +11,7 @@ from .._compat.modes import autocast_dtype, without_autocast
 from .._kernels import TWINS
 from .._kernels.examples import EXAMPLES
 from .._model import cures
-from .._model.errors import Obstacle
+from .._model.errors import Obstacle, in_one_line
 from .._model.ops import BindingOp, Op
 from .._state.log import warn
 from .._state.process import state
@@ -78,8 +78,7 @@ def _may_serve(op: Op, device: torch.device) -> bool:
         _log_unchecked(op, f"a tiny call fails too: {refused.failure.text}")
     except Exception as error:
         pass_on_interrupt(error)
-        cause = str(error).strip().partition("\n")[0][:400]
-        _log_unchecked(op, f"a tiny call raised {type(error).__name__}: {cause}")
+        _log_unchecked(op, f"a tiny call raised {in_one_line(error)}")
     return True
 
 

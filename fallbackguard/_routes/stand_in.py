@@ -11,7 +11,7 @@ from .._kernels import STAND_INS
 from .._kernels.registry import Plan
 from .._model import failures
 from .._model.calls import Call
-from .._model.errors import Obstacle
+from .._model.errors import Obstacle, in_one_line
 from .._model.ops import Args, Kwargs, Op, Plans
 from .._state.process import state
 from .._state.thread import thread
@@ -52,8 +52,7 @@ def could_serve(call: Call) -> bool:
 
 def _broken(error: Exception) -> Obstacle:
     """The obstacle for a stand-in that has raised for a reason of its own."""
-    cause = str(error).strip().partition("\n")[0][:400]
-    obstacle = Obstacle(f"its stand-in raised {type(error).__name__}: {cause}")
+    obstacle = Obstacle(f"its stand-in raised {in_one_line(error)}")
     obstacle.is_logged = True
     return obstacle
 
