@@ -1,7 +1,7 @@
 """Whether an extension's function does what our twin of it does. A fork's may not."""
 
 import contextlib
-from typing import Any, List
+from typing import Any, List, Optional
 
 import torch
 
@@ -82,9 +82,11 @@ def _may_serve(op: Op, device: torch.device) -> bool:
     return True
 
 
-def require_no_fork(op: Op, device: torch.device) -> None:
+def require_no_fork(op: Op, device: Optional[torch.device]) -> None:
     """Raise `Obstacle` if the op is a pybind11 function that is seen to differ from our twin."""
-    if not isinstance(op, BindingOp) or op.qualified not in TWINS or device.type == "cpu":
+    if not isinstance(op, BindingOp) or op.qualified not in TWINS:
+        return
+    if device is None or device.type == "cpu":
         return  # Such a function may exit if it is given CPU tensors.
     known = state.decisions.twins_may_serve
     if op not in known:

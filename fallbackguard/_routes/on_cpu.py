@@ -1,6 +1,5 @@
 """Our own route to the CPU: when it applies, and which of its two ways a call takes."""
 
-from .._compat.devices import CPU
 from .._compat.modes import is_tracing
 from .._kernels import TWINS
 from .._model import cures
@@ -32,7 +31,7 @@ class OnCpu(Route):
         if call.op.runs_users_code and rescue.failure.is_on_own_thread:
             reason = "it launches from a thread of its own, where a rerun's launches cannot be held"
             raise Obstacle(reason, cures.WRAP_THE_CALL)
-        comparison.require_no_fork(call.op, call.device or CPU)
+        comparison.require_no_fork(call.op, call.device)
         outcome = under_autocast.rerun(call) if under_autocast.applies(call) else None
         return outcome or cpu.rerun(call, rescue.changes)
 

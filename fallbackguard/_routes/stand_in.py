@@ -4,7 +4,7 @@ import functools
 import time
 from typing import Any, List, Optional
 
-from .._compat.devices import CPU, is_thread_capturing
+from .._compat.devices import is_thread_capturing
 from .._compat.interrupts import pass_on_interrupt
 from .._compat.modes import autocast_dtype, is_control_flow, without_autocast
 from .._kernels import STAND_INS
@@ -72,7 +72,7 @@ class StandIn(Route):
 
     def serve(self, rescue: Rescue) -> Outcome:
         call = rescue.call
-        comparison.require_no_fork(call.op, call.device or CPU)
+        comparison.require_no_fork(call.op, call.device)
         began = time.perf_counter()
         try:
             plans = plans_for(call.op, call.args, call.kwargs)
