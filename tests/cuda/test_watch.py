@@ -444,7 +444,7 @@ def test_a_known_module_gets_its_twins(route, no_relaunch, points, device):
         2,
         route.replace("forced", "cpu"),
     )
-    assert (record.kind == "forced") == (route == "forced")
+    assert (record.reason == "forced") == (route == "forced")
 
 
 def test_a_launch_that_an_idle_worker_lost_is_raised_when_the_scope_ends(
