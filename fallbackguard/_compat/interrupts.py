@@ -1,6 +1,5 @@
 """What can come between any two lines: a signal's exception, such as Ctrl-C's, and a fork."""
 
-import contextlib
 import functools
 import inspect
 import itertools
@@ -12,7 +11,7 @@ import threading
 import traceback
 import weakref
 from types import FrameType
-from typing import Any, Callable, Dict, Iterator, List, Type, TypeVar
+from typing import Any, Callable, Dict, List, Optional, Type, TypeVar
 
 T = TypeVar("T")
 _ALWAYS_EXITS = sys.version_info >= (3, 10)
@@ -73,31 +72,44 @@ def pass_on_interrupt(error: BaseException) -> None:
         del error  # Its traceback has this frame, and a cycle would keep every frame's tensors.
 
 
-@contextlib.contextmanager
-def ignoring(*kinds: Type[Exception]) -> Iterator[None]:
-    """`contextlib.suppress`, but not for an interrupt. `TimeoutError` is an `OSError`."""
-    try:
-        yield
-    except kinds as error:
-        pass_on_interrupt(error)
+class ignoring:
+    """`contextlib.suppress`, but not for an interrupt. `TimeoutError` is an `OSError`.
+
+    It is no generator. One that an interrupt has left unfinished runs again when it is collected,
+    and would swallow a signal's exception then.
+    """
+
+    def __init__(self, *kinds: Type[Exception]) -> None:
+        self._kinds = kinds
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: Optional[BaseException], trace: object) -> bool:
+        return isinstance(error, self._kinds) and not is_interrupt(error)
 
 
 class _Hold:
     """A lock for one `with` statement. Before Python 3.10, a signal can make that skip its exit.
 
-    So the lock is released when the statement lets go of this object, however it ends. All of it is
-    C, since a signal could stop Python code half way.
+    So if the exit has not released the lock, the end of this object does. That alone would not do:
+    another thread's `gc.get_objects()` can keep the object, and only the lock's owner may release
+    it. All of it is C, since a signal could stop Python code half way.
     """
 
     __enter__ = property(operator.attrgetter("_acquire"))
-    # This gives a function that keeps the object alive, takes any arguments, and gives a false "".
-    __exit__ = property(functools.partial(functools.partial, "".format))
+    _released = property(operator.methodcaller("_release", None))  # Reading this releases the lock.
+    # This gives a function that keeps the object alive, and takes any arguments. It reads
+    # `_released`, and cuts that to a false "".
+    __exit__ = property(functools.partial(functools.partial, "{0._released!s:.0}".format))
 
     def __init__(self, lock: Any) -> None:
         held: List[Any] = []  # It has the lock in it, from the moment that that is acquired.
         once_acquired = itertools.compress([lock], map(lock.acquire, [True]))
         self._acquire = functools.partial(held.extend, once_acquired)
-        self._release = weakref.ref(self, functools.partial(next, map(type(lock).release, held)))
+        # Only the first call releases. Each takes one argument, as `next`'s default.
+        self._release = functools.partial(next, map(type(lock).release, held))
+        self._at_its_end = weakref.ref(self, self._release)
         del self  # A debugger or a traceback may keep this frame.
 
 
