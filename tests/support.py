@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 
 import pytest
 import torch
@@ -149,3 +150,26 @@ def output_of(*arguments, **options):
     done = python(*arguments, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def errors_beside(work, bystander):
+    """What `bystander` raises, called again and again on another thread while `work` runs."""
+    errors, done = [], threading.Event()
+
+    def repeat():
+        while not done.is_set():
+            try:
+                bystander()
+            except Exception as error:
+                errors.append(error)
+
+    interval, other = sys.getswitchinterval(), threading.Thread(target=repeat)
+    sys.setswitchinterval(1e-5)
+    other.start()
+    try:
+        work()
+    finally:
+        done.set()
+        other.join()
+        sys.setswitchinterval(interval)
+    return errors

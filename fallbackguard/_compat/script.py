@@ -1,12 +1,12 @@
 """TorchScript."""
 
 import functools
-import gc
 import weakref
 from typing import Any, Callable, ContextManager, Dict, List, MutableMapping
 
 import torch
 
+from .objects import instances_of
 from .probes import has
 
 Script = Any  # A scripted function or method.
@@ -41,7 +41,7 @@ def script_owner(method: Script) -> Any:
     if hasattr(method, "owner"):
         return method.owner
     if method not in _owners:  # Old torch does not say, so we ask each scripted module, once.
-        modules = [each for each in gc.get_objects() if issubclass(type(each), _jit.ScriptModule)]
+        modules = instances_of(_jit.ScriptModule)
         holders = [each._c for each in modules if vars(each).get(method.name) is method]
         _owners[method] = holders[0] if holders else None
     return _owners[method]

@@ -2,13 +2,13 @@
 
 import ctypes
 import functools
-import gc
 import importlib.machinery
 import sys
 import types
 from typing import Any, Dict, Iterator, List, Tuple
 
 from .._compat import cpython
+from .._compat.objects import instances_of
 from .._cuda.extension import Extension
 from .._cuda.libraries import real_path
 from .._cuda.loads import loads
@@ -69,7 +69,7 @@ class Loading:
         if self._modules_sought != self._watch.modules_found:
             found = self._watch.modules_found
             if self._waiting():  # One that was built on the fly is not always in `sys.modules`.
-                self._adopt_among([*sys.modules.values(), *gc.get_objects()])
+                self._adopt_among([*sys.modules.values(), *instances_of(types.ModuleType)])
             self._modules_sought = found
 
     def _waiting(self) -> Dict[str, Extension]:

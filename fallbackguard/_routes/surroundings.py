@@ -7,7 +7,6 @@ that second run changes on the way, the attempt had changed too, and twice is a 
 import collections
 import contextlib
 import functools
-import gc
 import inspect
 import zlib
 from typing import Callable, Dict, List, NamedTuple, Optional, Set, Tuple
@@ -16,6 +15,7 @@ import torch
 
 from .._compat.devices import CPU
 from .._compat.interrupts import pass_on_interrupt
+from .._compat.objects import instances_of
 from .._compat.tensors import (
     identity_of,
     is_ordinary_tensor,
@@ -143,11 +143,10 @@ class Surroundings(SecondRun):
 
     def begin_second_run(self) -> None:
         """Look closer and wider, which takes too long for a call that the CPU serves."""
-        everything = gc.get_objects()
+        tensors = instances_of(torch.Tensor)
         reachable = len(self._tensors)
-        self._note([each for each in everything if issubclass(type(each), torch.nn.Module)], True)
+        self._note(instances_of(torch.nn.Module), True)
         del self._tensors[reachable:]  # Another thread may be training those other models.
-        tensors = [each for each in everything if issubclass(type(each), torch.Tensor)]
         with without_subclasses():
             tensors = list(map(taken_back, tensors))
         self._earlier = _by_memory(tensors)

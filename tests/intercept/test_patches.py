@@ -5,7 +5,6 @@ import gc
 import os
 import signal
 import sys
-import threading
 import time
 from unittest import mock
 
@@ -22,7 +21,18 @@ from fallbackguard._state.process import state
 from fallbackguard._state.thread import GUARDED, thread
 from fallbackguard.testing import refuse
 
-from ..support import REFUSED, RESIZE, ROOT, Lambda, assert_same, fallen, image, output_of, resize
+from ..support import (
+    REFUSED,
+    RESIZE,
+    ROOT,
+    Lambda,
+    assert_same,
+    errors_beside,
+    fallen,
+    image,
+    output_of,
+    resize,
+)
 
 PACKAGE = os.path.join(ROOT, "fallbackguard", "")
 
@@ -109,27 +119,16 @@ def test_a_signal_s_exception_at_any_line(device, name):
 
 
 def test_a_thread_that_never_asked_is_not_disturbed():
-    model, a, errors = guard(torch.nn.Identity()), torch.tensor(1.0), []
-    done = threading.Event()
+    model, a = guard(torch.nn.Identity()), torch.tensor(1.0)
 
-    def bystander():
-        while not done.is_set():
-            try:
-                assert torch.tensor([a, a])[1].item() == 1
-            except Exception as error:
-                errors.append(error)
-
-    interval, other = sys.getswitchinterval(), threading.Thread(target=bystander)
-    sys.setswitchinterval(1e-5)
-    other.start()
-    try:
+    def work():
         for _ in range(3000):
             model(a)
-    finally:
-        done.set()
-        other.join()
-        sys.setswitchinterval(interval)
-    assert not errors
+
+    def bystander():
+        assert torch.tensor([a, a])[1].item() == 1
+
+    assert not errors_beside(work, bystander)
 
 
 def test_a_fork_while_another_thread_holds_the_locks():
