@@ -8,6 +8,7 @@ for a stand-in to serve a call. Importing a file registers what it defines.
 import importlib.util
 
 from . import (  # noqa: F401
+    channel_norms,
     convolution,
     dcn,
     decompositions,

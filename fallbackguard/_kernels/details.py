@@ -1,30 +1,12 @@
 """Adapters for torch's ops whose CPU kernel differs from CUDA's in a detail."""
 
-from typing import Any, Tuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .layouts import Run, adopt
+from .layouts import Run
 from .registry import ADAPTERS
-
-
-@ADAPTERS.of("aten::native_batch_norm", "aten::_native_batch_norm_legit")
-def _batch_norm(run: Run[Tuple[Tensor, ...]], *args: Any, **kwargs: Any) -> Tuple[Tensor, ...]:
-    """Add the mean and the inverse deviation, which CUDA returns even in evaluation."""
-    result = run(*args, **kwargs)
-    if len(args) != 8:
-        return result
-    running_mean, running_variance, is_training, _, eps = args[3:]
-    if is_training:
-        return result
-    # On torch 1.4 the CPU returns None for the statistics.
-    dtype = running_mean.dtype if result[1] is None else result[1].dtype
-    mean = running_mean.detach().to(dtype).clone()
-    inverse_deviation = (running_variance.detach().to(dtype) + eps).rsqrt()
-    if "out" in kwargs:
-        return result[0], adopt(result[1], mean), adopt(result[2], inverse_deviation)
-    return result[0], mean, inverse_deviation
 
 
 @ADAPTERS.of("aten::linspace")

@@ -105,6 +105,7 @@ def test_each_kernel_in_turn(device, make, monkeypatch):
         assert refused_count() > count
         gaps = [((a - b).norm() / b.norm()).item() for a, b in zip(results(net, loss), healthy)]
         ops = {record.op for record in fallbackguard.report()}
+        # One rounding can change the winner of a max or a ReLU, and so move a gradient by 1%.
         if gaps[0] < 1e-4 and gaps[1] < 2e-2 and gaps[2] < 1e-4:
             outcomes["matched"].append(gaps[1])
         elif "dropout" in ops and matches_with_the_same_mask(model, step, results, net, loss):

@@ -67,6 +67,56 @@ def test_batch_norm_in_evaluation_returns_its_statistics():
     assert_same(found, [(x - mean) / deviation, mean, 1 / deviation])
 
 
+@pytest.fixture
+def one_thread():
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+def channels_last(*shape):
+    rows = torch.randn(shape[0], *shape[2:], shape[1]) * 0.05 + 0.5
+    return rows.permute(0, -1, *range(1, len(shape) - 1)).requires_grad_()
+
+
+@pytest.mark.usefixtures("one_thread")
+@pytest.mark.parametrize("name", ["batch_norm", "native_batch_norm"])
+@pytest.mark.parametrize(
+    "shape",
+    [(30000, 8), (30000, 8, 1), (2, 8, 150, 100), (2, 8, 10, 30, 50), (30000, 1), (2, 8, 15000)],
+    ids=str,
+)
+def test_batch_norm_of_many_rows_loses_no_digits(name, shape):
+    x, weight, fn = channels_last(*shape), torch.rand(shape[1]), getattr(torch, name)
+    rest = (True, 0.1, 1e-5, False) if name == "batch_norm" else (True, 0.1, 1e-5)
+    running = [torch.zeros(shape[1]), torch.ones(shape[1])]
+    exact_running = [each.double() for each in running]
+    found = as_cuda_would("aten::" + name, fn, x, weight, None, *running, *rest)
+    exact = fn(x.double(), weight.double(), None, *exact_running, *rest)
+    if name == "batch_norm":
+        found, exact = [found], [exact]
+    assert_same([*found, *running], [each.float() for each in (*exact, *exact_running)], 2e-6)
+    assert found[0].squeeze().stride() == exact[0].squeeze().stride()
+    given = torch.randn(shape)
+    gradients = [
+        torch.autograd.grad((out[0] * given.to(out[0])).sum(), x) for out in (found, exact)
+    ]
+    assert_same(*gradients)
+
+
+@needs_fake_cuda
+@pytest.mark.usefixtures("one_thread")
+def test_group_norm_of_a_channels_last_image_has_cuda_s_digits_and_layout():
+    x = channels_last(2, 8, 150, 100)
+    found = as_cuda_would("aten::group_norm", torch.group_norm, x, 2)
+    assert_same(found, torch.group_norm(x.double(), 2).float(), 2e-6)
+    on_cuda = on_fake_cuda(
+        lambda x: torch.group_norm(x.to(memory_format=torch.channels_last), 2), x
+    )
+    assert strides(found) == strides(on_cuda)
+
+
 @needs_fake_cuda
 def test_integer_linspace_steps_in_float32_from_both_ends():
     step = np.float32(-47) / np.float32(49)
