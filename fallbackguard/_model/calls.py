@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import numbers
 import re
 from typing import (
     Any,
@@ -50,9 +51,14 @@ class Call(NamedTuple):
     mixes_devices: bool  # In a way that torch rejects.
 
     def sizes(self) -> Hashable:
-        """What the key leaves out: the tensors' shapes, and the arguments that are integers."""
-        numbers = [value for value in (*self.args, *self.kwargs.values()) if type(value) is int]
-        return (*[tuple(map(int, shape(tensor))) for tensor in self.tensors], *numbers)
+        """What the key leaves out: the tensors' shapes, and each integer with its place."""
+        integers: List[Hashable] = [
+            (place, value)
+            for _, held in containers.walk((self.args, self.kwargs))
+            for place, value in held or ()
+            if issubclass(type(value), (numbers.Integral, torch.Size))
+        ]
+        return (*[tuple(map(int, shape(tensor))) for tensor in self.tensors], *integers)
 
 
 def option_words(settings: Iterable[Tuple[Any, Any]]) -> Iterator[str]:

@@ -1,8 +1,10 @@
 import json
 import os
 import re
+import types
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -154,6 +156,24 @@ def test_triton_s_limit_condemns_only_the_sizes_that_met_it(device):
         assert found == ["cpu", "gpu", "cpu"]
     assert tries == [*calls, (2, 1)]
     assert [(r.reason, r.calls) for r in fallbackguard.report()] == [("launch_resources", 4)]
+
+
+@pytest.mark.parametrize(
+    "large, small",
+    [
+        ({"block": 64}, {"warps": 64}),
+        ({"tile": (64, 64)}, {"tile": (8, 8)}),
+        ({"tile": torch.Size([64])}, {"tile": torch.Size([8])}),
+        ({"config": {"block": 64}}, {"config": {"block": 8}}),
+        ({"config": types.SimpleNamespace(block=64)}, {"config": types.SimpleNamespace(block=8)}),
+    ],
+)
+def test_a_size_may_be_anywhere_among_the_arguments(device, large, small):
+    def kernel(x, **sizes):
+        return tiled([])(x, block=8 if sizes == large else 1)
+
+    guarded = fallbackguard.guard(kernel, cpu=lambda x, **sizes: "cpu")
+    assert [guarded(image(device, 1), **sizes) for sizes in (large, small)] == ["cpu", "gpu"]
 
 
 def test_in_a_decisions_file_it_satisfies_strict_and_reroutes_no_small_call(device, tmp_path):
