@@ -1,6 +1,8 @@
 """The modes that torch may be in when an op runs: tracing, transforms, hooks and autocast."""
 
 import contextlib
+import sys
+from types import FrameType
 from typing import Any, Callable, ContextManager, Optional, TypeVar
 
 import torch
@@ -18,6 +20,10 @@ _are_transforms_active: Callable[[], bool] = probe("_C._are_functorch_transforms
 _forward_ad = probe("autograd.forward_ad") if has("autograd.forward_ad._current_level") else None
 _top_hooks = probe("_C._autograd._top_saved_tensors_default_hooks")
 _is_math_attention_on: Callable[[], bool] = probe("_C._get_math_sdp_enabled", lambda: True)
+_TRACERS_MODULES = ("torch.jit", "torch.jit._trace")
+_STARTS_A_TRACE = frozenset(
+    ["_create_function_from_trace", "_create_method_from_trace", "_create_graph_by_tracing"]
+)
 
 
 def is_symbolic() -> bool:
@@ -29,6 +35,22 @@ def is_symbolic() -> bool:
 
 def is_tracing() -> bool:
     return _C._get_tracing_state() is not None
+
+
+def is_under_tracer() -> bool:
+    """The same, for code that may run inside an op, or after one has raised.
+
+    torch hides the trace while an op runs, and for good once it has raised. So the stack is asked.
+    """
+    frame: Optional[FrameType] = sys._getframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__") in _TRACERS_MODULES:
+            if frame.f_code.co_name == "_check_trace":  # It runs the model with no trace.
+                break
+            if not _STARTS_A_TRACE.isdisjoint(frame.f_code.co_names):
+                return True
+        frame = frame.f_back
+    return is_tracing()
 
 
 def is_transformed() -> bool:

@@ -1,6 +1,6 @@
 """Our own route to the CPU: when it applies, and which of its two ways a call takes."""
 
-from .._compat.modes import is_tracing
+from .._compat.modes import is_under_tracer
 from .._kernels import TWINS
 from .._model import cures
 from .._model.errors import Obstacle
@@ -38,4 +38,4 @@ class OnCpu(Route):
     def is_sure(self, attempt: Attempt, op: Op) -> bool:
         if attempt.has_written is not None and attempt.has_written():
             return False
-        return has_cpu_route(op) and not op.lacks_inputs and not is_tracing()
+        return has_cpu_route(op) and not op.lacks_inputs and not is_under_tracer()
