@@ -72,6 +72,7 @@ class Note:
         self.name = name  # What the report calls the op.
         self.failure = failure
         self.is_open = is_open  # A guard further out may rescue the call.
+        self.is_counted = False  # The exception is on its way to the report.
 
 
 def attach(error: BaseException, note: Note) -> None:

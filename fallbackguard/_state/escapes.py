@@ -16,6 +16,7 @@ def counted(error: E) -> E:
     """The error, once it is on its way to the report. Call this once, where it is first raised."""
     note = note_of(error)
     if note is not None and thread.mode is GUARDED:  # In any other mode the error comes to us.
+        note.is_counted = True
         record = Unrescued(note.name, state.users_line(), str(error).strip()[:_MOST_CHARACTERS])
         _hand_on(Escaped(record, note.is_open))
     return error
