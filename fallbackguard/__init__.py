@@ -8,7 +8,8 @@ from ._api import disable, enable, enabled, guard, report, reset
 from ._model.errors import FallbackError
 
 if TYPE_CHECKING or sys.version_info < (3, 7):
-    from ._model.report import Record, Report
+    from ._model.record import Record
+    from ._model.report import Report
 else:
 
     def __getattr__(name: str) -> Any:

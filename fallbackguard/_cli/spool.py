@@ -6,7 +6,8 @@ import json
 import os
 from typing import Any, Dict, Hashable, Mapping
 
-from .._model.report import Record, Report, Site, Tally, Unrescued
+from .._model.record import Record, Site, Tally, Unrescued
+from .._model.report import Report
 
 
 class _Writer:

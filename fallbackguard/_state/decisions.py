@@ -9,7 +9,7 @@ from .._model.failures import Failure
 from .._model.names import short_name
 from .._model.ops import Op
 from .._model.options import Options
-from .._model.report import Record
+from .._model.record import Record
 from . import decision_file, near_misses
 from .log import warn
 

@@ -4,7 +4,7 @@ import threading
 from typing import Optional, TypeVar
 
 from .._model.failures import note_of
-from .._model.report import Unrescued
+from .._model.record import Unrescued
 from .process import state
 from .thread import GUARDED, Attempt, Escaped, thread
 

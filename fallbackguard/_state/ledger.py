@@ -5,7 +5,8 @@ from typing import Callable, Dict, Hashable, List, NamedTuple, Optional
 
 from .._compat.interrupts import ProcessLock
 from .._model.calls import Key
-from .._model.report import Record, Report, Site, Tally, Unrescued, shapes_text
+from .._model.record import Record, Site, Tally, Unrescued, shapes_text
+from .._model.report import Report
 from .log import warn
 
 _ROUTES = {"cpu": "the CPU", "gpu": "the GPU by another route", "relaunch": "the GPU, relaunched"}

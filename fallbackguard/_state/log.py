@@ -7,7 +7,7 @@ from typing import Optional
 
 from loguru import logger
 
-from .._model.report import printable
+from .._model.text import printable
 
 _NOT_THE_USER = frozenset(
     "fallbackguard wrapt torch torchvision torch_cluster torch_scatter torch_sparse "

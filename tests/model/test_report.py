@@ -6,7 +6,7 @@ import torch
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._model.report import wrapped
+from fallbackguard._model.text import wrapped
 from fallbackguard.testing import refuse
 
 from ..support import REFUSED, RESIZE, image, output_of, python, resize
