@@ -14,6 +14,7 @@ from .._cuda.flag import flag
 from .._model import failures
 from .._model.calls import Key
 from .._model.failures import LAUNCH, Failure
+from .._model.wording import wording_of
 from .._rescue.blame import vague_failure
 from .._state import decisions as stored
 from .._state.environment import environment
@@ -119,8 +120,8 @@ def _rescue(
             continue
         failure = Failure("no_kernel" if "also" in options else LAUNCH, "")
         # The kernel fails whatever the call's other options are, so these decisions name none.
-        wide = [key._replace(options=key.options & _KERNEL_WORDS) for key in keys]
-        return flags, [stored.entry(key, failure, environment(key.op, device)) for key in wide]
+        wide = [wording_of(key._replace(options=key.options & _KERNEL_WORDS), None) for key in keys]
+        return flags, [stored.entry(each, failure, environment(each.op, device)) for each in wide]
     return None, []
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from typing import Any, Dict, FrozenSet, List, NamedTuple, Tuple
+from typing import Any, Dict, FrozenSet, Iterator, List, NamedTuple, Tuple
 
 import torch
 
@@ -115,6 +115,28 @@ def is_left_alone(qualified: str) -> bool:
     return qualified.startswith(_LEFT_ALONE)
 
 
+class Argument(NamedTuple):
+    """One argument in an op's schema."""
+
+    kind: str  # Such as "bool", "int[2]" or "Tensor(a!)".
+    name: str
+    is_positional: bool
+
+
+def arguments_of(qualified: str) -> Iterator[List[Argument]]:
+    """The arguments of each of the op's overloads."""
+    for schema in schemas(qualified):
+        listed = schema[schema.index("(") + 1 : schema.rindex(") -> ")]
+        arguments, is_positional = [], True
+        for text in _ARGUMENT.findall(listed):
+            kind, _, name = text.strip().partition("=")[0].rpartition(" ")
+            if name == "*":
+                is_positional = False
+            else:
+                arguments.append(Argument(kind, name, is_positional))
+        yield arguments
+
+
 class Outputs(NamedTuple):
     """The arguments that some overload of an op writes to."""
 
@@ -127,14 +149,11 @@ def outputs_of(qualified: str) -> Outputs:
     """What the op's schemas mark as written. torch_scatter leaves its optional `out` unmarked."""
     is_scatter = qualified.startswith("torch_scatter::")
     places, names = set(), set()
-    for schema in schemas(qualified):
-        listed = schema[schema.index("(") + 1 : schema.rindex(") -> ")]
-        arguments = [text.strip() for text in _ARGUMENT.findall(listed)]
-        for place, text in enumerate(arguments):
-            kind, _, name = text.partition("=")[0].rpartition(" ")
+    for arguments in arguments_of(qualified):
+        for place, (kind, name, is_positional) in enumerate(arguments):
             if (kind.startswith("Tensor") and "!" in kind) or (is_scatter and kind == "Tensor?"):
                 names.add(name)
-                if "*" not in arguments[:place]:
+                if is_positional:
                     places.add(place)
     return Outputs(frozenset(places), frozenset(names))
 

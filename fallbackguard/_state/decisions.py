@@ -1,28 +1,37 @@
 """What is known to fail: in this process's memory, and in decisions files."""
 
 import os
-from typing import Any, Dict, Hashable, List, Mapping, NamedTuple, Optional, Set, Tuple, Union
+from typing import (
+    Any,
+    Dict,
+    Hashable,
+    List,
+    Mapping,
+    NamedTuple,
+    Optional,
+    Set,
+    Tuple,
+    Union,
+)
 
 from .._compat.interrupts import pass_on_interrupt
-from .._model.calls import Key
+from .._model.calls import LAYOUTS, Key
 from .._model.failures import Failure
 from .._model.names import short_name
 from .._model.ops import Op
 from .._model.options import Options
 from .._model.record import Record
+from .._model.wording import Wording, wording_of
 from . import decision_file, near_misses
 from .log import warn
 
 
-def entry(key: Key, failure: Failure, environment: Mapping[str, str]) -> Dict[str, Any]:
+def entry(call: Wording, failure: Failure, environment: Mapping[str, str]) -> Dict[str, Any]:
     """A decision, as a file holds it."""
-    return {
-        "op": key.op,
-        "dtype": key.dtype,
-        "options": sorted(key.options),
-        "reason": failure.kind,
-        "environment": dict(environment),
-    }
+    found: Dict[str, Any] = {"op": call.op, "dtype": call.dtype, "options": sorted(call.options)}
+    if call.layout:
+        found["layout"] = call.layout
+    return dict(found, reason=failure.kind, environment=dict(environment))
 
 
 class Store:
@@ -54,19 +63,35 @@ class Store:
             self._complain(error)
         for stored in self._entries:
             by_op.setdefault(stored["op"], []).append(stored)
+            self._check_layout(stored)
         self.by_op, self._stamp = by_op, stamp
+
+    def _check_layout(self, stored: Dict[str, Any]) -> None:
+        """Warn of an unknown layout. It is no error, since an older file may use that field."""
+        if "layout" in stored and stored["layout"] not in LAYOUTS:
+            message = (
+                f'In {self.path}, the "layout" of {stored["op"]} is {stored["layout"]!r}, and not '
+                f"{' or '.join(map(repr, LAYOUTS))}. The entry applies to every layout."
+            )
+            self._warn_once(message, message)
 
     def names(self) -> Set[str]:
         return set(map(short_name, self.by_op))
 
-    def find(self, key: Key, environment: Mapping[str, str]) -> Optional[Failure]:
-        """The failure that an entry lists for this call, if one does."""
-        for stored in self.by_op.get(key.op, ()):
-            if (
-                stored["dtype"] == key.dtype
-                and key.options.issuperset(stored["options"])
-                and stored["environment"] == environment
-            ):
+    def covering(self, call: Wording, environment: Mapping[str, str]) -> List[Dict[str, Any]]:
+        """The entries that allow this call's rescue, whichever layout they were recorded on."""
+        return [
+            stored
+            for stored in self.by_op.get(call.op, ())
+            if stored["dtype"] == call.dtype
+            and call.answers_to.issuperset(stored["options"])
+            and stored["environment"] == environment
+        ]
+
+    def find(self, call: Wording, environment: Mapping[str, str]) -> Optional[Failure]:
+        """The failure that an entry foretells for this call. Another layout may be healthy."""
+        for stored in self.covering(call, environment):
+            if stored.get("layout") == call.layout or stored.get("layout") not in LAYOUTS:
                 return Failure(stored["reason"], f"listed in {self.path}")
         return None
 
@@ -74,26 +99,28 @@ class Store:
         """Whether it has an entry for any call of this op."""
         return any(stored["environment"] == environment for stored in self.by_op.get(qualified, ()))
 
-    def why_not(self, key: Key, environment: Mapping[str, str], every_kind: bool) -> Optional[str]:
+    def why_not(
+        self, call: Wording, environment: Mapping[str, str], every_kind: bool
+    ) -> Optional[str]:
         """Why no entry applies. Without `every_kind`, only if that looks like a mistake."""
         if self._stamp is None:
             reason = near_misses.of_path(self.path)
             plain = "it does not exist"
         else:
-            reason = near_misses.of_entries(self._entries, key, environment, every_kind)
-            plain = self._trouble or f"it has no entry for {key.op}"
+            reason = near_misses.of_entries(self._entries, call, environment, every_kind)
+            plain = self._trouble or f"it has no entry for {call.op}"
         if reason is None and every_kind:
             reason = plain
         return f"The decisions file is {self.path!r}, and {reason}." if reason else None
 
-    def tell_of_near_miss(self, key: Key, environment: Mapping[str, str]) -> None:
-        reason = self.why_not(key, environment, every_kind=False)
+    def tell_of_near_miss(self, call: Wording, environment: Mapping[str, str]) -> None:
+        reason = self.why_not(call, environment, every_kind=False)
         if reason is not None:
             self._warn_once(reason, reason)
 
-    def save(self, key: Key, failure: Failure, environment: Mapping[str, str]) -> None:
+    def save(self, call: Wording, failure: Failure, environment: Mapping[str, str]) -> None:
         try:
-            decision_file.add(self.path, [entry(key, failure, environment)])
+            decision_file.add(self.path, [entry(call, failure, environment)])
         except decision_file.UnusableFile as error:
             self._complain(error)
 
@@ -149,7 +176,14 @@ class Decisions:
         self.narrowed: Dict[Hashable, Union[List[Narrower], str]] = {}
         self.narrowed_first: Set[int] = set()  # torch's kernels whose ops the CPU could not serve.
         self.stores: Dict[str, Store] = {}
-        self.saved: Set[Tuple[str, Key]] = set()
+        self.saved: Set[Tuple[str, Wording]] = set()
+        self._wordings: Dict[Key, Wording] = {}
+
+    def wording(self, key: Key, op: Optional[Op]) -> Wording:
+        """`wording_of`, remembered, since each healthy call of a listed op asks."""
+        if key not in self._wordings:
+            self._wordings[key] = wording_of(key, op)
+        return self._wordings[key]
 
     def store(self, path: str) -> Store:
         if path not in self.stores:

@@ -9,8 +9,8 @@ import torch
 
 from .._compat.dispatch import schemas
 from .._compat.interrupts import ignoring
-from .._model.calls import Key
 from .._model.names import meanings
+from .._model.wording import Wording
 from .decision_file import Entry
 
 _CLOSE = 0.9  # Two names with this difflib ratio or more may be one name, mistyped.
@@ -64,30 +64,31 @@ def _is_misspelt(stored: str, op: str) -> bool:
 
 
 def of_entries(
-    entries: List[Entry], key: Key, environment: Mapping[str, str], every_kind: bool
+    entries: List[Entry], call: Wording, environment: Mapping[str, str], every_kind: bool
 ) -> Optional[str]:
     """Say how the entry that comes nearest to a call differs from the call.
 
     A sound entry that is for another dtype or setting counts only with `every_kind`.
     """
-    short = key.op.partition("::")[2].partition("@")[0]
+    short = call.op.partition("::")[2].partition("@")[0]
     misses = []  # Each is a count of differences, and their description.
     for number, entry in enumerate(entries, 1):
         differences = []
-        if entry["op"] != key.op:
+        if entry["op"] != call.op:
             is_respelt = short in meanings(entry["op"].partition("@")[0].strip().lower())
-            if not is_respelt and not _is_misspelt(entry["op"], key.op):
+            if not is_respelt and not _is_misspelt(entry["op"], call.op):
                 continue
-            differences.append(f'its "op" is {entry["op"]!r}, not {key.op!r}')
+            differences.append(f'its "op" is {entry["op"]!r}, not {call.op!r}')
         is_other_call = False
-        if entry["dtype"] != key.dtype:
+        if entry["dtype"] != call.dtype:
             # A dtype that torch spells in just this way is no mistake. An alias such as "float" is.
             is_other_call = str(getattr(torch, entry["dtype"], "")) == f"torch.{entry['dtype']}"
-            differences.append(f'its "dtype" is {entry["dtype"]!r}, not {key.dtype!r}')
-        if not key.options.issuperset(entry["options"]):
+            differences.append(f'its "dtype" is {entry["dtype"]!r}, not {call.dtype!r}')
+        if not call.answers_to.issuperset(entry["options"]):
             is_other_call = True
-            lacking = sorted(set(entry["options"]) - key.options)
-            differences.append(f'the call lacks its "options" {lacking}')
+            lacking = sorted(set(entry["options"]) - call.answers_to)
+            has = sorted(filter(None, [*call.options, call.layout]))
+            differences.append(f'the call lacks its "options" {lacking}, and has {has}')
         stored = entry["environment"]
         for name in sorted({*stored, *environment}):
             if stored.get(name) != environment.get(name):

@@ -96,7 +96,7 @@ def test_a_file_from_a_windows_editor_loads(device, path, encoding):
         (lambda text: text.replace('"version": 1', '"version": 2'), "newer fallbackguard"),
         (lambda text: text.replace('"version": 1', '"version": 1, "version": 1'), "twice"),
         (lambda text: text.replace('"dtype"', '"type"'), 'decision 1 needs "dtype"'),
-        (lambda text: text.replace('"contiguous"', "[]"), "must hold strings"),
+        (lambda text: text.replace('"align_corners=False"', "[]"), "must hold strings"),
         (lambda text: text.replace("launch_resources", "oom"), '"reason"'),
         (lambda text: text + " " * 2**20, "limit of 1048576 bytes"),
     ],

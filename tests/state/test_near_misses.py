@@ -31,7 +31,7 @@ def rescue(device, path, **options):
         ('"float32"', '"torch.float32"', "its \"dtype\" is 'torch.float32'", True),
         (str(torch.__version__), "0.1", "its \"torch\" is '0.1'", True),
         ('"float32"', '"float16"', "its \"dtype\" is 'float16'", False),
-        ('"contiguous"', '"strided"', "lacks its \"options\" ['strided']", False),
+        ("[]", '["strided"]', "lacks its \"options\" ['strided'], and has ['contiguous']", False),
         ("aten::relu", "aten:relu", "its \"op\" is 'aten:relu'", True),
         ("aten::relu", "aten::relu_", "no entry for aten::relu", False),
         ("aten::relu", "aten::tanh", "no entry for aten::relu", False),
