@@ -8,13 +8,13 @@ from ._api import disable, enable, enabled, guard, report, reset
 from ._model.errors import FallbackError
 
 if TYPE_CHECKING or sys.version_info < (3, 7):
-    from ._model.record import Record
+    from ._model.record import Record, Site, Unrescued
     from ._model.report import Report
 else:
 
     def __getattr__(name: str) -> Any:
         """Making these classes would take longer than all the rest of the import."""
-        if name not in ("Record", "Report"):
+        if name not in ("Record", "Report", "Site", "Unrescued"):
             raise AttributeError(f"module 'fallbackguard' has no attribute {name!r}")
         from ._model import report as module
 
@@ -27,6 +27,8 @@ __all__ = [
     "FallbackError",
     "Record",
     "Report",
+    "Site",
+    "Unrescued",
     "disable",
     "enable",
     "enabled",

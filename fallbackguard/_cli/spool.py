@@ -1,11 +1,12 @@
 """Rescues noted on disk as they happen, so that a process that is killed loses none."""
 
 import contextlib
-import itertools
 import json
 import os
-from typing import Any, Dict, Hashable, Mapping
+import time
+from typing import Any, Dict, Hashable, Iterator, Mapping, Set, Tuple
 
+from .._model import origin
 from .._model.record import Record, Site, Tally, Unrescued
 from .._model.report import Report
 
@@ -18,7 +19,7 @@ class _Writer:
         self._pid = os.getpid()
         self._paths: Dict[Hashable, str] = {}
         self._tallies: Dict[Hashable, Tally] = {}
-        self._failure_counts: Dict[Hashable, int] = {}
+        self._failures: Dict[Tuple[str, ...], Unrescued] = {}
 
     def _start_afresh_if_forked(self) -> None:
         """Forget the parent's files and counts, so that a worker notes only its own calls."""
@@ -26,12 +27,13 @@ class _Writer:
             self._pid = os.getpid()
             self._paths = {}
             self._tallies = {}
-            self._failure_counts = {}
+            self._failures = {}
 
     def _write(self, key: Hashable, data: Mapping[str, object], flags: int = 0) -> None:
         """Write one line of JSON to the key's file, over its start unless `flags` say to append."""
         if key not in self._paths:
-            self._paths[key] = os.path.join(self._folder, os.urandom(8).hex())
+            name = f"{time.monotonic():020.6f}-{os.urandom(8).hex()}"  # Names sort by age.
+            self._paths[key] = os.path.join(self._folder, name)
         with contextlib.suppress(OSError):  # The disk is full, or the report is already out.
             descriptor = os.open(self._paths[key], os.O_WRONLY | os.O_CREAT | flags, 0o600)
             try:  # The file is never truncated, since a reader takes only the first line.
@@ -42,6 +44,7 @@ class _Writer:
     def call(self, key: Hashable, first: Record, site: Site) -> None:
         """Note one rescued call."""
         self._start_afresh_if_forked()
+        key = (key, site.where, site.layer)  # A model has many layers, and a write must be small.
         tally = self._tallies.setdefault(key, Tally(first))
         tally.add(site)
         self._write(key, {"record": tally.record()})
@@ -49,10 +52,13 @@ class _Writer:
     def failure(self, failure: Unrescued) -> None:
         """Note one failure that reached the program."""
         self._start_afresh_if_forked()
-        key = ("failure", *failure.key())
-        calls = self._failure_counts.get(key, 0) + 1
-        self._failure_counts[key] = calls
-        self._write(key, {"failure": failure._replace(calls=calls)})
+        failure.count_in(self._failures)
+        self._write(("failure", failure.key()), {"failure": self._failures[failure.key()]})
+
+    def origin(self, known: origin.Origin) -> None:
+        """Note that this process is guarded, with what it knows of its GPU and versions."""
+        self._start_afresh_if_forked()
+        self._write("origin", {"origin": known}, os.O_APPEND)
 
     def names(self, matched: Dict[str, bool]) -> None:
         """Note, for op names that the user gave, whether each has matched an op."""
@@ -62,10 +68,22 @@ class _Writer:
 
 def follow(folder: str) -> None:
     """Note this process's rescues and failures in the folder from now on."""
+    from .._compat.devices import when_cuda_starts
+    from .._state.counts import Row
+    from .._state.environment import origin_of, running_gpu
     from .._state.process import state
 
     writer = _Writer(folder)
-    state.ledger.on_call.append(writer.call)
+    ops: Set[str] = set()
+
+    def note_new_package(row: Row, first: Record, site: Site) -> None:
+        if row.key.op not in ops:
+            ops.add(row.key.op)
+            writer.origin(origin_of([row.key], is_guarded=True))
+
+    writer.origin(origin_of([], is_guarded=True))
+    when_cuda_starts(lambda: writer.origin({"gpu": running_gpu(), "versions": {}}))
+    state.ledger.on_call += [writer.call, note_new_package]
     state.ledger.on_failure.append(writer.failure)
     state.ledger.on_names.append(writer.names)
 
@@ -75,38 +93,44 @@ def _as_tuples(value: Any) -> Any:
     return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
-def collect(folder: str, seconds: float) -> Report:
-    """Merge the notes of all processes into one report."""
-    records: Dict[Hashable, Record] = {}
-    failures: Dict[Hashable, Unrescued] = {}
-    matched: Dict[str, bool] = {}
+def _notes(folder: str) -> Iterator[Dict[str, Any]]:
+    """Every process's notes, from the oldest file."""
     for name in sorted(os.listdir(folder)):
         with contextlib.suppress(OSError, ValueError), open(os.path.join(folder, name)) as file:
-            data = json.loads(file.readline())
-            if "names" in data:  # Only this kind of file has more lines than one.
-                for part in itertools.chain([data], map(json.loads, file)):
-                    for spelling, seen in part["names"].items():
-                        matched[spelling] = seen or matched.get(spelling, False)
-            if "record" in data:
-                new = Record(*_as_tuples(data["record"]))
-                new = new._replace(sites=tuple(Site(*site) for site in new.sites))
-                key = (
-                    new.op,
-                    new.route,
-                    new.reason,
-                    new.device,
-                    new.dtype,
-                    new.options,
-                    new.kernel,
-                    new.block,
-                    new.narrowed_block,
-                )
-                if key in records:
-                    new = records[key].plus(new)
-                records[key] = new
-            if "failure" in data:
-                failure = Unrescued(*data["failure"])
-                before = failures[failure.key()].calls if failure.key() in failures else 0
-                failures[failure.key()] = failure._replace(calls=before + failure.calls)
+            first = json.loads(file.readline())
+            yield first
+            if "names" in first or "origin" in first:  # Only these files are appended to.
+                yield from map(json.loads, file)
+
+
+def _kind_of(record: Record) -> Hashable:
+    """What two processes' records have in common, if they are to be counted as one."""
+    call = (record.op, record.route, record.reason, record.device, record.dtype, record.options)
+    return (*call, record.kernel, record.block, record.narrowed_block)
+
+
+def collect(folder: str, seconds: float) -> Report:
+    """Merge the notes of all processes into one report."""
+    tallies: Dict[Hashable, Tally] = {}
+    failures: Dict[Tuple[str, ...], Unrescued] = {}
+    matched: Dict[str, bool] = {}
+    versions: Dict[str, str] = {}
+    gpu = ""
+    for note in _notes(folder):
+        if "record" in note:
+            record = Record(*_as_tuples(note["record"]))
+            tally = tallies.setdefault(_kind_of(record), Tally(record))
+            for site in record.sites:
+                tally.add(Site(*site))
+        elif "failure" in note:
+            Unrescued(*note["failure"]).count_in(failures)
+        elif "names" in note:
+            for spelling, seen in note["names"].items():
+                matched[spelling] = seen or matched.get(spelling, False)
+        else:
+            gpu = note["origin"]["gpu"] or gpu
+            versions.update(note["origin"]["versions"])
+    records = [tally.record() for tally in tallies.values()]
     unmatched = [name for name in matched if not matched[name]]
-    return Report(records.values(), unmatched, seconds, failures.values())
+    here = origin.here(bool(versions or records or failures), gpu, versions)
+    return Report(records, unmatched, seconds, failures.values(), here)

@@ -30,6 +30,11 @@ def cuda_started() -> bool:
     return was_cuda_started() and not _is_in_bad_fork()
 
 
+def when_cuda_starts(callback: Callable[[], None]) -> None:
+    """Call back once CUDA can be asked about its GPUs, which may be now. This does not start it."""
+    torch.cuda._lazy_call(callback)
+
+
 def with_index(device: torch.device) -> torch.device:
     """The device as a tensor would report it: "cuda:0" for "cuda"."""
     if device.index is not None or device.type == "cpu":

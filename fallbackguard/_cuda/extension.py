@@ -323,4 +323,5 @@ class Launch(NamedTuple):
             library=self.extension.path,
             threads=threads,
             registers=registers,
+            package=self.extension.package,
         )

@@ -27,6 +27,7 @@ class Kernel(NamedTuple):
     library: str
     threads: int  # In a block. It is 0 if that is not known, and so is `registers`.
     registers: int
+    package: str = ""
 
     def __str__(self) -> str:
         threads = f" with {self.threads} threads" if self.threads else ""

@@ -24,6 +24,10 @@ class Options(NamedTuple):
     prefer: Optional[str] = None
     decisions: Optional[str] = None
 
+    def spellings(self) -> List[str]:
+        """The names in `force` and `exclude`, as the user wrote them."""
+        return [*self.force.values(), *self.exclude.values()]
+
     def under(self, inner: "Options") -> "Options":
         """These options with `inner` on top: lists add up, and `inner` wins any conflict."""
         if inner == NO_OPTIONS:

@@ -11,14 +11,15 @@ Shapes = Tuple[Tuple[int, ...], ...]
 
 
 class Site(NamedTuple):
-    """What the calls from one line of the user's cost, for inputs of one size."""
+    """What the calls from one line of the user's cost, in one layer, for inputs of one size."""
 
     where: str
-    shapes: Shapes  # Empty for a line's further sizes, which are counted together.
+    shapes: Shapes  # Empty for a place's further sizes, which are counted together.
     calls: int
     transfer_seconds: float
     compute_seconds: float
     bytes_moved: int
+    layer: str = ""  # Such as "backbone.3.conv", if a module inside another was running.
 
 
 class Record(NamedTuple):
@@ -46,6 +47,8 @@ class Record(NamedTuple):
     sites: Tuple[Site, ...] = ()
     block: Tuple[int, ...] = ()  # For a narrowed kernel: the x, y and z that were refused,
     narrowed_block: Tuple[int, ...] = ()  # and those that it is launched with.
+    layer: str = ""  # Of the first call.
+    cure: str = ""  # What would make the rescue needless.
 
     @staticmethod
     def first(**fields: Any) -> "Record":
@@ -67,10 +70,19 @@ class Record(NamedTuple):
         """The time spent on transfers and computing together."""
         return self.transfer_seconds + self.compute_seconds
 
+    def row(self) -> Tuple[str, str]:
+        """What the records that share a row of the printed table have in common."""
+        return self.op, self.route
+
+    def sites_or_whole(self) -> Tuple[Site, ...]:
+        """The sites. Release 0.1.0 kept none, so all the calls of its record count as one."""
+        costs = (self.transfer_seconds, self.compute_seconds, self.bytes_moved)
+        return self.sites or (Site(self.where, self.shapes, self.calls, *costs),)
+
     def plus(self, later: "Record") -> "Record":
         """This record, with the calls of a later record of the same op counted too."""
         tally = Tally(self)
-        for site in (*self.sites, *later.sites):
+        for site in (*self.sites_or_whole(), *later.sites_or_whole()):
             tally.add(site)
         return tally.record()
 
@@ -90,8 +102,10 @@ class Record(NamedTuple):
             old, new = _block_text(self.block), _block_text(self.narrowed_block)
             return f"{self.kernel} is narrowed from {old} to {new} threads a block on {self.device}"
         if self.route == "relaunch":
-            wanted = f"wanted {self.registers} registers, and " if self.registers else ""
-            return f"{self.kernel} {wanted}is capped at {self.register_cap} on {self.device}"
+            recompiled = f"{self.kernel} is compiled again for {self.device}"
+            if self.registers <= self.register_cap:  # The cap is not what has made it fit.
+                return recompiled
+            return f"{recompiled}, with {self.register_cap} registers in place of {self.registers}"
         return f"{self.dtype} on {self.device}"
 
 
@@ -112,8 +126,14 @@ class Unrescued(NamedTuple):
         """A value that is equal for repeats of a failure, whatever numbers their messages hold."""
         return (self.op, self.where, re.sub(r"\d+", "", self.error))
 
+    def count_in(self, totals: Dict[Tuple[str, ...], "Unrescued"]) -> None:
+        """Add this failure to totals that are kept by `key`. The first one's words stay."""
+        known = totals.get(self.key(), self._replace(calls=0))
+        totals[self.key()] = known._replace(calls=known.calls + self.calls)
 
-Record.__module__ = "fallbackguard"  # Pickles name the class by its public home.
+
+# Pickles name these classes by their public home.
+Record.__module__ = Site.__module__ = Unrescued.__module__ = "fallbackguard"
 
 
 class _Totals:
@@ -127,19 +147,22 @@ class _Totals:
         self.compute_seconds = 0.0
         self.bytes_moved = 0
 
+    def figures(self) -> Tuple[int, float, float, int]:
+        return self.calls, self.transfer_seconds, self.compute_seconds, self.bytes_moved
+
 
 class Tally:
     """A record that is still being counted."""
 
-    MOST_SIZES = 8  # For each line. A program may have inputs of any number of sizes.
+    MOST_SIZES = 8  # For each line and layer. A program may have inputs of any number of sizes.
 
     def __init__(self, first: Record) -> None:
         self.first = first
-        self._lines: Dict[str, Dict[Shapes, _Totals]] = {}
+        self._places: Dict[Tuple[str, str], Dict[Shapes, _Totals]] = {}
 
     def add(self, site: Site) -> None:
-        """Count a site's calls. A line's sizes beyond `MOST_SIZES` are counted together."""
-        sizes = self._lines.setdefault(site.where, {})
+        """Count a site's calls. A place's sizes beyond `MOST_SIZES` are counted together."""
+        sizes = self._places.setdefault((site.where, site.layer), {})
         shapes = site.shapes
         if shapes not in sizes and len(sizes) >= self.MOST_SIZES:
             shapes = ()
@@ -154,9 +177,9 @@ class Tally:
     def record(self) -> Record:
         """The first record, with the sites and sums so far."""
         sites = [
-            Site(where, shapes, t.calls, t.transfer_seconds, t.compute_seconds, t.bytes_moved)
-            for where, sizes in self._lines.items()
-            for shapes, t in sizes.items()
+            Site(where, shapes, *totals.figures(), layer)
+            for (where, layer), sizes in self._places.items()
+            for shapes, totals in sizes.items()
         ]
         return self.first._replace(
             sites=tuple(sites),

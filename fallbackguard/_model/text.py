@@ -1,9 +1,10 @@
 """Making any text fit for a terminal or a log."""
 
 import textwrap
-from typing import List
+from typing import Iterable, List
 
 WIDTH = 80
+_MOST_NAMES = 3
 
 
 def printable(text: str) -> str:
@@ -33,3 +34,11 @@ def wrapped(text: str, indent: str = "") -> List[str]:
         break_long_words=False,
     )
     return [line.replace("\0", " ") for line in lines]
+
+
+def some_of(names: Iterable[str], noun: str) -> str:
+    """A phrase such as "a, b, c and 9 more layers", with no name in it twice."""
+    distinct = list(dict.fromkeys(names))
+    if len(distinct) <= _MOST_NAMES + 1:
+        return ", ".join(distinct)
+    return f"{', '.join(distinct[:_MOST_NAMES])} and {len(distinct) - _MOST_NAMES} more {noun}s"

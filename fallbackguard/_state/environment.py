@@ -1,10 +1,16 @@
-"""What a stored decision depends on: the GPU, and the software that brought the kernel."""
+"""The GPU and the software: what a stored decision depends on, and what a report is from."""
 
 import functools
+import platform
 import sys
-from typing import Dict, Optional
+from typing import Dict, Iterable, Optional
 
 import torch
+
+from .._compat.devices import cuda_started
+from .._compat.interrupts import ignoring
+from .._model import origin
+from .._model.calls import Key
 
 _PACKAGE_OF = {"pyg": "pyg_lib"}  # The op namespaces that are not named after their packages.
 
@@ -34,3 +40,26 @@ def environment(qualified: str, device: Optional[torch.device]) -> Dict[str, str
     if package != "aten":
         found["extension"] = f"{package} {version_of(package)}"
     return found
+
+
+def running_gpu() -> str:
+    """The name of the current GPU, once CUDA has started. It is "" if CUDA cannot tell."""
+    with ignoring(Exception):
+        return torch.cuda.get_device_name()
+    return ""
+
+
+def origin_of(keys: Iterable[Key], is_guarded: bool) -> origin.Origin:
+    """The origin of a report on the calls with these keys. CUDA is never started for its sake."""
+    gpu = running_gpu() if cuda_started() else ""
+    versions = {
+        "fallbackguard": version_of("fallbackguard"),
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda or "",
+    }
+    for key in keys:
+        package = package_of(key.op)
+        if version_of(package) != "unknown":
+            versions[package] = version_of(package)
+    return origin.here(is_guarded, gpu, versions)

@@ -1,35 +1,31 @@
 """Counting rescues and failures, and logging the first of each."""
 
 import time
-from typing import Callable, Dict, Hashable, List, NamedTuple, Optional
+import weakref
+from typing import Callable, Dict, List
 
 from .._compat.interrupts import ProcessLock
-from .._model.calls import Key
-from .._model.record import Record, Site, Tally, Unrescued, shapes_text
+from .._model.record import Record, Site, Unrescued, shapes_text
 from .._model.report import Report
+from .counts import Counts, Row
+from .environment import origin_of
 from .log import warn
 
-_ROUTES = {"cpu": "the CPU", "gpu": "the GPU by another route", "relaunch": "the GPU, relaunched"}
-
-
-class Row(NamedTuple):
-    """What tells one record of the report from another."""
-
-    key: Key
-    name: str
-    route: str
-    detail: Hashable  # The kind of failure or, for a relaunch, the library and the cap.
+_ROUTES = {
+    "cpu": "runs on the CPU",
+    "gpu": "stays on the GPU, computed with other kernels",
+    "relaunch": "stays on the GPU, with its kernel relaunched",
+}
 
 
 class Ledger:
-    """The counts that the report is made from."""
+    """The counts that reports are made from: the whole process's, and each open block's."""
 
     def __init__(self) -> None:
         self._lock = ProcessLock()
-        self._tallies: Dict[Row, Tally] = {}
-        self._failures: Dict[Hashable, Unrescued] = {}
-        self._matched: Dict[str, bool] = {}  # By a `force` or `exclude` name, whether an op had it.
-        self._began: Optional[float] = None
+        self.whole = Counts()
+        # By a weak reference to what can report on it. A block is counted only while that lives.
+        self._blocks: Dict[object, Counts] = {}
         # Each hears of every rescued call: its row, its first record, and that one call's cost.
         self.on_call: List[Callable[[Row, Record, Site], None]] = []
         self.on_failure: List[Callable[[Unrescued], None]] = []
@@ -38,40 +34,56 @@ class Ledger:
 
     def begin(self, spellings: List[str]) -> None:
         """Note that guarding is on, with these `force` and `exclude` names."""
-        if spellings or not self._began:
+        if spellings or self.whole.began is None:
             with self._lock():
-                self._began = self._began or time.perf_counter()
-                self._note({name: False for name in spellings if name not in self._matched})
+                new = {name: False for name in spellings if name not in self.whole.matched}
+                self.whole.begin(spellings)
+                self._tell_of_names(new)
+
+    def begin_block(self, owner: object, counts: Counts, spellings: List[str]) -> None:
+        """Keep these counts too, until `end_block` or the end of their owner."""
+        counts.begin(spellings)
+        self._blocks[weakref.ref(owner, self._blocks.pop)] = counts
+
+    def end_block(self, owner: object) -> None:
+        """Stop the counts that `begin_block` was given with this owner."""
+        counts = self._blocks.pop(weakref.ref(owner), None)
+        if counts is not None:
+            counts.ended = time.perf_counter()
 
     def match(self, spelling: str) -> None:
         """Note that an op has had this `force` or `exclude` name."""
-        if not self._matched.get(spelling):
+        for block in list(self._blocks.values()):
+            if spelling in block.matched:
+                block.matched[spelling] = True
+        if not self.whole.matched.get(spelling):
             with self._lock():
-                self._note({spelling: True})
+                self.whole.matched[spelling] = True
+                self._tell_of_names({spelling: True})
 
-    def _note(self, names: Dict[str, bool]) -> None:
+    def _tell_of_names(self, names: Dict[str, bool]) -> None:
         if names:
-            self._matched.update(names)
             for listener in self.on_names:
                 listener(names)
 
     def count(self, row: Row, describe: Callable[[], Record], site: Site) -> None:
         """Count a rescued call. The first of its row is logged, with what `describe` gives."""
+        known = self.whole.tallies.get(row)
+        first = describe() if known is None else known.first  # That may load the driver's library.
         with self._lock():
-            tally = self._tallies.get(row)
-            is_new = tally is None
-            if tally is None:
-                first = describe()._replace(where=site.where, shapes=site.shapes)
-                tally = self._tallies[row] = Tally(first)
-            tally.add(site)
+            is_new = row not in self.whole.tallies
+            tally = self.whole.count(row, first, site)
+            for block in list(self._blocks.values()):
+                block.count(row, first, site)
             for listener in self.on_call:
                 listener(row, tally.first, site)
             record = tally.record() if is_new else None
         if record is not None:
             inputs = ", ".join(filter(None, [record.inputs(), shapes_text(record.shapes)]))
+            layer = f" in {record.layer}" if record.layer else ""
             warn(
                 "fallback",
-                f"{record.op} runs on {_ROUTES[record.route]}: {inputs}, at {record.where} "
+                f"{record.op} {_ROUTES[record.route]}: {inputs}, at {record.where}{layer} "
                 f"({record.error or record.reason})",
                 **record.to_dict(),
             )
@@ -79,28 +91,27 @@ class Ledger:
     def fail(self, failure: Unrescued) -> None:
         """Count an error that has reached the program, and log the first of its kind."""
         with self._lock():
-            known = self._failures.get(failure.key())
-            calls = 1 if known is None else known.calls + 1
-            self._failures[failure.key()] = (known or failure)._replace(calls=calls)
+            is_new = failure.key() not in self.whole.failures
+            for counts in (self.whole, *list(self._blocks.values())):
+                failure.count_in(counts.failures)
             for listener in self.on_failure:
                 listener(failure)
-        if known is None:
+        if is_new:
             error = " ".join(failure.error.split())
             message = f"{failure.op} was not rescued, at {failure.where}: {error}"
             warn("not_rescued", message, **failure._asdict())
 
-    def report(self) -> Report:
+    def report(self, counts: Counts) -> Report:
+        """The report of the whole process's counts, or of a block's."""
+        origin = origin_of([row.key for row in list(counts.tallies)], counts.began is not None)
         with self._lock():
-            seconds = time.perf_counter() - self._began if self._began else 0.0
-            unmatched = [name for name, matched in self._matched.items() if not matched]
-            records = [tally.record() for tally in self._tallies.values()]
-            return Report(records, unmatched, seconds, self._failures.values())
+            return counts.report(origin)
 
     def clear(self, keeps_names: bool = False) -> None:
+        """Begin the whole process's counts afresh. Those of the blocks go on."""
         with self._lock():
-            self._tallies.clear()
-            self._failures.clear()
-            if not keeps_names:
-                self._matched.clear()
-            if self._began is not None:
-                self._began = time.perf_counter()
+            before, self.whole = self.whole, Counts()
+            if keeps_names:
+                self.whole.matched = before.matched
+            if before.began is not None:
+                self.whole.begin([])

@@ -77,7 +77,8 @@ def test_a_refused_kernel_is_relaunched_as_it_was_asked_for(ext, plain, kernel, 
     found = {(r.route, r.kernel, r.library, r.registers, r.register_cap) for r in records.values()}
     assert found == {("relaunch", kernel, ext.__file__, 40, 32)}
     assert records[kernel].calls == 3 and toy.__file__ in records["prints"].where
-    assert f"{kernel} wanted 40 registers, and is capped at 32" in repr(fallbackguard.report())
+    assert records[kernel].inputs().endswith("again for cuda:0, with 32 registers in place of 40")
+    assert records[kernel].cure.startswith(f"give {kernel} __launch_bounds__")
 
 
 def test_with_no_relaunch_the_call_raises_and_launches_no_more(ext, no_relaunch, capfd):

@@ -1,4 +1,5 @@
 import json
+import pickle
 import sys
 
 import pytest
@@ -88,14 +89,14 @@ def test_each_call_site_has_its_own_cost(device):
     ]
     assert len({site.where for site in record.sites}) == 2 and record.sites[-1][1:3] == ((), 12)
     assert record.calls == 23 and record.bytes_moved == sum(s.bytes_moved for s in record.sites)
-    assert "input shape 3 " in str(fallbackguard.report())
+    assert len(str(fallbackguard.report()).splitlines()) == 6  # The table has no row for a size.
 
 
 def test_a_path_is_never_broken(device):
     path = "/home/a user/" + "some long folder/" * 8 + "my model.py"
     with enabled(force=["neg"]):
         exec(compile("x.neg()", path, "exec"), {"x": image(device), "__name__": "model"})
-    assert f"  at {path}:1\n" in str(fallbackguard.report())
+    assert f"  at {path}:1" in str(fallbackguard.report()).splitlines()
     assert any(path in line for line in wrapped(f"It is listed in {path} and nowhere else."))
 
 
@@ -152,3 +153,12 @@ def test_a_refused_stand_in_of_the_user_s_is_reported_with_its_cure(device):
         guard(refused, gpu=refused, cpu=len)(image(device))
     assert [failure.op for failure in fallbackguard.report().failures] == ["refused"]
     assert guard(refused, gpu=refused, cpu=len, prefer="cpu")(image(device)) == 2
+
+
+def test_a_pickled_report_names_only_public_classes(device):
+    with enabled(force=["neg"], strict=True), refuse("relu"), pytest.raises(FallbackError):
+        image(device).neg().relu()
+    report = fallbackguard.report()
+    data = pickle.dumps(report)
+    assert report[0].sites and report.failures and b"fallbackguard._" not in data
+    assert pickle.loads(data).to_dict() == report.to_dict()

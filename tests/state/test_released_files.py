@@ -192,5 +192,11 @@ def test_a_report_that_0_2_0_pickled_has_every_value_of_its_json():
     ]
     assert [(f.op, f.where, f.calls) for f in report.failures] == [("tanh", "program.py:9", 2)]
     assert report.unmatched == ("no_such_op",)
-    for text in ("input shape 1x3x4x5", "NOT RESCUED: tanh, 2 times", "'no_such_op' was forced"):
+    for text in ("at program.py:4", "NOT RESCUED: tanh, 2 times", "'no_such_op' was forced"):
         assert text in str(report)
+
+
+def test_released_records_can_still_be_added_up():
+    (old,) = pickle.loads(stored("0.1.0", "report.pickle").read_bytes())
+    twice = old.plus(old)
+    assert (twice.calls, twice.bytes_moved) == (2, 2 * old.bytes_moved)
