@@ -23,9 +23,9 @@ def yolact_frame():
     return torch.no_grad()(lambda: model(frames[0]))
 
 
-def convolutions():
+def convolutions(frames, side):
     model = nn.Sequential(*[nn.Conv3d(16, 16, 3, padding=1) for _ in range(3)]).cuda().bfloat16()
-    clip = torch.rand(1, 16, 8, 56, 56).cuda().bfloat16()
+    clip = torch.rand(1, 16, frames, side, side).cuda().bfloat16()
 
     def run():
         with torch.no_grad(), torch.backends.cudnn.flags(enabled=False):
@@ -44,7 +44,8 @@ def narrowed():
     scope = functools.partial(all_of, rig.as_on_a_nano, lambda: enabled(prefer="gpu"))
     for name, make in {
         "YOLACT, a frame": yolact_frame,
-        "three bfloat16 Conv3d, no cuDNN": convolutions,
+        "three bfloat16 Conv3d, no cuDNN, 8 x 56 x 56": lambda: convolutions(8, 56),
+        "the same, 16 x 224 x 224": lambda: convolutions(16, 224),
         "CTC loss, both passes": ctc_loss,
     }.items():
         run = make()

@@ -279,12 +279,19 @@ class Launch(NamedTuple):
         return is_plain_launcher(self.launcher)
 
     @property
+    def grid(self) -> Tuple[int, int, int]:
+        words = self.words
+        return words[1] & _LOW_HALF, words[1] >> 32, words[2] & _LOW_HALF
+
+    @property
+    def block(self) -> Tuple[int, int, int]:
+        words = self.words
+        return words[3] & _LOW_HALF, words[3] >> 32, words[4] & _LOW_HALF
+
+    @property
     def sizes(self) -> Tuple[int, ...]:
         """The grid's x, y and z, the block's x, y and z, and the bytes of shared memory."""
-        _, grid_xy, grid_z, block_xy, block_z, _, shared_bytes, _ = self.words
-        grid = (grid_xy & _LOW_HALF, grid_xy >> 32, grid_z & _LOW_HALF)
-        block = (block_xy & _LOW_HALF, block_xy >> 32, block_z & _LOW_HALF)
-        return (*grid, *block, shared_bytes)
+        return (*self.grid, *self.block, self.words[6])
 
     @property
     def stream(self) -> int:
@@ -306,7 +313,7 @@ class Launch(NamedTuple):
 
     def is_too_large(self) -> bool:
         """Whether the runtime says that it would refuse a plain launch's block."""
-        width, height, depth = self.sizes[3:6]
+        width, height, depth = self.block
         most: int = self.extension.attributes(self.handle).most_threads
         return 0 < most < width * height * depth
 
@@ -316,7 +323,7 @@ class Launch(NamedTuple):
         if "ExC" in self.launcher:  # This launcher's sizes are in a structure that we do not read.
             threads = 0
         else:
-            width, height, depth = self.sizes[3:6]
+            width, height, depth = self.block
             threads = width * height * depth
         return Kernel(
             name=ptx.short_name(mangled) if mangled else "unnamed_kernel",

@@ -78,9 +78,9 @@ class Frame(ctypes.Structure):
 
     def take_error(self) -> Optional[BaseException]:
         """The exception that ended the listener's last try, if one did."""
-        parts = [ctypes.c_void_p(part) for part in self.error]
-        if not parts[0]:
+        if not self.error[0]:
             return None
+        parts = [ctypes.c_void_p(part) for part in self.error]
         self.error[0] = 0
         try:
             ctypes.pythonapi.PyErr_Restore(*parts)  # ctypes raises what this call leaves.

@@ -137,7 +137,7 @@ def narrower_blocks(block: Sizes, rule: Rule) -> List[Narrower]:
     A side is only ever divided exactly, so that the same threads exist as before.
     """
     found = []
-    sides, growth = list(block), [1, 1, 1]
+    sides, growth = list(block), [1, 1]
     for axis, grows_grid in rule:
         while sides[axis] > (_WARP if axis == X else 1):
             factor = next(each for each in range(2, sides[axis] + 1) if sides[axis] % each == 0)

@@ -24,10 +24,16 @@ _LIBRARIES = ("libtorch_cuda.so", "libtorch_cuda_cu.so", "libtorch.so")
 
 
 class TorchWatch:
-    """Puts the hook into torch's libraries. `judge` gives None to leave a launch alone."""
+    """Puts the hook into torch's libraries. `judge` gives None to leave a launch alone.
 
-    def __init__(self, judge: Callable[[FailedLaunch], Optional[Verdict]]) -> None:
+    `repeat` is asked first, and tells whether it has narrowed the launch as it did the last.
+    """
+
+    def __init__(
+        self, judge: Callable[[FailedLaunch], Optional[Verdict]], repeat: Callable[[Launch], bool]
+    ) -> None:
         self._judge = judge
+        self._repeat = repeat
         self._hooks: Optional[Dict[Slot, Hook]] = None
 
     @property
@@ -83,7 +89,8 @@ class TorchWatch:
         code: int = frame.code
         if code not in REFUSED:
             return code
-        if self._judge(FailedLaunch(launch, code, None, may_relaunch)) is not None:
+        is_repeated = may_relaunch and self._repeat(launch)
+        if is_repeated or self._judge(FailedLaunch(launch, code, None, may_relaunch)) is not None:
             torchs.clear_error()
             return 0
         if torchs.peek_at_error() != code:  # One of our own calls has failed, and overwritten it.

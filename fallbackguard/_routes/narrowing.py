@@ -1,6 +1,6 @@
 """Narrowing: a refused kernel of torch's or torchvision's is launched again, in smaller blocks."""
 
-from typing import List, NamedTuple
+from typing import List, NamedTuple, Optional
 
 from .._cuda import narrowable
 from .._cuda.extension import Launch
@@ -11,7 +11,7 @@ from .._state.environment import version_of
 from .._state.log import warn
 from .._state.process import state
 
-_LARGEST_GRID = (2**31 - 1, 65535, 65535)
+_LARGEST_GRID = (2**31 - 1, 65535)  # In x and y. No rule cuts z.
 
 
 class Key(NamedTuple):
@@ -23,7 +23,7 @@ class Key(NamedTuple):
 
 
 def _key_of(refused: Launch) -> Key:
-    return Key(refused.extension.device(), refused.handle, refused.sizes[3:6])
+    return Key(refused.extension.device(), refused.handle, refused.block)
 
 
 def _is_candidate(launch: Launch) -> bool:
@@ -50,7 +50,7 @@ def _blocks_to_try(refused: Launch) -> List[Narrower]:
     attributes = refused.extension.attributes(refused.handle)
     if attributes.shared_bytes or refused.sizes[6]:  # No listed kernel does, but a fork's might.
         raise Unfit("its threads share memory")
-    blocks = narrowable.narrower_blocks(refused.sizes[3:6], rule)
+    blocks = narrowable.narrower_blocks(refused.block, rule)
     most = attributes.most_threads
     return [each for each in blocks if each.block[0] * each.block[1] * each.block[2] <= most]
 
@@ -71,18 +71,26 @@ def prepare(refused: Launch) -> Key:
     return key
 
 
+def launch_in(refused: Launch, narrower: Narrower) -> Optional[int]:
+    """Try one smaller block. It gives CUDA's code, or None if the grid would be too large."""
+    (x, y, z), (more_x, more_y) = refused.grid, narrower.growth
+    if x * more_x > _LARGEST_GRID[0] or y * more_y > _LARGEST_GRID[1]:
+        return None
+    return refused.make_resized((x * more_x, y * more_y, z), narrower.block)
+
+
 def launch(refused: Launch, key: Key) -> Sizes:
     """Launch a kernel that `prepare` has passed. It returns the new block, or raises `Unfit`."""
-    known, grid = state.decisions.narrowed, refused.sizes[:3]
+    known = state.decisions.narrowed
     blocks = known.get(key, "the decisions were reset meanwhile")
     if isinstance(blocks, str):
         raise Unfit(blocks)
-    for place, (block, growth) in enumerate(blocks):
-        grown = [side * factor for side, factor in zip(grid, growth)]
-        if any([side > largest for side, largest in zip(grown, _LARGEST_GRID)]):
+    for place, narrower in enumerate(blocks):
+        code = launch_in(refused, narrower)
+        if code is None:
             raise Unfit("smaller blocks would need too large a grid")
-        if refused.make_resized(grown, block) == 0:
+        if code == 0:
             known[key] = blocks[place:]
-            return block
+            return narrower.block
     known[key] = reason = "it is refused in smaller blocks too"
     raise Unfit(reason)

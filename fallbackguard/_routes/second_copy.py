@@ -43,7 +43,7 @@ def _module(context: object, text: str, cap: int) -> int:
 
 
 def _key_of(refused: Launch) -> Hashable:
-    return (driver.context(), refused.extension, refused.handle, refused.sizes[3:6])
+    return (driver.context(), refused.extension, refused.handle, refused.block)
 
 
 def is_known(launch: Launch) -> bool:

@@ -3,6 +3,7 @@
 import os
 from typing import (
     Any,
+    Callable,
     Dict,
     Hashable,
     List,
@@ -23,6 +24,7 @@ from .._model.options import Options
 from .._model.record import Record
 from .._model.wording import Wording, wording_of
 from . import decision_file, near_misses
+from .counts import Row
 from .log import warn
 
 
@@ -154,7 +156,16 @@ class Narrower(NamedTuple):
     """A smaller block, and what to multiply the grid by so that all of the work is still done."""
 
     block: Tuple[int, ...]
-    growth: Tuple[int, ...]
+    growth: Tuple[int, ...]  # In x and y.
+
+
+class Repeat(NamedTuple):
+    """A narrowing that is made again with no second judgement, and how it is counted."""
+
+    options: Options  # Those under which it was allowed.
+    narrower: Narrower
+    row: Row
+    describe: Callable[[], Record]
 
 
 class Decisions:
@@ -174,7 +185,9 @@ class Decisions:
         self.capped: Dict[Hashable, Union[Capped, str]] = {}
         # By GPU, kernel and block size: the smaller blocks that may fit, or why there are none.
         self.narrowed: Dict[Hashable, Union[List[Narrower], str]] = {}
+        self.repeats: Dict[Hashable, Repeat] = {}
         self.narrowed_first: Set[int] = set()  # torch's kernels whose ops the CPU could not serve.
+        self.narrowed_ops: Set[str] = set()  # The qualified names of those with a narrowed kernel.
         self.stores: Dict[str, Store] = {}
         self.saved: Set[Tuple[str, Wording]] = set()
         self._wordings: Dict[Key, Wording] = {}

@@ -83,6 +83,13 @@ def test_any_other_kernel_is_named_in_the_error(how):
         assert x.sum().item() == pytest.approx(x.cpu().sum().item())
 
 
+def test_the_error_says_when_strict_kept_a_kernel_from_being_narrowed():
+    mock_cuda.refuse("upsample_bilinear2d", over=256)
+    x = image("cuda")
+    with pytest.raises(FallbackError, match="not narrowed: strict=True"), capture():
+        enabled(strict=True)(resize)(x + 1)
+
+
 def test_so_is_an_extension_s(tmp_path):
     mock_cuda.refuse("add_kernel", over=32)
     with enabled():
@@ -97,7 +104,7 @@ def test_a_stand_in_of_the_user_s_is_captured_and_a_twin_is_not():
     with capture():
         guard(resize, gpu=torch.neg, force=True)(x)
     assert blocks("neg")
-    with pytest.raises(FallbackError, match="cannot record CPU work"), capture():
+    with pytest.raises(FallbackError, match="cannot record CPU work.*gpu= version"), capture():
         guard(resize, cpu=torch.neg, force=True)(x + 1)
 
 

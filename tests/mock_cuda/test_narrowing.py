@@ -84,6 +84,21 @@ def test_it_serves_a_callable_that_has_already_written():
     assert routes() == {("marks_and_resizes", "relaunch")}
 
 
+@pytest.mark.parametrize(
+    "options, words",
+    [
+        ({"strict": True}, rf"strict=True.*force=\['{KERNEL}'\]"),
+        ({"exclude": [KERNEL]}, "excluded"),
+    ],
+)
+def test_an_error_says_which_option_kept_it_from_serving(options, words):
+    def marks_and_resizes(x):
+        return resize(x.add_(1))
+
+    with pytest.raises(FallbackError, match=f"was not narrowed: .*{words}"):
+        guard(marks_and_resizes, **options)(image("cuda"))
+
+
 def test_it_serves_where_the_cpu_declines_and_then_comes_first(monkeypatch):
     tries = []
 
@@ -161,6 +176,16 @@ def test_strict_allows_it_once_the_decisions_file_lists_it(tmp_path, recorded_wi
     assert routes() == {(RESIZE, "relaunch")}
 
 
+@pytest.mark.parametrize("by", ["file", "force"])
+def test_strict_narrows_by_default_too_if_only_the_kernel_is_allowed(tmp_path, by):
+    path = str(tmp_path / "decisions.json")
+    enabled(prefer="gpu", decisions=path)(resize)(image("cuda"))
+    fallbackguard.reset()
+    with enabled(strict=True, **({"decisions": path} if by == "file" else {"force": [KERNEL]})):
+        resize(image("cuda"))
+    assert routes() == {(RESIZE, "relaunch")}
+
+
 def test_a_kernel_that_fits_no_block_takes_the_next_route():
     mock_cuda.refuse("upsample_bilinear2d")
     with enabled(prefer="gpu"):
@@ -212,6 +237,16 @@ def test_a_grid_that_would_be_too_large_is_declined(monkeypatch):
     assert routes() == {(RESIZE, "gpu")} and not blocks()
 
 
+def test_one_call_that_cannot_be_narrowed_does_not_stop_the_next(monkeypatch):
+    with enabled(prefer="gpu"):
+        resize(image("cuda"))
+        with monkeypatch.context() as patches:
+            patches.setattr("fallbackguard._routes.narrowing._LARGEST_GRID", (1, 1, 1))
+            resize(image("cuda"))
+        resize(image("cuda"))
+    assert {r.route: r.calls for r in fallbackguard.report()} == {"relaunch": 2, "gpu": 1}
+
+
 @needs("torchvision")
 def test_torchvision_s_kernels_come_after_the_cpu_too():
     from torchvision.ops import roi_align
@@ -223,3 +258,93 @@ def test_torchvision_s_kernels_come_after_the_cpu_too():
     with enabled(prefer="gpu"):
         roi_align(x, boxes, (2, 2))
     assert routes() == {("roi_align", "cpu"), ("roi_align", "relaunch")}
+
+
+class TestARepeatedLaunch:
+    """After its first time, a kernel is narrowed by a shortcut."""
+
+    @pytest.fixture(autouse=True)
+    def narrowed_twice(self, refused):
+        with enabled(prefer="gpu"):
+            for _ in range(2):
+                resize(image("cuda"))
+            mock_cuda.started()
+            yield
+
+    def test_it_is_not_judged_again_and_has_its_own_grid_and_line(self, monkeypatch):
+        monkeypatch.setattr("fallbackguard._rescue.launches.Refusal", None)
+        F.interpolate(image("cuda"), (64, 64), mode="bilinear", align_corners=False)
+        (launch,) = [each for each in mock_cuda.started() if KERNEL in each.kernel]
+        assert (launch.grid[0], launch.block[0]) == (64 * 64 // 256, 256)
+        (record,) = fallbackguard.report()
+        assert [site.calls for site in record.sites] == [2, 1]
+
+    def test_so_is_one_in_a_script(self, monkeypatch):
+        scripted = torch.jit.script(plain_script)
+        scripted(image("cuda"))
+        monkeypatch.setattr("fallbackguard._rescue.launches.Refusal", None)
+        scripted(image("cuda"))
+        assert blocks() == [256, 256]
+        assert {r.op: r.calls for r in fallbackguard.report()} == {RESIZE: 2, "scripted code": 2}
+
+    def test_it_obeys_an_inner_scope(self):
+        with enabled(prefer="cpu"):
+            resize(image("cuda"))
+        assert (RESIZE, "cpu") in routes() and not blocks()
+
+    def test_it_obeys_an_inner_guard(self):
+        guard(Lambda(resize), exclude=[KERNEL])(image("cuda"))
+        guard(resize, gpu=lambda x: x)(image("cuda"))
+        assert not blocks()
+
+    def test_it_is_narrowed_further_if_it_stops_fitting(self):
+        mock_cuda.refuse("upsample_bilinear2d", over=64)
+        for _ in range(2):
+            resize(image("cuda"))
+        assert blocks() == [64, 64]
+        assert {r.narrowed_block[0]: r.calls for r in fallbackguard.report()} == {256: 2, 64: 2}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("how", ["scope", "function", "module"])
+class TestATrace:
+    """torch drops its trace when an op raises, and crashes if the program then goes on."""
+
+    def traced(self, how, fn):
+        if how == "scope":
+            return enabled()(torch.jit.trace)(fn, image("cuda"), check_trace=False)
+        guarded = guard(fn if how == "function" else Lambda(fn))
+        return torch.jit.trace(lambda x: guarded(x), image("cuda"), check_trace=False)
+
+    @pytest.mark.parametrize("is_decided", [False, True])
+    def test_a_listed_kernel_is_narrowed(self, how, is_decided):
+        if is_decided:
+            enabled()(resize)(image("cuda"))
+        graph = str(self.traced(how, resize).graph)
+        assert blocks() == [256] and "aten::upsample_bilinear2d" in graph
+
+    @pytest.mark.parametrize("prefer", ["cpu", "gpu"])
+    def test_any_other_is_a_clear_error(self, how, prefer, monkeypatch):
+        monkeypatch.setenv("FALLBACKGUARD_PREFER", prefer)
+        mock_cuda.refuse("SoftMax|softmax")
+        with pytest.raises(FallbackError, match="a trace would record the detour"):
+            self.traced(how, lambda x: x.view(2, -1).softmax(1) + 1)
+
+
+@needs("torchvision")
+@pytest.mark.parametrize("prefer", ["cpu", "gpu"])
+def test_a_backward_step_has_one_name_on_every_route(prefer):
+    from torchvision.ops import roi_align
+
+    mock_cuda.refuse("roi_align_backward|RoIAlignBackward", over=256)
+    x, boxes = image("cuda", grad=True), torch.tensor([[0.0, 0, 0, 2, 2]]).cuda()
+
+    def step():
+        torch.autograd.grad(roi_align(x, boxes, (2, 2)), x, image("cuda", 1, 3, 2, 2))
+
+    with enabled(prefer=prefer, exclude=["roi_align_backward"]):
+        with pytest.raises(RuntimeError, match=REFUSED):
+            step()
+    assert [each.op for each in fallbackguard.report().failures] == ["roi_align_backward"]
+    enabled(prefer=prefer)(step)()
+    assert routes() == {("roi_align_backward", "cpu" if prefer == "cpu" else "relaunch")}

@@ -1,5 +1,8 @@
 """The launch watch beside old torch's own CUDA code."""
 
+import ctypes
+import shutil
+
 import mock_cuda
 import pytest
 import torch
@@ -7,6 +10,7 @@ import torch
 import fallbackguard
 
 from ..cuda import toy
+from ..support import RESIZE, fallen, image, resize
 
 
 @pytest.fixture(autouse=True)
@@ -51,3 +55,36 @@ def test_a_fork_does_not_get_them(tmp_path):
             fallbackguard.enabled()(lambda: points.gather_points(x, index))()
     finally:
         points.answers.clear()
+
+
+class TestAnUnwatchedExtension:
+    @pytest.fixture
+    def launch(self, tmp_path, unwatched):
+        library = ctypes.CDLL(shutil.copy(toy.library(), str(tmp_path / "libtoy.so")))
+        return lambda name: toy.value_after(lambda at: getattr(library, name)(ctypes.c_long(at)))
+
+    @pytest.mark.parametrize("use", [torch.neg, torch.neg_, torch.Tensor.cpu, lambda x: None])
+    def test_its_unchecked_launch_is_an_error_and_no_decision(self, launch, use):
+        x = image("cuda")
+        with pytest.raises(fallbackguard.FallbackError, match="garbage"), fallbackguard.enabled():
+            launch("ignores")
+            use(x)
+        with fallbackguard.enabled():
+            x.neg()
+        assert not fallen()
+
+    def test_that_is_not_lost_in_an_op_that_is_refused_too(self, launch):
+        x = image("cuda")
+        mock_cuda.refuse(f"add_kernel|{RESIZE}")
+        with fallbackguard.enabled():
+            launch("ignores")
+            with pytest.raises(fallbackguard.FallbackError, match="garbage"):
+                resize(x)
+
+    def test_one_that_swallows_the_error_needs_force(self, launch):
+        forced = fallbackguard.guard(lambda x: launch("prints"), cpu=lambda x: 4, force=True)
+        with fallbackguard.enabled():
+            launch("prints")
+            count = mock_cuda.refused_count()
+            assert not fallbackguard.report().failures
+            assert forced(image("cuda")) == 4 and mock_cuda.refused_count() == count
