@@ -183,8 +183,22 @@ def _rescues():
     return sum(record.calls for record in fallbackguard.report())
 
 
+HEALTHY_RUNS = 100
+
+
 def _same_bits(found, expected):
     return found.shape == expected.shape and torch.allclose(found, expected, 0, 0, equal_nan=True)
+
+
+def _gradient_gap(one, other):
+    """The widest gap between two runs' gradients, in roundings of the largest element."""
+    gaps = [0.0]
+    for a, b in zip(one.gradients, other.gradients):
+        if not _same_bits(a, b):
+            rounding = torch.finfo(b.dtype).eps * b.double().nan_to_num().abs().max()
+            gap = (a.double() - b.double()).masked_fill((a == b) | (a.isnan() & b.isnan()), 0)
+            gaps.append(float((gap.abs().max() / rounding).nan_to_num(float("inf"))))
+    return max(gaps)
 
 
 def _judge_narrowed(case):
@@ -206,14 +220,20 @@ def _judge_narrowed(case):
         return None
     if routes != {"relaunch"}:
         return "wrong", "driver", f"it took the routes {sorted(routes)}"
+    how = " ".join(["driver", *sorted({record.kernel for record in fallbackguard.report()})])
     if (found.facts, found.strides) == (healthy.facts, healthy.strides):
         if all(map(_same_bits, found.values(), healthy.values())):
-            return "equal", "driver", ""
-        pairs = zip(found.gradients, healthy.gradients)
-        are_close = all(close(case, a, b) for a, b in pairs)
-        if are_close and all(map(_same_bits, found.outputs, healthy.outputs)):
-            return "valid", "driver", "the order of atomic sums"
-    return "wrong", "driver", _describe(case, found, healthy)
+            return "equal", how, ""
+        if all(map(_same_bits, found.outputs + found.inputs, healthy.outputs + healthy.inputs)):
+            gap, noise = _gradient_gap(found, healthy), 0.0
+            for _ in range(HEALTHY_RUNS):
+                noise = max(noise, _gradient_gap(execute(case), healthy))
+                if gap <= noise:
+                    return "valid", how, "atomic sums, within two healthy runs' gap"
+            # On a tiny sample the healthy kernel may add in the same order every time.
+            if gap <= noise + 2:
+                return "valid", how, "atomic sums, up to two roundings beyond that gap"
+    return "wrong", how, _describe(case, found, healthy)
 
 
 def judge(case):

@@ -60,11 +60,13 @@ def _entry_names():
 def summarise(rows):
     for title, modules in (("op_db", False), ("module_db", True)):
         part = [row for row in rows if row[0].startswith("module ") == modules]
-        driver = [row for row in part if row[4] == "driver"]
+        driver = [row for row in part if row[4].startswith("driver")]
         print(f"{title}: {len({r[0] for r in part})} entries, {len(part)} cases", end="; ")
         print(f"refused by the driver: {len({r[0] for r in driver})} entries, {len(driver)} cases")
         print("  ", dict(collections.Counter(row[3] for row in part)))
-    print("stand-ins:", dict(collections.Counter(op for row in rows for op in row[4].split()[1:])))
+    for title, narrowed in (("stand-ins", False), ("narrowed kernels", True)):
+        part = [row for row in rows if row[2].startswith("narrowed") == narrowed]
+        print(f"{title}:", dict(collections.Counter(op for r in part for op in r[4].split()[1:])))
     exceptions = collections.defaultdict(collections.Counter)
     for name, _, _, outcome, _, detail in rows:
         if outcome != "equal":

@@ -2,11 +2,14 @@
 
 import contextlib
 import ctypes
+import importlib
 import os
+import pathlib
 from unittest import mock
 
 import pytest
 import torch
+from elftools.elf.elffile import ELFFile
 
 from fallbackguard._cuda.narrowable import LISTED
 from fallbackguard._routes import second_copy
@@ -20,7 +23,7 @@ if LOADED:
     _process.refused_count.restype = ctypes.c_long
     _process.seen_kernels.restype = ctypes.c_char_p
 
-NARROWED_SIZES = (128, 32)
+NARROWED_SIZES = (64, 32)  # Fractional pooling's own blocks have 128 threads.
 needs_rig = pytest.mark.skipif(not LOADED, reason="needs an NVIDIA GPU and tests/gpu/with-rig")
 
 
@@ -39,6 +42,18 @@ def refusing_listed(most):
     """Refuse each kernel that can be narrowed, until its block is this small."""
     names = [name for listed in LISTED.values() for name in listed.rules]
     return refusing("|".join(f"{len(name)}{name}" for name in names), over=most)
+
+
+def installed_listed_kernels():
+    """The listed kernels that this torch and torchvision have. The rest are other versions'."""
+    found = set()
+    for package, file in (("torch", "lib/libtorch_cuda.so"), ("torchvision", "_C*.so")):
+        (path,) = pathlib.Path(importlib.import_module(package).__file__).parent.glob(file)
+        with open(path, "rb") as library:
+            names = ELFFile(library).get_section_by_name(".rodata").data()
+        rules = LISTED[package].rules
+        found.update(name for name in rules if f"{len(name)}{name}".encode() in names)
+    return found
 
 
 @contextlib.contextmanager

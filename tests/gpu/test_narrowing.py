@@ -11,6 +11,12 @@ from ..support import assert_same, image
 from . import rig
 
 pytestmark = rig.needs_rig
+# torch 2 still compiles these, but no op of its launches them.
+NEVER_LAUNCHED = {
+    "adaptive_average_gradinput",
+    "max_unpooling2d_backward_kernel",
+    "max_unpooling3d_backward_kernel",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -38,3 +44,12 @@ def test_a_kernel_whose_threads_share_memory_is_declined():
     with rig.refusing("SoftMax", over=32), enabled(prefer="gpu"):
         assert_same(x.softmax(1), healthy)
     assert [record.route for record in fallbackguard.report()] == ["cpu"]
+
+
+@pytest.mark.parametrize("most", rig.NARROWED_SIZES)
+def test_the_calls_reach_every_listed_kernel_that_is_installed(most):
+    with rig.refusing_listed(most), enabled(prefer="gpu"):
+        for name in CALLS:
+            both_passes(name)
+    narrowed = {record.kernel for record in fallbackguard.report()}
+    assert rig.installed_listed_kernels() - narrowed - NEVER_LAUNCHED == set()
