@@ -5,7 +5,7 @@ from loguru import logger
 
 import fallbackguard
 
-from .cuda.fixtures import ext, no_relaunch, plain, points, toy_driver  # noqa: F401
+from .cuda.fixtures import ext, no_relaunch, plain, points, toy_driver, unwatched  # noqa: F401
 from .support import use_old_torch_path
 
 try:

@@ -41,3 +41,9 @@ def toy_driver(monkeypatch, ext):
 def no_relaunch(monkeypatch):
     reason = "the library has no PTX for this GPU"
     monkeypatch.setattr("fallbackguard._routes.second_copy._source", lambda *_: reason)
+
+
+@pytest.fixture
+def unwatched(monkeypatch):
+    """Extensions are as if the watch could not see their launches."""
+    monkeypatch.setattr("fallbackguard._rescue.launches.listener.judge", lambda *_: None)

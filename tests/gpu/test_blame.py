@@ -3,7 +3,6 @@ import torch
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._intercept.wiring import watch
 
 from ..support import REFUSED, RESIZE, assert_same, fallen, has_modes, image, needs, resize
 from .rig import careless, needs_rig, refused_count, refusing
@@ -12,11 +11,6 @@ pytestmark = needs_rig
 each_mode = pytest.mark.parametrize(
     "mode", [torch.enable_grad, torch.no_grad, getattr(torch, "inference_mode", torch.no_grad)]
 )
-
-
-@pytest.fixture
-def unwatched(monkeypatch):
-    monkeypatch.setattr(watch, "judge", lambda *_: None)
 
 
 @needs("torch_cluster", "torch_geometric")
