@@ -13,7 +13,7 @@ import torch
 
 from .. import __version__
 from .._compat.devices import architectures
-from .._cuda import driver
+from .._cuda import driver, ptx, registers
 from .._cuda.binary import Binary, Image, Unreadable, runs_on
 from .._cuda.extension import may_be_an_extension, package_of
 
@@ -82,8 +82,37 @@ def _has_ptx_for(images: List[Image], capability: Optional[int]) -> bool:
     return any(architecture <= capability for architecture in architectures)
 
 
-def extensions(capability: Optional[int]) -> Iterator[Dict[str, Any]]:
-    """Describe each library that has kernels. The library's file is read, but not loaded."""
+def _heavy_kernels(images: List[Image], capability: int, limit: int) -> List[Dict[str, Any]]:
+    """List the kernels whose registers rule out 1024 threads, or the fewer of their launch bounds.
+
+    The counts are those of this GPU's machine code or, failing that, of the nearest.
+    """
+    built = {image.architecture for image in images if not image.is_ptx}
+    nearest = min(
+        built, key=lambda each: (not runs_on(each, capability), abs(each - capability)), default=0
+    )
+    counts: Dict[str, int] = {}  # For each template, the heaviest of its forms.
+    with contextlib.suppress(Unreadable):
+        for mangled, needs in registers.needs_of(images, nearest).items():
+            if registers.most_threads(needs.registers, limit) < (needs.bound or 1024):
+                name = ptx.short_name(mangled)
+                counts[name] = max(needs.registers, counts.get(name, 0))
+    return [
+        {
+            "kernel": name,
+            "registers": count,
+            "most_threads": registers.most_threads(count, limit),
+            "architecture": f"sm_{nearest}",
+        }
+        for name, count in sorted(counts.items())
+    ]
+
+
+def extensions(capability: Optional[int], limit: Optional[int] = None) -> Iterator[Dict[str, Any]]:
+    """Describe each library that has kernels. The library's file is read, but not loaded.
+
+    `limit` is the registers that a block may have. With no GPU, the heavy kernels are a Nano's.
+    """
     for path in _libraries():
         with contextlib.suppress(Unreadable):
             images = Binary(path).images()
@@ -95,6 +124,9 @@ def extensions(capability: Optional[int]) -> Iterator[Dict[str, Any]]:
                     "architectures": sorted(_built_for(images)),
                     "watched": is_watched,
                     "relaunched": is_watched and _has_ptx_for(images, capability),
+                    "heavy_kernels": _heavy_kernels(
+                        images, capability or 53, limit or registers.NANO_REGISTERS
+                    ),
                 }
 
 
@@ -152,5 +184,5 @@ def describe() -> Dict[str, Any]:
         "cuda": torch.version.cuda,
         "fallbackguard": __version__,
         "packages": {name: _package(name, capability) for name in installed},
-        "extensions": list(extensions(capability)),
+        "extensions": list(extensions(capability, gpu["registers_per_block"] if gpu else None)),
     }

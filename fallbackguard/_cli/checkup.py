@@ -4,6 +4,8 @@ import contextlib
 import functools
 import importlib
 import multiprocessing
+import os
+import re
 import warnings
 from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple, TypeVar
 
@@ -23,8 +25,10 @@ from .._state.thread import HOST, thread
 from .probes import Probe
 
 TIMEOUT_SECONDS = 300
-_TOLERANCES = {torch.float32: 5e-3, torch.float16: 5e-2}  # Room for TF32. Garbage is far off.
+# They leave room for TF32, and for the CPU's float32 beside a GPU's float64. Garbage is far off.
+_TOLERANCES = {torch.float32: 5e-3, torch.float16: 5e-2, torch.float64: 5e-3}
 _KERNEL_WORDS = {"dilated", "undilated", "grouped", "ungrouped", "cudnn", "no-cudnn"}
+_NO_SUCH_KERNEL = re.compile(r"not implemented for|not supported on \w+Type for")
 T = TypeVar("T")
 Finding = Dict[str, Any]
 
@@ -39,7 +43,12 @@ def isolated(fn: Callable[[], T]) -> T:
     """`fn()` in a forked process. This one has not started CUDA, so that one can."""
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe(duplex=False)
-    process = context.Process(target=lambda: theirs.send(fn()))
+
+    def answer_from_child() -> None:
+        os.dup2(2, 1)  # What a library prints must not land in the doctor's JSON.
+        theirs.send(fn())
+
+    process = context.Process(target=answer_from_child)
     process.start()
     theirs.close()
     try:
@@ -90,7 +99,7 @@ def _try(run: Callable[[], List[Any]], expected: List[Any], dtype: torch.dtype) 
         found = run()
     except Exception as error:
         failure = vague_failure(error) or failures.classify(str(error))
-        if "not implemented for" in str(error):  # TorchScript puts it on a later line.
+        if _NO_SUCH_KERNEL.search(str(error)):  # TorchScript puts it on a later line.
             return "ok", ""  # This build has no such kernel to refuse.
         return "refused" if failure.kind == LAUNCH else "error", failure.text
     pending = flag.take(failures.OPTIONAL_KINDS)
@@ -116,7 +125,7 @@ def _rescue(
             with enabled(**options):
                 if not right():
                     continue
-        except RuntimeError:
+        except Exception:
             continue
         failure = Failure("no_kernel" if "also" in options else LAUNCH, "")
         # The kernel fails whatever the call's other options are, so these decisions name none.
@@ -147,7 +156,7 @@ def _examine(probe: Probe, device: torch.device) -> Iterator[Finding]:
     for kernel in filter(None, (probe.kernel, probe.backward)):
         backward = kernel == probe.backward
         finding = _finding(kernel, probe.op, probe.package, "ok")
-        for dtype in [dtype for dtype in _TOLERANCES if dtype not in failed]:
+        for dtype in [dtype for dtype in probe.dtypes if dtype not in failed]:
 
             def run(dtype: torch.dtype = dtype, backward: bool = backward) -> List[Any]:
                 return _run(probe, device, dtype, dtype, backward)
@@ -176,7 +185,7 @@ def _examine(probe: Probe, device: torch.device) -> Iterator[Finding]:
                     finding.update(status=status, detail=detail, rescue=rescue)
                 finding["dtypes"].append(str(dtype).partition(".")[2])
                 finding["decisions"] += decisions
-        if backward and finding["status"] == "ok" and len(failed) == len(_TOLERANCES):
+        if backward and finding["status"] == "ok" and len(failed) == len(probe.dtypes):
             finding.update(status="untested", detail="its forward kernel fails")
         yield finding
 

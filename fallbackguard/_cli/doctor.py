@@ -16,6 +16,7 @@ from .checkup import Finding
 from .cures import cure, lacked_memory
 from .probes import PROBES
 
+_MOST_NAMED = 12
 FAILED = ("refused", "silent", "error", "crashed")
 # This table is keyed by whether an extension can be watched, and whether it can be relaunched.
 _ABILITIES = {
@@ -71,6 +72,25 @@ def _facts_text(facts: Dict[str, Any]) -> Iterator[str]:
     for (name, watched, relaunched), count in sorted(verdicts.items()):
         libraries = f"{count} libraries" if count > 1 else "1 library"
         yield f"Extension {name} ({libraries}): {_ABILITIES[watched, relaunched]}"
+    yield from _heavy_text(facts)
+
+
+def _heavy_text(facts: Dict[str, Any]) -> Iterator[str]:
+    """Yield the lines that name each extension's kernels that are too heavy for a full block."""
+    by_package = collections.defaultdict(list)
+    for extension in facts["extensions"]:
+        for heavy in extension["heavy_kernels"]:
+            by_package[extension["package"], heavy["architecture"]].append(heavy)
+    gpu = "this GPU" if facts["gpu"] else "a Nano"
+    for (name, architecture), kernels in sorted(by_package.items()):
+        kernels.sort(key=lambda heavy: -heavy["registers"])
+        yield f"Kernels of {name} ({architecture}) that {gpu} refuses at 1024 threads:"
+        for heavy in kernels[:_MOST_NAMED]:
+            yield "  {kernel}: {registers} registers, at most {most_threads} threads".format(
+                **heavy
+            )
+        if kernels[_MOST_NAMED:]:
+            yield f"  and {len(kernels) - _MOST_NAMED} more, which --json lists"
 
 
 def findings_text(findings: List[Finding]) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import functools
 import importlib
 from types import ModuleType
-from typing import Any, Callable, Dict, List, NamedTuple, Optional
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Tuple
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from .._kernels import TWINS
 
 Make = Callable[..., torch.Tensor]  # Makes a seeded input of the given shape.
+_DOUBLE = (torch.float64,)
+_EVERY_DTYPE = (torch.float32, torch.float16, torch.float64)
 
 
 class Probe(NamedTuple):
@@ -22,6 +24,7 @@ class Probe(NamedTuple):
     package: str = "torch"
     backward: Optional[str] = None  # The kernel of its backward pass, if that is tried too.
     module: Optional[str] = None  # Where the op is, if it is a pybind11 function.
+    dtypes: Tuple[torch.dtype, ...] = (torch.float32, torch.float16)
 
 
 def _without_cudnn(make: Make) -> List[torch.Tensor]:
@@ -29,6 +32,28 @@ def _without_cudnn(make: Make) -> List[torch.Tensor]:
     torch.backends.cudnn.enabled = False  # Each probe has a process to itself.
     image, weight = make(1, 4, 16, 16), make(4, 4, 3, 3)
     return [F.conv2d(image, weight, dilation=2), F.conv2d(image, weight)]
+
+
+def _volume_without_cudnn(name: str) -> Callable[[Make], List[torch.Tensor]]:
+    """Return the call that makes a 3D convolution launch `vol2col` or its inverse."""
+
+    def run(make: Make) -> List[torch.Tensor]:
+        torch.backends.cudnn.enabled = False
+        return [getattr(F, name)(make(1, 2, 4, 6, 6), make(2, 2, 2, 2, 2))]
+
+    return run
+
+
+def _ctc_loss(frames: int, batch: int, make: Make) -> List[torch.Tensor]:
+    """Targets in int64 keep cuDNN out of it."""
+    scores = make(frames, batch, 8)
+    targets = torch.arange(10 * batch).view(batch, 10).fmod(7).add(1).to(scores.device)
+    return [torch.ctc_loss(scores, targets, [frames] * batch, [10] * batch, reduction=0)]
+
+
+def _deform_conv2d(make: Make) -> List[torch.Tensor]:
+    convolve = importlib.import_module("torchvision.ops").deform_conv2d
+    return [convolve(make(1, 2, 6, 6), make(1, 18, 4, 4), make(3, 2, 3, 3))]
 
 
 def _max_pool(make: Make) -> List[torch.Tensor]:
@@ -51,9 +76,10 @@ def _roi(name: str) -> Callable[[Make], List[torch.Tensor]]:
     """Return the call that probes one of torchvision's region-of-interest ops."""
 
     def run(make: Make) -> List[torch.Tensor]:
-        rois = F.pad(_boxes(make).cpu().float(), (1, 0)).to(make(1))
+        image = make(1, 9, 32, 32)
+        rois = F.pad(_boxes(make).cpu().float(), (1, 0)).to(image)
         op = getattr(importlib.import_module("torchvision.ops"), name)
-        return [op(make(1, 4, 32, 32), rois, (3, 3))]
+        return [op(image, rois, (3, 3))]
 
     return run
 
@@ -70,7 +96,7 @@ def _cluster(name: str, call: Callable[[ModuleType, torch.Tensor], torch.Tensor]
             found = (found[0] * len(marks) + found[1]).sort()[0]
         return [found]
 
-    return Probe(f"{name}_kernel", name, run, "torch_cluster")
+    return Probe(f"{name}_kernel", name, run, "torch_cluster", dtypes=_EVERY_DTYPE)
 
 
 def _function_of(module: str, name: str, like: torch.Tensor) -> Callable[..., Any]:
@@ -174,6 +200,86 @@ PROBES = [
         "avg_pool2d",
         lambda make: [F.avg_pool2d(make(1, 4, 32, 32), 2)],
         backward="avg_pool2d_backward",
+        dtypes=_EVERY_DTYPE,
+    ),
+    Probe(
+        "avg_pool2d",
+        "avg_pool1d",
+        lambda make: [F.avg_pool1d(make(1, 4, 32), 2)],
+        backward="avg_pool2d_backward",
+        dtypes=_EVERY_DTYPE,
+    ),
+    Probe(
+        "conv_depthwise2d_forward",
+        "conv1d",
+        lambda make: [F.conv1d(make(1, 4, 16), make(4, 1, 3), stride=2, groups=4)],
+        backward="conv_depthwise2d_backward",
+    ),
+    Probe("vol2col", "conv3d", _volume_without_cudnn("conv3d"), backward="vol2im"),
+    Probe(
+        "vol2im",
+        "conv_transpose3d",
+        _volume_without_cudnn("conv_transpose3d"),
+        backward="vol2col",
+        dtypes=_EVERY_DTYPE,
+    ),
+    Probe(
+        "upsample_linear1d",
+        "upsample_linear1d",
+        lambda make: [F.interpolate(make(1, 3, 40), 64, None, "linear", False)],
+        backward="upsample_linear1d_backward",
+    ),
+    Probe(
+        "ctc_loss_log_alpha",
+        "ctc_loss",
+        functools.partial(_ctc_loss, 26, 32),  # These sizes fill the forward pass's block,
+        dtypes=(torch.float32, torch.float64),
+    ),
+    Probe(
+        "ctc_loss_log_alpha",
+        "ctc_loss",
+        functools.partial(_ctc_loss, 100, 8),  # and these only the backward pass's.
+        backward="ctc_loss_backward",
+        dtypes=(torch.float32, torch.float64),
+    ),
+    Probe(
+        "pdist",
+        "pdist",
+        lambda make: [torch.pdist(make(20, 8), 3)],
+        backward="pdist_backward",
+        dtypes=(torch.float32, torch.float64),
+    ),
+    # A Nano is predicted to refuse these only in float64.
+    Probe(
+        "cdist",
+        "cdist",
+        lambda make: [torch.cdist(make(20, 8), make(10, 8), 3)],
+        backward="cdist_backward",
+        dtypes=_DOUBLE,
+    ),
+    Probe(
+        "cunn_SpatialSoftMaxForward",
+        "softmax",
+        lambda make: [make(2, 4, 40, 40).softmax(1)],
+        dtypes=_DOUBLE,
+    ),
+    Probe(
+        "batch_norm_collect_statistics",
+        "batch_norm",
+        lambda make: [F.batch_norm(make(4000, 4), None, None, training=True)],
+        dtypes=_DOUBLE,
+    ),
+    Probe(
+        "compute_mode",
+        "mode",
+        lambda make: [torch.arange(2000.0).clamp(min=5).repeat(2, 1).to(make(1)).mode()[0]],
+        dtypes=_DOUBLE,
+    ),
+    Probe(
+        "sampleMultinomialOnce",
+        "multinomial",
+        lambda make: [torch.eye(3, 3000)[1:].to(make(1)).multinomial(1)],
+        dtypes=_DOUBLE,
     ),
     Probe(
         "grid_sampler_2d",
@@ -191,10 +297,23 @@ PROBES = [
     ),
     Probe("topk", "topk", lambda make: [make(2, n).topk(100)[0] for n in (500, 200000)]),
     Probe("nms_kernel", "nms", _nms, "torchvision"),
-    Probe("roi_align", "roi_align", _roi("roi_align"), "torchvision"),
+    *[
+        Probe(name, name, _roi(name), "torchvision", f"{name}_backward", dtypes=_EVERY_DTYPE)
+        for name in ("roi_align", "ps_roi_align")
+    ],
+    Probe(
+        "deformable_im2col",
+        "deform_conv2d",
+        _deform_conv2d,
+        "torchvision",
+        backward="deformable_col2im",
+        dtypes=_EVERY_DTYPE,
+    ),
     Probe("roi_pool", "roi_pool", _roi("roi_pool"), "torchvision"),
     _cluster("radius", lambda cluster, x: cluster.radius(x, x, 6.5)),
     _cluster("knn", lambda cluster, x: cluster.knn(x, x, 3)),
+    _cluster("nearest", lambda cluster, x: cluster.nearest(x, x[:3]))._replace(dtypes=_DOUBLE),
+    _cluster("grid", lambda cluster, x: cluster.grid_cluster(x, x.new_tensor([5.0]))),
     _cluster("fps", lambda cluster, x: cluster.fps(x, ratio=0.5, random_start=False)),
     Probe("spline_conv", "spline_weighting", _spline, "torch_spline_conv", "spline_weighting_bw"),
     *[_binding("pointnet2_ops._ext", name, given) for name, given in _POINTNET2.items()],

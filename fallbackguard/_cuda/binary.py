@@ -75,12 +75,16 @@ class Image(NamedTuple):
     packed: memoryview
     size: int  # When unpacked.
 
-    def text(self) -> str:
-        """The image's PTX. Unpacking can raise `Unreadable`."""
+    def unpacked(self) -> bytes:
+        """The image's bytes. Unpacking can raise `Unreadable`."""
         data = bytes(self.packed)
         if self.flags & (_LZ4 | _ZSTD):
-            data = _unpack(data, self.size, bool(self.flags & _LZ4))
-        return data.partition(b"\0")[0].decode("latin-1")
+            return _unpack(data, self.size, bool(self.flags & _LZ4))
+        return data
+
+    def text(self) -> str:
+        """The image's PTX, or `Unreadable`."""
+        return self.unpacked().partition(b"\0")[0].decode("latin-1")
 
 
 class KernelSection(NamedTuple):

@@ -1,16 +1,19 @@
 import importlib
 import importlib.util
 import json
+import os
+import pathlib
 import shutil
 import sys
 
 import pytest
 import torch
 
-from fallbackguard._cli import board, cures
+from fallbackguard._cli import board, checkup, cures, doctor
+from fallbackguard._cuda import registers
 
 from ..cuda import toy
-from ..support import REFUSED, RESIZE, output_of, python, write
+from ..support import REFUSED, RESIZE, needs, output_of, python, write
 
 CHECK_UP = """
 import json, os, sys, torch
@@ -151,3 +154,33 @@ def test_without_torch_it_says_so(tmp_path):
     done = python("-m", "fallbackguard", "doctor", cwd=tmp_path)
     assert done.returncode == 1 and "torch does not import" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_what_a_probe_prints_stays_out_of_the_json(capfd):
+    assert checkup.isolated(lambda: os.write(1, b"error in a kernel")) == 17
+    assert tuple(capfd.readouterr()) == ("", "error in a kernel")
+
+
+def test_a_block_fits_as_the_gpu_rounds_it():
+    counts = (0, 32, 33, 40, 41, 64, 65, 255)
+    fitting = [registers.most_threads(count, registers.NANO_REGISTERS) for count in counts]
+    assert fitting == [1024, 1024, 768, 768, 640, 512, 384, 128]
+
+
+def torchvision_s(monkeypatch, capability, limit):
+    folder = pathlib.Path(importlib.util.find_spec("torchvision").origin).parent
+    monkeypatch.setattr(board, "_libraries", lambda: list(map(str, folder.glob("_C*.so"))))
+    (found,) = board.extensions(capability, limit)
+    return found
+
+
+@needs("torchvision")
+@pytest.mark.skipif(not torch.version.cuda, reason="this build has no kernels")
+def test_it_names_the_kernels_whose_registers_rule_out_1024_threads(monkeypatch):
+    found = torchvision_s(monkeypatch, None, None)
+    heavy = {each["kernel"]: each for each in found["heavy_kernels"]}
+    (name,) = [name for name in heavy if name.startswith("deformable_im2col")]
+    assert heavy[name]["registers"] > 32 and heavy[name]["most_threads"] < 1024
+    text = " ".join(doctor._heavy_text({"gpu": None, "extensions": [found]}))
+    assert "a Nano refuses" in text and f"{name}: {heavy[name]['registers']} registers" in text
+    assert not torchvision_s(monkeypatch, 75, 2**18)["heavy_kernels"]

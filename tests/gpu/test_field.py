@@ -1,5 +1,6 @@
 """The command line, on a script that has never heard of fallbackguard."""
 
+import importlib.util
 import json
 
 import pytest
@@ -63,14 +64,15 @@ def test_doctor_finds_what_is_refused_and_its_file_spares_a_new_process(tmp_path
     assert output_of(*run, REFUSE_KERNELS=KERNELS) == output_of(script)  # 0 refusals in both.
 
 
-@needs("pointnet2_ops", "MultiScaleDeformableAttention", "dcn_v2", "torch_spline_conv")
+@needs("pointnet2_ops", "MultiScaleDeformableAttention", "torch_spline_conv", "torchvision")
 def test_doctor_lists_extensions_and_finds_their_refused_kernels():
     report, failed = doctor(REFUSE_KERNELS="query_ball|deformable_col2im|spline_weighting_bw_x")
     assert set(failed) == {
         "ball_query",
         "ms_deform_attn_backward",
-        "dcn_v2_backward",
+        "deformable_col2im",
         "spline_weighting_bw",
+        *(["dcn_v2_backward"] if importlib.util.find_spec("dcn_v2") else []),
     }
     assert all(each["rescue"] for each in report["kernels"] if each["status"] != "ok")
     able = {each["package"] for each in report["extensions"] if each["relaunched"]}
