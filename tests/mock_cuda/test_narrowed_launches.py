@@ -11,14 +11,11 @@ import fallbackguard
 from fallbackguard._cuda.narrowable import LISTED
 
 from ..narrowed_calls import CALLS, both_passes
+from .nano import bare
 
 NAMES = {name for listed in LISTED.values() for name in listed.rules}
 # In these the grid's x counts planes, or nothing, and a block's threads loop over their row.
 LOOPS_OVER_X = re.compile("adaptive|log_alpha|log_beta")
-
-
-def bare(kernel):
-    return re.search(r"(\w*)([<(]|$)", kernel.replace("(anonymous namespace)", "")).group(1)
 
 
 def launches(name, around=contextlib.ExitStack):
