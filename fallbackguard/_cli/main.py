@@ -1,4 +1,4 @@
-"""The entry point, which parses the command line and starts `run` or `doctor`."""
+"""The entry point, which parses the command line and starts `run`, `report` or `doctor`."""
 
 import argparse
 import importlib
@@ -25,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="fallbackguard", description="Rescue PyTorch ops whose CUDA kernels cannot launch."
     )
     parser.add_argument("--version", action="version", version=f"fallbackguard {__version__}")
-    commands = parser.add_subparsers(dest="command", metavar="{run,doctor}")
+    commands = parser.add_subparsers(dest="command", metavar="{run,report,doctor}")
 
     run = commands.add_parser(
         "run",
@@ -52,6 +52,9 @@ def _parser() -> argparse.ArgumentParser:
         "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m"
     )
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+
+    report = commands.add_parser("report", help="print saved reports, merged")
+    report.add_argument("files", nargs="+", metavar="FILE", help="a report's JSON, or its pickle")
 
     doctor = commands.add_parser("doctor", help="check which known kernels fail on this board")
     doctor.add_argument("--json", action="store_true", help="print JSON, for a bug report")
@@ -143,6 +146,10 @@ def main(argv: Optional[List[str]] = None) -> int:
     given = parser.parse_args(argv)
     if given.command == "run":
         _run(parser, given, argv)
+    if given.command == "report":
+        from . import fleet
+
+        return fleet.main(given.files)
     if given.command == "doctor":
         try:
             importlib.import_module("torch")

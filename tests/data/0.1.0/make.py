@@ -2,6 +2,7 @@
 on the path, under Python 3.6 with torch 1.4: every later stack reads that pickle protocol."""
 
 import functools
+import json
 import os
 import pickle
 import re
@@ -37,5 +38,8 @@ with testing.refuse(support.RESIZE):
 fallbackguard.reset()
 with fallbackguard.enabled(force=["neg"]):
     x.detach().neg()
+report = fallbackguard.report()
 with open(os.path.join(here, "report.pickle"), "wb") as file:
-    pickle.dump(fallbackguard.report(), file, protocol=2)
+    pickle.dump(report, file, protocol=2)
+with open(os.path.join(here, "report.json"), "w") as file:
+    print(json.dumps(report.to_dict(), indent=1), file=file)

@@ -1,0 +1,109 @@
+"""`fallbackguard report`, which prints saved reports as one."""
+
+import collections
+import json
+import signal
+import sys
+from typing import Dict, Iterator, List, Tuple
+
+from .._model.origin import Origin
+from .._model.record import Unrescued
+from .._model.report import Report
+from .._model.report_table import lines_of
+from .._model.text import printable, some_of, wrapped
+from . import saved_report
+
+
+def _by_source(by_path: Dict[str, Report]) -> Dict[str, Report]:
+    """Name each report for its host. Boards from one image share a name, so the file is added."""
+    uses = collections.Counter(report.origin.get("host") for report in by_path.values())
+    named = {}
+    for path, report in by_path.items():
+        host = report.origin.get("host")
+        if not host:
+            named[path] = report
+        elif uses[host] > 1 or host in by_path:
+            named[f"{host} ({path})"] = report
+        else:
+            named[host] = report
+    return named
+
+
+def _set_up(origin: Origin) -> str:
+    """A phrase for the GPU and the versions."""
+    if not origin:
+        return "GPU and versions unknown: saved before fallbackguard 0.3.0"
+    if not origin["guarded"]:
+        return "NOT GUARDED"
+    versions = [f"{name} {version}" for name, version in origin["versions"].items() if version]
+    return ", ".join([origin["gpu"] or "no GPU in use", *versions])
+
+
+def _heading(reports: Dict[str, Report]) -> Iterator[str]:
+    """How many reports there are, from when, and from which kinds of machine."""
+    times = sorted({report.origin["time"] for report in reports.values() if report.origin})
+    count = "1 report" if len(reports) == 1 else f"{len(reports)} reports"
+    span = " to ".join(dict.fromkeys(times[:1] + times[-1:]))
+    yield from wrapped(f"{count}, made {span}" if span else count)
+    sources: Dict[str, List[str]] = {}
+    for source, report in reports.items():
+        sources.setdefault(_set_up(report.origin), []).append(source)
+    for set_up, names in sources.items():
+        yield from wrapped(set_up, "  ")
+        yield from wrapped(f"from {some_of(names, 'report')}", "    ")
+
+
+def _table(reports: Dict[str, Report]) -> Iterator[str]:
+    """One table for all the reports, which says who had each row."""
+    sources: Dict[Tuple[str, ...], List[str]] = {}
+    failures: Dict[Tuple[str, ...], Unrescued] = {}
+    for source, report in reports.items():
+        keys: List[Tuple[str, ...]] = [record.row() for record in report]
+        keys += [failure.key() for failure in report.failures]
+        keys += [(name,) for name in report.unmatched]
+        for key in keys:
+            sources.setdefault(key, []).append(source)
+        for failure in report.failures:
+            failure.count_in(failures)
+    whole = Report(
+        records=[record for report in reports.values() for record in report],
+        unmatched={name for report in reports.values() for name in report.unmatched},
+        seconds=sum(report.seconds for report in reports.values()),
+    )
+    shown = sources if len(reports) > 1 else {}
+    return lines_of(list(whole), list(failures.values()), whole.unmatched, shown)
+
+
+def _complain(text: str) -> None:
+    print(printable(f"fallbackguard report: {text}"), file=sys.stderr)
+
+
+def main(paths: List[str]) -> int:
+    """Print the reports that can be read. The exit status is 1 if any cannot."""
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # The reader may be `head`.
+    by_path: Dict[str, Report] = {}
+    first_with: Dict[str, str] = {}  # By its report as JSON, each file's path.
+    status = 0
+    for path in paths:
+        try:
+            with open(path, "rb") as file:
+                report = saved_report.load(file.read(saved_report.MAX_BYTES + 1))
+        except OSError as error:
+            _complain(f"cannot read {path}: {error.strerror}.")
+            status = 1
+        except ValueError as error:
+            _complain(f"{path} is no report that can be read: {error}.")
+            status = 1
+        else:
+            data = json.dumps(report.to_dict(), sort_keys=True)
+            if data in first_with:
+                _complain(f"{path} is the same as {first_with[data]}, and counts once.")
+            by_path[first_with.setdefault(data, path)] = report
+    reports = _by_source(by_path)
+    if reports:
+        lines = list(_heading(reports))
+        if any(report.origin.get("guarded", True) for report in reports.values()):
+            lines += ["", *_table(reports)]
+        text = "\n".join(lines) + "\n"
+        sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "backslashreplace"))
+    return status

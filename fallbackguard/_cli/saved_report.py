@@ -1,0 +1,107 @@
+"""Reading a report that any release has saved, as JSON or as a pickle. This needs no torch."""
+
+import io
+import json
+import pickle
+from typing import Any, Dict, NamedTuple, Tuple
+
+from .._model.record import Record, Site, Unrescued
+from .._model.report import VERSION, Report
+from .._state.decision_file import FORMAT
+
+MAX_BYTES = 2**26
+_MOST = 2**63  # No count or time is larger, and printing one that was could overflow.
+_PICKLE_MARK = b"\x80"
+_CLASSES = {kind.__name__: kind for kind in (Record, Report, Site, Unrescued)}
+_NOUNS = {str: "text", bool: "true or false", int: "a whole number", float: "a number"}
+
+
+class _Document(NamedTuple):
+    """The fields of a report's JSON, beside its origin. Release 0.1.0 wrote no failures."""
+
+    seconds: float
+    records: Tuple[Record, ...]
+    unmatched: Tuple[str, ...]
+    failures: Tuple[Unrescued, ...] = ()
+
+
+class _Origin(NamedTuple):
+    """The fields of an origin, beside its versions."""
+
+    host: str
+    time: str
+    guarded: bool
+    gpu: str
+
+
+class _ReportUnpickler(pickle.Unpickler):
+    """Loads a report's own classes, and so runs no code that the file names."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] != "fallbackguard" or name not in _CLASSES:
+            raise pickle.UnpicklingError(f"it holds {module}.{name}")
+        return _CLASSES[name]
+
+
+def _parsed(data: bytes) -> object:
+    """The file's contents, in the types that JSON has."""
+    if data.startswith(_PICKLE_MARK):
+        try:
+            return Report.to_dict(_ReportUnpickler(io.BytesIO(data)).load())
+        except Exception as error:  # A damaged pickle can raise nearly anything.
+            raise ValueError(f"it is a pickle, but not of a report ({error})") from None
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not JSON ({error}), nor a pickle of protocol 2 or later") from None
+
+
+def _as(kind: Any, value: Any, name: str) -> Any:
+    """Turn a value of JSON's into a plain type, a named tuple or a `Tuple[X, ...]`."""
+    if kind in _NOUNS:
+        is_right = type(value) is kind or (kind is float and type(value) is int)
+        if not is_right or (kind in (int, float) and not abs(value) < _MOST):
+            raise ValueError(f'"{name}" must be {_NOUNS[kind]}')
+        return value
+    if not hasattr(kind, "_fields"):
+        if not isinstance(value, list):
+            raise ValueError(f'"{name}" must be a list')
+        return tuple(_as(kind.__args__[0], item, name) for item in value)
+    if not isinstance(value, dict):
+        raise ValueError(f'"{name}" must hold objects')
+    fields = {}
+    for field, field_kind in kind.__annotations__.items():  # A later release's are passed over.
+        if field in value:
+            fields[field] = _as(field_kind, value[field], field)
+        elif field not in kind._field_defaults:
+            raise ValueError(f'"{field}" is missing from "{name}"')
+    return kind(**fields)
+
+
+def _origin(value: Any) -> Dict[str, Any]:
+    if not value:
+        return {}
+    origin = _as(_Origin, value, "origin")._asdict()
+    versions = value.get("versions")
+    if not isinstance(versions, dict):
+        raise ValueError('"versions" must be an object')
+    return dict(origin, versions={name: _as(str, versions[name], name) for name in versions})
+
+
+def load(data: bytes) -> Report:
+    """The report that a file's bytes hold, or a ValueError that says why they hold none."""
+    if not data.strip():
+        raise ValueError("it is empty")
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"it is over the limit of {MAX_BYTES} bytes")
+    document = _parsed(data)
+    if isinstance(document, dict) and document.get("format") == FORMAT:
+        raise ValueError("it is a decisions file")
+    if not isinstance(document, dict) or "version" not in document or "records" not in document:
+        raise ValueError('it is JSON, but lacks a report\'s "version" and "records"')
+    version = _as(int, document["version"], "version")
+    if version > VERSION:
+        raise ValueError(f"it has format version {version}: upgrade fallbackguard to read it")
+    body = _as(_Document, document, "the report")
+    origin = _origin(document.get("origin"))
+    return Report(body.records, body.unmatched, body.seconds, body.failures, origin)
