@@ -8,6 +8,7 @@ from typing import Dict, List, Optional
 
 from .. import __version__
 from .._model.options import PREFIX, Options, from_environment, switched_off
+from .forecast.table import BOARDS, TORCH_VERSIONS
 
 _RUN_FLAGS_WITH_A_VALUE = (
     "--force",
@@ -17,6 +18,8 @@ _RUN_FLAGS_WITH_A_VALUE = (
     "--decisions",
     "--report",
     "--preload",
+    "--forecast",
+    "--board-torch",
 )
 
 
@@ -29,8 +32,8 @@ def _parser() -> argparse.ArgumentParser:
 
     run = commands.add_parser(
         "run",
-        help="run a script, unedited, with every op guarded",
-        usage="fallbackguard run [options] (script.py | -m module) [arguments]",
+        help="run a script or any command, unedited, with every op guarded",
+        usage="fallbackguard run [options] (script.py | -m module | command) [arguments]",
         allow_abbrev=False,
     )
     run.add_argument("--force", action="append", metavar="OPS", help="never try these on the GPU")
@@ -48,10 +51,16 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--decisions", metavar="FILE", help="keep decisions in this file")
     run.add_argument("--report", metavar="FILE", help="keep the report there too, as JSON")
     run.add_argument("--preload", metavar="FILE", help="run this Python file first, to set guards")
+    run.add_argument("--forecast", choices=BOARDS, help="predict what this board would refuse")
+    run.add_argument(
+        "--board-torch", choices=TORCH_VERSIONS, help="that board's torch (default: 1.10)"
+    )
     run.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m"
     )
-    run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+    run.add_argument(
+        "script", nargs=argparse.REMAINDER, help="the script or command, and its arguments"
+    )
 
     report = commands.add_parser("report", help="print saved reports, merged")
     report.add_argument("files", nargs="+", metavar="FILE", help="a report's JSON, or its pickle")
@@ -89,24 +98,37 @@ def _check_report_overwrites_nothing(
     parser: argparse.ArgumentParser, report: str, others: Dict[str, Optional[str]]
 ) -> None:
     """Exit with an error if the report's path is one of `others`, or holds code or decisions."""
-    from . import report_file
+    from . import program, report_file
 
     for name, other in others.items():
         if report_file.is_same_file(report, other):
             parser.error(f"--report would overwrite {name}")
     if os.path.exists(report) and os.path.realpath(report).endswith(".py"):
         parser.error(f"--report would overwrite the Python file {report}")
+    if os.path.isfile(report) and program.is_program(os.path.realpath(report)):
+        parser.error(f"--report would overwrite the program {report}")
     if report_file.holds_decisions(report):
         parser.error("--report would overwrite a decisions file")
 
 
-def _run(parser: argparse.ArgumentParser, given: argparse.Namespace, argv: List[str]) -> None:
-    """Check the arguments of `run`, and replace this process with the script's Python."""
-    from . import run
+def _start_forecast(given: argparse.Namespace) -> List[str]:
+    """Leave this process to print the forecast. A child returns, with what `run` must be told."""
+    from .forecast import command
 
-    command = _script_command(argv)
-    if command in ([], ["-m"]):
-        parser.error("run needs a script, or -m and a module")
+    torch_version = given.board_torch or TORCH_VERSIONS[-1]
+    folder = command.fork_for_program(
+        given.forecast, torch_version, bool(from_environment().strict)
+    )
+    return [folder, torch_version]
+
+
+def _run(parser: argparse.ArgumentParser, given: argparse.Namespace, argv: List[str]) -> None:
+    """Check the arguments of `run`, and run its command."""
+    from . import program, run
+
+    words = _script_command(argv)
+    if words in ([], ["-m"]):
+        parser.error("run needs a script, a command, or -m and a module")
     _export_options(given)
 
     report = None
@@ -125,7 +147,7 @@ def _run(parser: argparse.ArgumentParser, given: argparse.Namespace, argv: List[
         others = {
             "the decisions file": decisions,
             "the preloaded file": given.preload,
-            "the script": command[0],
+            "the script": words[0],
         }
         _check_report_overwrites_nothing(parser, report, others)
     preload = None
@@ -133,10 +155,19 @@ def _run(parser: argparse.ArgumentParser, given: argparse.Namespace, argv: List[
         if not os.path.isfile(given.preload):
             parser.error(f"--preload takes a Python file, and {given.preload!r} is none")
         preload = os.path.abspath(given.preload)
+    if given.board_torch and not given.forecast:
+        parser.error("--board-torch needs --forecast")
+    if given.forecast and is_off:
+        parser.error(f"--forecast cannot see the program's ops while {PREFIX}DISABLE is set")
 
-    if not is_off:
-        run.prepare(report, preload, command)
-    os.execv(sys.executable, [sys.executable, *command])
+    try:
+        command = program.find(words)
+    except ValueError as error:
+        parser.error(str(error))
+
+    if is_off:
+        command.start()
+    run.execute(words, command, report, preload, _start_forecast(given) if given.forecast else None)
 
 
 def main(argv: Optional[List[str]] = None) -> int:

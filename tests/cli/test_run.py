@@ -11,10 +11,12 @@ from ..support import REFUSED, RESIZE, environment, output_of, python, write
 RUN = ("-m", "fallbackguard", "run")
 PRELUDE = """
 import os, sys, torch
-from fallbackguard import testing
-from tests.support import RESIZE, image, resize
 
 def work(calls=1):
+    # Importing these asks CUDA for its devices, after which a forked child could not use it.
+    from fallbackguard import testing
+    from tests.support import RESIZE, image, resize
+
     with testing.refuse(RESIZE):
         for _ in range(calls):
             resize(image(testing.device()))
@@ -36,7 +38,7 @@ def test_the_script_sees_what_it_would_under_python(tmp_path, start):
     command = start + ["--force", "--", "-m", "two words", "--help"]
     plain, guarded = (python(*how, *command, cwd=tmp_path) for how in ((), (*RUN, "--strict")))
     assert (guarded.returncode, guarded.stdout) == (7, plain.stdout)
-    assert guarded.stderr == "fallbackguard: no op fell back.\n"
+    assert guarded.stderr.startswith("fallbackguard: no Python under this command was guarded.")
 
 
 def test_children_are_guarded_and_counted_once(tmp_path):
@@ -52,6 +54,7 @@ if __name__ == "__main__":
         child = multiprocessing.get_context(method).Process(target=work, args=(calls,))
         child.start()
         child.join()
+        assert child.exitcode == 0, method
     subprocess.check_call([sys.executable, __file__, "child"])
     work()
 """,
@@ -107,7 +110,7 @@ def test_ctrl_c_reaches_the_script_once(tmp_path):
     process.stdout.readline()
     os.killpg(process.pid, signal.SIGINT)
     out, err = process.communicate()
-    assert out == b"cleaned up\n" and b"KeyboardInterrupt" in err and err.endswith(b"fell back.\n")
+    assert out == b"cleaned up\n" and b"KeyboardInterrupt" in err and b"was guarded" in err
 
 
 def test_a_flag_outranks_its_variable_and_disable_outranks_all(tmp_path):

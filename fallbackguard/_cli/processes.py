@@ -1,0 +1,46 @@
+"""What /proc tells of this process and of others. Without /proc, each answer is empty."""
+
+import contextlib
+import os
+import pathlib
+import time
+from typing import Dict, List
+
+
+def _read(pid: object, name: str) -> str:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as file:
+        return os.fsdecode(file.read())
+    return ""
+
+
+def is_running(pid: int) -> bool:
+    """Whether the process exists, and not as a zombie."""
+    state = _read(pid, "stat").rpartition(")")[2].split()[:1]
+    return state not in ([], ["Z"])
+
+
+def own_arguments() -> List[str]:
+    """This Python's arguments, with its own options. Python 3.6 starts with no `sys.argv`."""
+    return _read("self", "cmdline").split("\0")[1:-1]
+
+
+def first_environment(pid: object) -> Dict[str, str]:
+    """The variables that a process was started with. `pid` may be "self"."""
+    pairs = (each.partition("=") for each in _read(pid, "environ").split("\0"))
+    return {name: value for name, _, value in pairs if name}
+
+
+def _any_has(variable: str, part: str) -> bool:
+    """Whether any running process was started with that part in the variable's value."""
+    pids = (path.name for path in pathlib.Path("/proc").glob("[0-9]*"))
+    return any(part in first_environment(pid).get(variable, "") for pid in pids)
+
+
+def any_stays(variable: str, part: str) -> bool:
+    """Whether `_any_has` holds for a second. A program's helpers often end just after it."""
+    deadline = time.monotonic() + 1
+    while _any_has(variable, part):
+        if time.monotonic() > deadline:
+            return True
+        time.sleep(0.05)
+    return False

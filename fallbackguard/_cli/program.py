@@ -1,0 +1,104 @@
+"""What the words after `run` stand for: a Python script, or any other command."""
+
+import os
+import re
+import shutil
+import signal
+import sys
+from typing import List, NamedTuple, NoReturn, Tuple
+
+from . import processes
+
+_CANNOT_START = 126  # A shell's exit status for the same.
+
+
+class Program(NamedTuple):
+    """A command that is ready to start."""
+
+    path: str
+    argv: List[str]
+    is_python: bool  # Whether its process will be a Python, which can print the report itself.
+
+    def start(self) -> NoReturn:
+        """Replace this process with the program."""
+        # Python ignores these signals, and the program would inherit that.
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(number, signal.SIG_DFL)
+        _restore_locale()
+        try:
+            os.execv(self.path, self.argv)
+        except OSError as error:
+            cause = error.strerror
+            if isinstance(error, FileNotFoundError):
+                cause = f"its first line, {_first_line(self.path)!r}, names no program"
+            print(f"fallbackguard: cannot start {self.path}: {cause}", file=sys.stderr, flush=True)
+            os._exit(_CANNOT_START)
+
+
+def _restore_locale() -> None:
+    """Undo the LC_CTYPE that Python gives itself under the C locale. A Python will set it again."""
+    first = processes.first_environment("self")
+    if "LC_CTYPE" in first:
+        os.environ["LC_CTYPE"] = first["LC_CTYPE"]
+    elif first:
+        os.environ.pop("LC_CTYPE", None)
+
+
+def _first_line(path: str) -> str:
+    """The start of a regular file. A pipe is left unread, since its reader must get all of it."""
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return ""
+    with open(path, "rb") as file:
+        return os.fsdecode(file.readline(200)).rstrip("\n")
+
+
+def is_program(path: str) -> bool:
+    """Whether the file is machine code, or a script in another language than Python."""
+    line = _first_line(path)
+    if line.startswith("#!"):
+        return "python" not in line and not path.endswith(".py")
+    return line.startswith("\x7fELF") or path.endswith(".sh")
+
+
+def _is_for_our_python(word: str) -> bool:
+    """Whether `python word` would run it. Any other word is a command."""
+    if word.startswith("-"):
+        return True
+    if os.path.isdir(word):
+        return any(os.path.exists(os.path.join(word, f"__main__.{end}")) for end in ("py", "pyc"))
+    return os.path.exists(word) and not is_program(word)
+
+
+def find(words: List[str]) -> Program:
+    """The program that the words name, or ValueError."""
+    name = words[0]
+    if _is_for_our_python(name):
+        return Program(sys.executable, [sys.executable, *words], is_python=True)
+    path = shutil.which(name)
+    if path is None and os.path.isfile(name):
+        if not os.access(name, os.X_OK):
+            raise ValueError(f"{name!r} is not executable. Use chmod +x, or name its interpreter")
+        path = os.path.join(os.curdir, name)
+    if path is None:
+        what = "it is a folder" if os.path.isdir(name) else "it does not exist"
+        raise ValueError(f"can't open file {name!r}: {what}, and is no command on PATH")
+    line = _first_line(path)
+    if path.endswith(".sh") and not line.startswith("#!"):
+        return Program("/bin/sh", ["sh", path, *words[1:]], is_python=False)
+    is_python = bool(re.fullmatch(r"python[\d.]*", os.path.basename(path)))
+    return Program(path, words, is_python or (line.startswith("#!") and "python" in line))
+
+
+def script_of(words: List[str]) -> Tuple[str, List[str]]:
+    """The folder that Python puts first on the script's path, and the script's `sys.argv`.
+
+    For a command, the script is taken to be its first argument that is a Python file.
+    """
+    if words[0] == "-m":
+        return os.getcwd(), ["-m", *words[2:]]
+    if _is_for_our_python(words[0]) and os.path.exists(words[0]):
+        return os.path.dirname(os.path.realpath(words[0])), words
+    for place, word in enumerate(words):
+        if word.endswith(".py") and os.path.isfile(word):
+            return os.path.dirname(os.path.realpath(word)), words[place:]
+    return os.getcwd(), words

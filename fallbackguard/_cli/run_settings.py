@@ -1,0 +1,38 @@
+"""What the processes under one `fallbackguard run` share."""
+
+import json
+import os
+import sys
+import time
+from typing import List, NamedTuple, Optional
+
+from .._model.report import Report
+from . import spool
+
+VARIABLE = "_FALLBACKGUARD_RUN"
+
+
+class Run(NamedTuple):
+    """What every process under one `fallbackguard run` is told, as JSON in VARIABLE."""
+
+    pid: int  # This process prints the report.
+    folder: str  # Every process notes its rescues here.
+    began: float  # By `time.monotonic`, since a board's clock jumps when it finds a network.
+    report: Optional[str]
+    preload: Optional[str]
+    home: str  # Python puts this folder first on the script's path.
+    argv: List[str]  # The preloaded file sees this as `sys.argv` on Python 3.6.
+    python: str  # Only this Python runs the preloaded file.
+    forecast: Optional[List[str]]  # The folder for a forecast's notes, and the board's torch.
+
+    def export(self) -> None:
+        os.environ[VARIABLE] = json.dumps(self._asdict())
+
+    def collect(self) -> Report:
+        """The report so far."""
+        return spool.collect(self.folder, time.monotonic() - self.began)
+
+
+def this_python() -> str:
+    """What tells one Python from another. `python` and `python3` are often the same one."""
+    return f"{sys.prefix} {sys.version}"

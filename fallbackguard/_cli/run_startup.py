@@ -1,0 +1,105 @@
+"""What each Python under `fallbackguard run` does at start-up. `boot/` calls it."""
+
+import atexit
+import contextlib
+import importlib.util
+import json
+import os
+import re
+import shutil
+import sys
+import traceback
+from importlib.machinery import SourceFileLoader
+from types import ModuleType
+from typing import Set
+
+from . import processes, shadows, spool
+from .run_report import finish
+from .run_settings import VARIABLE, Run, this_python
+
+_PRELOADED = "fallbackguard_preload"
+
+
+def _is_resource_tracker() -> bool:
+    """Whether this process is multiprocessing's resource tracker.
+
+    The tracker has no use for torch, and a board has no memory to spare for loading it.
+    """
+    command = " ".join(processes.own_arguments())
+    return bool(re.search(r"from multiprocessing\.\w+_tracker import", command))
+
+
+def _preload(run: Run, path: str) -> None:
+    """Run the file of `--preload`, and end the process if it fails.
+
+    The file runs before the script. Once the script is importing, the modules to patch may be half
+    made.
+    """
+    variable = os.environ[VARIABLE]
+    run._replace(preload=None).export()  # A Python that the file starts must not run it again.
+    folders = [run.home, os.path.dirname(path)]
+    sys.path[:0] = folders
+    sys.argv = getattr(sys, "argv", run.argv)  # Python 3.6 has yet to set it.
+    try:
+        loader = SourceFileLoader(_PRELOADED, path)
+        spec = importlib.util.spec_from_loader(_PRELOADED, loader)
+        assert spec is not None
+        module = sys.modules[_PRELOADED] = importlib.util.module_from_spec(spec)
+        loader.exec_module(module)
+    except BaseException:  # Python would print one line, and run the script without its guards.
+        traceback.print_exc()
+        print(f"fallbackguard: --preload {path} failed.", file=sys.stderr, flush=True)
+        if run.pid == os.getpid():
+            shutil.rmtree(run.folder, ignore_errors=True)
+        os._exit(1)
+    for folder in folders:
+        with contextlib.suppress(ValueError):
+            sys.path.remove(folder)
+    os.environ[VARIABLE] = variable
+
+
+def _tell(news: str) -> None:
+    print(f"fallbackguard: {sys.executable} {news}", file=sys.stderr)
+
+
+def start(had: Set[str]) -> None:
+    """Guard this process once it imports torch. `had` names the modules from before we came.
+
+    torch is not imported here, because the script may set variables for it first.
+    """
+    run = Run(**json.loads(os.environ[VARIABLE]))
+
+    def report_at_exit() -> None:
+        if run.pid == os.getpid():  # A forked child inherits exit handlers.
+            finish(run)
+
+    if run.pid == os.getpid():
+        atexit.register(report_at_exit)
+        run = run._replace(python=this_python())  # The command may name a Python of its own.
+        run.export()
+    is_preloaded = run.python == this_python()
+
+    def guard_everything(torch: ModuleType) -> None:
+        from .._api import enabled
+
+        missing = [name for name in ("loguru", "elftools") if not importlib.util.find_spec(name)]
+        if missing:
+            _tell(f"is not guarded: it lacks {missing[0]}. Install fallbackguard for it.")
+            return
+        if run.preload is not None and not is_preloaded:
+            _tell("has not run the file of --preload. Start `run` with that Python.")
+        spool.follow(run.folder)
+        if run.forecast:
+            from .forecast import observer
+
+            observer.start(*run.forecast)
+        scope = enabled()
+        scope.__enter__()
+        atexit.register(scope.report_an_uncaught_error)
+
+    import wrapt
+
+    wrapt.register_post_import_hook(guard_everything, "torch")
+    shadows.forget(set(sys.modules) - had, shadows.first_on_path(processes.own_arguments()))
+    if run.preload is not None and is_preloaded and not _is_resource_tracker():
+        _preload(run, run.preload)
