@@ -31,6 +31,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if config.getoption("numprocesses", None):  # The workers have the cores between them already.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
     if config.getoption("--old-torch-path", False):
         use_old_torch_path()
 

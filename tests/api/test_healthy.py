@@ -222,6 +222,7 @@ def test_torch_s_functions_describe_themselves_as_before():
 
 
 @pytest.mark.parametrize("how", ["scope", "enable", "guard", "run"])
+@pytest.mark.slow
 def test_finalizers_run_at_exit(tmp_path, how):
     script = write(
         tmp_path / "script.py",

@@ -32,6 +32,7 @@ no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs th
 
 
 @no_gpu
+@pytest.mark.slow
 def test_it_finds_what_is_refused_and_its_file_spares_the_next_process(tmp_path):
     has_cluster = importlib.util.find_spec("torch_cluster") is not None
     path, script = tmp_path / "d.json", write(tmp_path / "check.py", CHECK_UP)

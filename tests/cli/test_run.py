@@ -41,6 +41,7 @@ def test_the_script_sees_what_it_would_under_python(tmp_path, start):
     assert guarded.stderr.startswith("fallbackguard: no Python under this command was guarded.")
 
 
+@pytest.mark.slow
 def test_children_are_guarded_and_counted_once(tmp_path):
     script = write(
         tmp_path / "family.py",
@@ -113,6 +114,7 @@ def test_ctrl_c_reaches_the_script_once(tmp_path):
     assert out == b"cleaned up\n" and b"KeyboardInterrupt" in err and b"was guarded" in err
 
 
+@pytest.mark.slow
 def test_a_flag_outranks_its_variable_and_disable_outranks_all(tmp_path):
     script = write(tmp_path / "plain.py", PRELUDE + "work()")
     assert "strict=True" in python(*RUN, script, FALLBACKGUARD_STRICT="1").stderr

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from ..support import ROOT, needs, needs_second_device, output_of
 
 pytestmark = [needs_second_device, needs("expecttest")]
@@ -41,6 +43,7 @@ def rows_of(source):
     return json.loads(output_of("-c", source, cwd=ROOT).splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_a_slice_of_the_operator_database():
     rows = rows_of(SLICE)
     assert [row for row in rows if row[3] == "wrong"] == []
@@ -48,6 +51,7 @@ def test_a_slice_of_the_operator_database():
     assert sum(row[3] in ("equal", "valid") for row in rows) >= 0.98 * len(rows)
 
 
+@pytest.mark.slow
 def test_the_judge_notices_each_kind_of_fault():
     for outcomes in rows_of(SABOTAGE):
         assert "wrong" in outcomes

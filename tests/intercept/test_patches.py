@@ -88,6 +88,7 @@ def interrupted(action, moment, kind):
 
 
 @pytest.mark.parametrize("name", ACTIONS)
+@pytest.mark.slow
 def test_a_signal_s_exception_at_any_line(device, name):
     x, moment = image(device, grad=True), 0
     kinds = [KeyboardInterrupt, TimeoutError]

@@ -150,6 +150,7 @@ with fallbackguard.enabled():
 
 
 @pytest.mark.parametrize("when", ["atexit.register(step)", "last = Last()"])
+@pytest.mark.slow
 def test_a_backward_pass_as_the_program_ends(when):
     source = f"""
 import atexit, os

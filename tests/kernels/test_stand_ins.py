@@ -182,6 +182,7 @@ def test_layer_norm(device, shape, parameters, way):
     chunks,
     st.integers(0, 99),
 )
+@pytest.mark.slow
 def test_grid_sample(device, mode, padding, aligned, chunk, seed):
     torch.manual_seed(seed)
     x, grid = image(device, grad=True), (torch.rand(2, 3, 4, 2) * 6 - 3).to(device)

@@ -162,6 +162,7 @@ def test_eight_writers_lose_nothing(tmp_path):
     assert len(finished) == 200 and stored(tmp_path / "d.json") == finished
 
 
+@pytest.mark.slow
 def test_two_hundred_kills_in_mid_write_lose_nothing(tmp_path):
     path, finished, dice = tmp_path / "d.json", set(), random.Random(0)
     for name in range(200):
