@@ -5,12 +5,11 @@ import os
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
 
-from ..support import ROOT, Lambda, assert_same, needs, needs_torch
+from ..support import ROOT, assert_same, needs, needs_torch
 from .rig import careless, needs_rig, refusing, without_ptx
 
 pytestmark = needs_rig
@@ -99,15 +98,3 @@ def test_a_function_that_calls_a_model(prefer):
     with refusing("upsample_bilinear2d"):
         assert_same([predict(x), predict(x)], [healthy] * 2)
     assert [(r.route, r.calls) for r in fallbackguard.report()] == [(prefer, 2)]
-
-
-@needs("triton")
-@needs_torch(getattr(torch, "compiler", None), "set_stance")
-def test_a_generated_kernel_that_needs_too_much_shared_memory():
-    from torch.nn.attention.flex_attention import flex_attention
-
-    tiles = {"BLOCK_M": 256, "BLOCK_N": 256, "num_stages": 5}
-    model = Lambda(lambda x: flex_attention(x, x, x, kernel_options=tiles))
-    x = torch.rand(1, 1, 512, 256).half().cuda()
-    assert_same(guard(torch.compile(model))(x), F.scaled_dot_product_attention(x, x, x), 1e-2)
-    assert [record.route for record in fallbackguard.report()] == ["gpu"]

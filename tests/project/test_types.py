@@ -17,6 +17,9 @@ def test_mistakes_in_options_and_results_are_found(tmp_path):
         fallbackguard.guard(double, strict="no")  # wrong
         fallbackguard.guard(force=True)(double)("2")  # wrong
         record.cals  # wrong
+        with fallbackguard.enabled() as scope:
+            report: fallbackguard.Report = scope.report()
+            scope.reprot()  # wrong
         """,
     )
     # torch is skipped only to save time: `.ci/run` checks the package against it.
