@@ -22,7 +22,7 @@ else:
 
 
 del TYPE_CHECKING, Any, sys
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "FallbackError",
     "Record",
