@@ -167,7 +167,7 @@ def _run(parser: argparse.ArgumentParser, given: argparse.Namespace, argv: List[
 
     if is_off:
         command.start()
-    run.execute(words, command, report, preload, _start_forecast(given) if given.forecast else None)
+    run.execute(command, report, preload, _start_forecast(given) if given.forecast else None)
 
 
 def main(argv: Optional[List[str]] = None) -> int:

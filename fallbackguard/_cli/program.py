@@ -5,7 +5,7 @@ import re
 import shutil
 import signal
 import sys
-from typing import List, NamedTuple, NoReturn, Tuple
+from typing import List, NamedTuple, NoReturn
 
 from . import processes
 
@@ -87,18 +87,3 @@ def find(words: List[str]) -> Program:
         return Program("/bin/sh", ["sh", path, *words[1:]], is_python=False)
     is_python = bool(re.fullmatch(r"python[\d.]*", os.path.basename(path)))
     return Program(path, words, is_python or (line.startswith("#!") and "python" in line))
-
-
-def script_of(words: List[str]) -> Tuple[str, List[str]]:
-    """The folder that Python puts first on the script's path, and the script's `sys.argv`.
-
-    For a command, the script is taken to be its first argument that is a Python file.
-    """
-    if words[0] == "-m":
-        return os.getcwd(), ["-m", *words[2:]]
-    if _is_for_our_python(words[0]) and os.path.exists(words[0]):
-        return os.path.dirname(os.path.realpath(words[0])), words
-    for place, word in enumerate(words):
-        if word.endswith(".py") and os.path.isfile(word):
-            return os.path.dirname(os.path.realpath(word)), words[place:]
-    return os.getcwd(), words

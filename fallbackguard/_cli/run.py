@@ -17,22 +17,20 @@ from .run_settings import VARIABLE, Run, this_python
 
 
 def execute(
-    words: List[str],
     command: program.Program,
     report: Optional[str],
     preload: Optional[str],
     forecast: Optional[List[str]],
 ) -> NoReturn:
-    """Run the command that the words name, with every Python under it guarded."""
-    home, argv = program.script_of(words)
+    """Run the command, with every Python under it guarded."""
     run = Run(
         pid=os.getpid(),
         folder=tempfile.mkdtemp(prefix="fallbackguard-"),
         began=time.monotonic(),
         report=report,
         preload=preload,
-        home=home,
-        argv=argv if preload else [],
+        folders=[],
+        argv=[],
         python=this_python(),
         forecast=forecast,
     )

@@ -13,7 +13,7 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Set
 
-from . import processes, shadows, spool
+from . import own_script, processes, shadows, spool
 from .run_report import finish
 from .run_settings import VARIABLE, Run, this_python
 
@@ -35,9 +35,9 @@ def _preload(run: Run, path: str) -> None:
     The file runs before the script. Once the script is importing, the modules to patch may be half
     made.
     """
-    variable = os.environ[VARIABLE]
+    folders = list(dict.fromkeys([*run.folders, *own_script.folders(), os.path.dirname(path)]))
+    run = run._replace(folders=folders, argv=run.argv or own_script.argv())
     run._replace(preload=None).export()  # A Python that the file starts must not run it again.
-    folders = [run.home, os.path.dirname(path)]
     sys.path[:0] = folders
     sys.argv = getattr(sys, "argv", run.argv)  # Python 3.6 has yet to set it.
     try:
@@ -55,7 +55,7 @@ def _preload(run: Run, path: str) -> None:
     for folder in folders:
         with contextlib.suppress(ValueError):
             sys.path.remove(folder)
-    os.environ[VARIABLE] = variable
+    run.export()
 
 
 def _tell(news: str) -> None:
@@ -100,6 +100,6 @@ def start(had: Set[str]) -> None:
     import wrapt
 
     wrapt.register_post_import_hook(guard_everything, "torch")
-    shadows.forget(set(sys.modules) - had, shadows.first_on_path(processes.own_arguments()))
+    shadows.forget(set(sys.modules) - had, own_script.folder())
     if run.preload is not None and is_preloaded and not _is_resource_tracker():
         _preload(run, run.preload)

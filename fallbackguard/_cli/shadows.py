@@ -5,26 +5,11 @@ standard `random`, and a `random.py` beside the script would never be imported.
 """
 
 import os
-import re
 import sys
 from importlib.machinery import PathFinder
-from typing import List, Optional, Set
+from typing import Optional, Set
 
 _OURS = {"fallbackguard", "wrapt"}
-
-
-def first_on_path(arguments: List[str]) -> str:
-    """The folder that a Python with these arguments will put first on its path."""
-    words = iter(arguments)
-    for word in words:
-        if word == "-" or re.match(r"-[^-WX]*[cm]", word):
-            break
-        if re.fullmatch(r"-[^-WX]*[WX]", word):
-            next(words, None)  # That is the option's value.
-        elif not word.startswith("-"):
-            path = os.path.realpath(word)
-            return path if os.path.isdir(path) else os.path.dirname(path)
-    return os.path.realpath(os.curdir)
 
 
 def _has_another(folder: str, name: str) -> bool:

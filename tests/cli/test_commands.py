@@ -3,12 +3,15 @@
 import json
 import os
 import pty
+import shlex
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from fallbackguard._cli import own_script
 
 from ..support import environment, output_of, python, write
 
@@ -199,13 +202,53 @@ def test_the_report_does_not_overwrite_a_shell_script(tmp_path):
     assert (tmp_path / "go").read_text() == "#!/bin/sh\n"
 
 
-@pytest.mark.parametrize("start", [[PYTHON], ["env", PYTHON]])
-def test_preload_finds_the_modules_beside_a_command_s_script(tmp_path, start):
+@pytest.mark.parametrize(
+    "command",
+    [
+        [PYTHON, "app/main.py"],
+        ["sh", "-c", f"{PYTHON} -W ignore app/main.py"],
+        ["sh", "-c", f"cd app && {PYTHON} -m main ../guards.py"],
+        ["sh", "-c", f"./launch {PYTHON} app/main.py"],
+    ],
+)
+def test_preload_finds_the_modules_beside_a_command_s_script(tmp_path, command):
+    script = """
+        import layers, multiprocessing
+
+        def scale():
+            return layers.scale
+
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(scale(), pool.apply_async(scale).get(60))
+    """
     (tmp_path / "app").mkdir()
     write(tmp_path / "app" / "layers.py", "scale = 1")
-    write(tmp_path / "app" / "main.py", "import layers; print(layers.scale)")
-    write(tmp_path / "guards.py", "import layers; layers.scale = 2")
-    assert run(tmp_path, "--preload", "guards.py", *start, "app/main.py").stdout == "2\n"
+    write(tmp_path / "app" / "main.py", script)
+    launcher = f"#!{sys.executable}\nimport subprocess, sys\nsubprocess.call(sys.argv[1:])"
+    executable(tmp_path / "launch", launcher)
+    write(tmp_path / "guards.py", "import layers; layers.scale += 1")
+    done = run(tmp_path, "--preload", "guards.py", *command)
+    assert done.stdout == "2 2\n", done.stderr
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "a.py -m x",
+        "-uW ignore a.py",
+        "-Werror -Xm a.py",
+        "-um a -c",
+        "-ma b",
+        "-c 'import a' b",
+    ],
+)
+def test_argv_is_foretold_as_python_sets_it(tmp_path, arguments):
+    write(tmp_path / "a.py", "import json, sys; print(json.dumps(sys.argv))")
+    argv = json.loads(python(*shlex.split(arguments), cwd=tmp_path).stdout)
+    if os.path.isabs(argv[0]):  # Python puts the module's path there once it has found it.
+        argv[0] = "-m"
+    assert own_script.argv_for(shlex.split(arguments)) == argv
 
 
 def test_another_python_that_lacks_our_packages_runs_on_and_is_named(tmp_path):

@@ -1,0 +1,42 @@
+"""Which script a Python is about to run. At start-up it has yet to put its folder on the path."""
+
+import os
+import re
+import sys
+from typing import List
+
+from . import processes
+
+
+def argv_for(arguments: List[str]) -> List[str]:
+    """The `sys.argv` that a Python with these arguments begins with."""
+    words = iter(arguments)
+    for word in words:
+        if word == "-" or not word.startswith("-"):
+            return [word, *words]
+        option = re.fullmatch(r"-[^-]*?([cmWX])(.*)", word, re.DOTALL)  # These four take a value.
+        if option is not None:
+            letter, value = option.groups()
+            if not value:
+                next(words, None)
+            if letter in "cm":
+                return [f"-{letter}", *words]
+    return [""]
+
+
+def argv() -> List[str]:
+    """This Python's `sys.argv`, which Python 3.6 sets only after start-up."""
+    return getattr(sys, "argv", None) or argv_for(processes.own_arguments())
+
+
+def folder() -> str:
+    """The folder that this Python will put first on its path."""
+    script = argv()[0]
+    path = os.path.realpath(os.curdir if script in ("", "-", "-c", "-m") else script)
+    return path if os.path.isdir(path) else os.path.dirname(path)
+
+
+def folders() -> List[str]:
+    """That folder and, for a launcher such as torchrun, the folder of the script that it starts."""
+    scripts = [word for word in argv() if word.endswith(".py") and os.path.isfile(word)]
+    return [folder(), *[os.path.dirname(os.path.realpath(script)) for script in scripts[:1]]]
