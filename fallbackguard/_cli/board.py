@@ -16,6 +16,7 @@ from .._compat.devices import architectures
 from .._cuda import driver, ptx, registers
 from .._cuda.binary import Binary, Image, Unreadable, runs_on
 from .._cuda.extension import may_be_an_extension, package_of
+from .._model.rebuilds import NANO, NANO_REGISTERS
 
 EXTENSIONS = (
     "torchvision",
@@ -125,7 +126,7 @@ def extensions(capability: Optional[int], limit: Optional[int] = None) -> Iterat
                     "watched": is_watched,
                     "relaunched": is_watched and _has_ptx_for(images, capability),
                     "heavy_kernels": _heavy_kernels(
-                        images, capability or 53, limit or registers.NANO_REGISTERS
+                        images, capability or NANO, limit or NANO_REGISTERS
                     ),
                 }
 

@@ -21,8 +21,6 @@ _CODE_PREFIX = ".text."
 _IS_KERNEL = 0x10  # A bit of a symbol's `st_other`. Functions that kernels call lack it.
 _SYMBOL_BYTES, _OTHER_AT = 24, 5  # The size of a symbol, and the place of its `st_other`.
 
-NANO_REGISTERS = 32768  # For each block, on a Nano, TX1 or TX2.
-
 
 class Needs(NamedTuple):
     """What one kernel's machine code asks of a GPU."""

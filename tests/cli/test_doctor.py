@@ -11,6 +11,7 @@ import torch
 
 from fallbackguard._cli import board, checkup, cures, doctor
 from fallbackguard._cuda import registers
+from fallbackguard._model.rebuilds import NANO_REGISTERS
 
 from ..cuda import toy
 from ..support import REFUSED, RESIZE, needs, output_of, python, write
@@ -164,7 +165,7 @@ def test_what_a_probe_prints_stays_out_of_the_json(capfd):
 
 def test_a_block_fits_as_the_gpu_rounds_it():
     counts = (0, 32, 33, 40, 41, 64, 65, 255)
-    fitting = [registers.most_threads(count, registers.NANO_REGISTERS) for count in counts]
+    fitting = [registers.most_threads(count, NANO_REGISTERS) for count in counts]
     assert fitting == [1024, 1024, 768, 768, 640, 512, 384, 128]
 
 

@@ -16,6 +16,7 @@ import torchvision
 
 from fallbackguard._cuda import registers
 from fallbackguard._cuda.binary import Binary
+from fallbackguard._model.rebuilds import NANO_REGISTERS
 
 from ..support import ROOT
 
@@ -47,7 +48,7 @@ def _set_limits():
     if not kept.exists() or kept.stat().st_mtime < pathlib.Path(registers.__file__).stat().st_mtime:
         kept.write_text(json.dumps(_read_counts()))  # Reading them takes a quarter of a minute.
     for name, count in json.loads(kept.read_text()).items():
-        most = registers.most_threads(count, registers.NANO_REGISTERS)
+        most = registers.most_threads(count, NANO_REGISTERS)
         _runtime.set_limit(name.encode(), most, count)
 
 
