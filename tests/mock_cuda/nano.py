@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import functools
 import json
+import os
 import pathlib
 import re
 from typing import NamedTuple
@@ -46,7 +47,9 @@ def _read_counts():
 def _set_limits():
     kept = pathlib.Path(ROOT, "build", f"registers-{torch.__version__}.json")
     if not kept.exists() or kept.stat().st_mtime < pathlib.Path(registers.__file__).stat().st_mtime:
-        kept.write_text(json.dumps(_read_counts()))  # Reading them takes a quarter of a minute.
+        ours = kept.with_suffix(f".{os.getpid()}")  # Another worker may be reading `kept`.
+        ours.write_text(json.dumps(_read_counts()))  # Reading them takes a quarter of a minute.
+        ours.replace(kept)
     for name, count in json.loads(kept.read_text()).items():
         most = registers.most_threads(count, NANO_REGISTERS)
         _runtime.set_limit(name.encode(), most, count)
