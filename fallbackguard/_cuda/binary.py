@@ -7,6 +7,7 @@ import sys
 from typing import TYPE_CHECKING, Iterator, List, NamedTuple, Optional, Set, cast
 
 from .._compat.interrupts import pass_on_interrupt
+from .elf import file_class
 
 if TYPE_CHECKING:
     from elftools.elf.elffile import ELFFile
@@ -143,10 +144,8 @@ class Binary:
         """Parse the file for a `with` block, and turn any error in the block into `Unreadable`."""
         being_handled = sys.exc_info()[1]
         try:
-            from elftools.elf.elffile import ELFFile
-
             with open(self._path, "rb") as file:
-                yield ELFFile(file)
+                yield file_class()(file)
         except Exception as error:  # pyelftools lets many kinds through from a damaged file.
             inner: Optional[BaseException] = error  # It also wraps any that come its way.
             while inner is not None and inner is not being_handled:

@@ -5,6 +5,7 @@ import struct
 from typing import Dict, Iterable, Iterator, NamedTuple, Tuple
 
 from .binary import Image, Unreadable
+from .elf import file_class
 
 # An image of machine code is an ELF file. Its sections ".nv.info" and ".nv.info.<kernel>" are lists
 # of attributes, which NVIDIA does not document.
@@ -49,9 +50,7 @@ def _attributes(section: bytes) -> Iterator[Tuple[int, bytes]]:
 
 
 def _kernels_in(code: bytes) -> Iterator[Tuple[str, Needs]]:
-    from elftools.elf.elffile import ELFFile
-
-    sections = {each.name: each for each in ELFFile(io.BytesIO(code)).iter_sections()}
+    sections = {each.name: each for each in file_class()(io.BytesIO(code)).iter_sections()}
 
     def data(name: str) -> bytes:
         return sections[name].data() if name in sections else b""
