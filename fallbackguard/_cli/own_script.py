@@ -29,14 +29,16 @@ def argv() -> List[str]:
     return getattr(sys, "argv", None) or argv_for(processes.own_arguments())
 
 
-def folder() -> str:
-    """The folder that this Python will put first on its path."""
-    script = argv()[0]
-    path = os.path.realpath(os.curdir if script in ("", "-", "-c", "-m") else script)
-    return path if os.path.isdir(path) else os.path.dirname(path)
-
-
 def folders() -> List[str]:
-    """That folder and, for a launcher such as torchrun, the folder of the script that it starts."""
-    scripts = [word for word in argv() if word.endswith(".py") and os.path.isfile(word)]
-    return [folder(), *[os.path.dirname(os.path.realpath(script)) for script in scripts[:1]]]
+    """The folder that this Python will put first on its path, and that of a script it is given.
+
+    The second is for a launcher such as torchrun.
+    """
+    words = argv()
+    first = os.curdir if words[0] in ("", "-", "-c", "-m") else words[0]
+    scripts = [word for word in words if word.endswith(".py") and os.path.isfile(word)]
+    try:
+        paths = [os.path.realpath(each) for each in [first, *scripts[:1]]]
+    except FileNotFoundError:  # The current folder has been deleted.
+        return []
+    return [path if os.path.isdir(path) else os.path.dirname(path) for path in paths]

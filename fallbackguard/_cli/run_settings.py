@@ -20,9 +20,9 @@ class Run(NamedTuple):
     began: float  # By `time.monotonic`, since a board's clock jumps when it finds a network.
     report: Optional[str]
     preload: Optional[str]
-    # A Python that has run the preloaded file hands these two on, since a worker has no script.
-    folders: List[str]  # They are on the path while the file runs.
-    argv: List[str]  # The file sees this as `sys.argv` on Python 3.6.
+    # Each Python hands these two on, since a spawned worker starts with no script.
+    folders: List[str]  # Those of its script, and of the scripts above it.
+    argv: List[str]  # The preloaded file sees this as `sys.argv` on Python 3.6.
     python: str  # Only this Python runs the preloaded file.
     forecast: Optional[List[str]]  # The folder for a forecast's notes, and the board's torch.
 

@@ -35,8 +35,8 @@ def _preload(run: Run, path: str) -> None:
     The file runs before the script. Once the script is importing, the modules to patch may be half
     made.
     """
-    folders = list(dict.fromkeys([*run.folders, *own_script.folders(), os.path.dirname(path)]))
-    run = run._replace(folders=folders, argv=run.argv or own_script.argv())
+    folders = [*run.folders, os.path.dirname(path)]
+    run = run._replace(argv=run.argv or own_script.argv())
     run._replace(preload=None).export()  # A Python that the file starts must not run it again.
     sys.path[:0] = folders
     sys.argv = getattr(sys, "argv", run.argv)  # Python 3.6 has yet to set it.
@@ -76,7 +76,8 @@ def start(had: Set[str]) -> None:
     if run.pid == os.getpid():
         atexit.register(report_at_exit)
         run = run._replace(python=this_python())  # The command may name a Python of its own.
-        run.export()
+    run = run._replace(folders=list(dict.fromkeys([*run.folders, *own_script.folders()])))
+    run.export()
     is_preloaded = run.python == this_python()
 
     def guard_everything(torch: ModuleType) -> None:
@@ -100,6 +101,6 @@ def start(had: Set[str]) -> None:
     import wrapt
 
     wrapt.register_post_import_hook(guard_everything, "torch")
-    shadows.forget(set(sys.modules) - had, own_script.folder())
+    shadows.forget(set(sys.modules) - had, run.folders)
     if run.preload is not None and is_preloaded and not _is_resource_tracker():
         _preload(run, run.preload)

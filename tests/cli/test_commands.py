@@ -291,6 +291,27 @@ def test_a_script_s_own_module_may_have_a_standard_name(tmp_path, command):
     assert done.stdout == "mine mine mine\n", done.stderr
 
 
+def test_a_spawned_worker_gets_such_a_module_too(tmp_path):
+    (tmp_path / "app").mkdir()
+    write(tmp_path / "app" / "platform.py", "WHOSE = 'mine'")
+    script = """
+        import multiprocessing, platform
+
+        if __name__ == "__main__":
+            multiprocessing.get_context("spawn").Process().start()
+        else:
+            print(platform.WHOSE)
+    """
+    write(tmp_path / "app" / "main.py", script)
+    done = run(tmp_path, "app/main.py")
+    assert done.stdout == "mine\n", done.stderr
+
+
+def test_a_python_may_start_in_a_deleted_folder(tmp_path):
+    script = f"mkdir gone && cd gone && rmdir ../gone && {sys.executable} -c 'print(1)' 2>&1"
+    assert run(tmp_path, "sh", "-c", script).stdout == "1\n"
+
+
 @pytest.mark.parametrize("start", [[], ["env", PYTHON]])
 def test_a_script_with_such_a_module_is_still_guarded(tmp_path, start):
     write(tmp_path / "resource.py", "WHOSE = 'mine'")
