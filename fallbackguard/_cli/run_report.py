@@ -14,8 +14,8 @@ from . import processes, report_file
 from .run_settings import Run
 
 _REPORT_SECONDS = 1.0
-_NOT_GUARDED = (
-    "fallbackguard: no Python under this command was guarded.\n"
+NOT_GUARDED = (
+    "no Python under this command was guarded.\n"
     "  Either none imported torch, or it was out of reach: it got -I, -E or -S, it had\n"
     "  a `fallbackguard run` of its own, or something replaced PYTHONPATH or put another\n"
     "  sitecustomize.py first on it."
@@ -72,13 +72,13 @@ def _text_of(run: Run, report: Report, has_left_some: bool) -> str:
     elif report.origin["guarded"]:
         parts.append(report)
     elif not has_left_some:  # Those may have yet to import torch.
-        parts.append(_NOT_GUARDED)
+        parts.append("fallbackguard: " + NOT_GUARDED)
     if has_left_some:
         parts.append(_STILL_RUNNING)
     return "".join(f"{part}\n" for part in parts)
 
 
-def _write_last(text: str) -> None:
+def write_last(text: str) -> None:
     """Write to stderr after all that the program has printed, whatever it did to its streams."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
@@ -95,7 +95,7 @@ def finish(run: Run, has_left_some: bool = False) -> None:
             shutil.rmtree(run.folder, ignore_errors=True)
     except OSError as error:
         if run.pid == os.getpid():  # For the watcher, this means that the report is out already.
-            _write_last(f"fallbackguard: there is no report, since its notes are lost: {error}\n")
+            write_last(f"fallbackguard: there is no report, since its notes are lost: {error}\n")
         return
     text = _text_of(run, report, has_left_some)
     if run.report is not None:
@@ -103,4 +103,4 @@ def finish(run: Run, has_left_some: bool = False) -> None:
             report_file.write(run.report, report)
         except OSError as error:
             text += f"fallbackguard: cannot write the report: {error}\n"
-    _write_last(text)
+    write_last(text)

@@ -120,7 +120,7 @@ class TestStrict:
 
     def test_a_run_with_no_torch_is_no_pass(self, tmp_path):
         done = python(*FORECAST, "--strict", write(tmp_path / "idle.py", "pass"))
-        assert done.returncode == 3 and "never imported torch" in done.stderr
+        assert done.returncode == 3 and "none imported torch" in done.stderr
 
 
 @pytest.mark.slow
@@ -162,7 +162,7 @@ F.avg_pool2d(x, 2); print(flush=True); time.sleep(30); print("it ran on")
         out, error = process.communicate()
     assert not out
     if name != "SIGKILL":
-        assert process.returncode == 128 + number and b"avg_pool2d in float32" in error
+        assert process.returncode == -number and b"avg_pool2d in float32" in error
 
 
 @pytest.mark.skipif(not hasattr(torch, "compile"), reason="needs torch 2")

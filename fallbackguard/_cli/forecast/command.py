@@ -2,12 +2,12 @@
 
 import itertools
 import shutil
-import sys
 import tempfile
 from typing import Iterator, List, Tuple
 
 from ..._model.text import wrapped
 from .. import waiting
+from ..run_report import NOT_GUARDED, write_last
 from . import sightings, table
 from .sightings import Seen, Sighting
 
@@ -32,7 +32,7 @@ def _lines_of(found: List[Sighting]) -> Iterator[str]:
 
 def _text(seen: Seen, board: str, status: int) -> Iterator[str]:
     if not seen.has_begun:
-        yield "fallbackguard: there is no forecast, since the program never imported torch."
+        yield "fallbackguard: there is no forecast, and " + NOT_GUARDED
         return
     ops = len({each.op for each in seen.sightings})
     count = {0: "no op", 1: "1 op"}.get(ops, f"{ops} ops")
@@ -40,7 +40,8 @@ def _text(seen: Seen, board: str, status: int) -> Iterator[str]:
     yield from _lines_of(seen.sightings)
     yield ""
     if status:
-        yield from wrapped(f"The program ended with status {status}, so this may be incomplete.")
+        how = f"with status {status}" if status > 0 else f"by signal {-status}"
+        yield from wrapped(f"The program ended {how}, so this may be incomplete.")
     if seen.unknown:
         yield from wrapped(f"Nothing is known about these extensions: {', '.join(seen.unknown)}.")
     for script in seen.unseen:
@@ -58,8 +59,6 @@ def fork_for_program(board: str, torch_version: str, is_strict: bool) -> str:
     if not child:
         return folder
     status = waiting.wait_for(child)
-    if status < 0:  # A shell gives this status for a signal.
-        status = 128 - status
     seen = sightings.collect(folder)
     shutil.rmtree(folder, ignore_errors=True)
     lines = list(_text(seen, f"{table.BOARDS[board]} with torch {torch_version}", status))
@@ -67,6 +66,6 @@ def fork_for_program(board: str, torch_version: str, is_strict: bool) -> str:
     if is_strict and unlisted:
         cure = "To allow them, give the board's decisions file, or --force."
         lines += wrapped(f"--strict fails for {', '.join(unlisted)}. {cure}")
-    print("\n".join(lines), file=sys.stderr)
+    write_last("\n".join(lines) + "\n")
     has_failed = is_strict and (unlisted or not seen.has_begun)
-    sys.exit(status or (WOULD_BE_REFUSED if has_failed else 0))
+    waiting.end_like(status or (WOULD_BE_REFUSED if has_failed else 0))
