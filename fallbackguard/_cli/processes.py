@@ -30,6 +30,11 @@ def first_environment(pid: object) -> Dict[str, str]:
     return {name: value for name, _, value in pairs if name}
 
 
+def open_descriptors() -> List[int]:
+    """This process's file descriptors. The one that they were listed with is among them."""
+    return [int(path.name) for path in pathlib.Path("/proc/self/fd").glob("*")]
+
+
 def _any_has(variable: str, part: str) -> bool:
     """Whether any running process was started with that part in the variable's value."""
     pids = (path.name for path in pathlib.Path("/proc").glob("[0-9]*"))

@@ -12,7 +12,7 @@ import time
 from typing import List, NoReturn, Optional
 
 from . import processes, program, waiting
-from .run_report import finish, leave_a_watcher
+from .run_report import finish, leave_a_watcher, let_go_of_files
 from .run_settings import VARIABLE, Run, this_python
 
 
@@ -41,6 +41,7 @@ def execute(
     child = 0 if command.is_python else waiting.fork()
     if not child:
         command.start()
+    let_go_of_files(report)
     status = waiting.wait_for(child)
     finish(run, has_left_some=processes.any_stays(VARIABLE, os.path.basename(run.folder)))
     waiting.end_like(status)

@@ -6,7 +6,7 @@ import shutil
 import signal
 import sys
 import time
-from typing import List
+from typing import List, Optional
 
 from .._model.report import Report
 from .._state import decision_file
@@ -27,6 +27,17 @@ _STILL_RUNNING = (
 )
 
 
+def let_go_of_files(report: Optional[str] = None) -> None:
+    """Close all that this process has inherited, except stderr and a stream for the report.
+
+    When the program closes a pipe or a lock file, no process of ours may still hold it.
+    """
+    for descriptor in processes.open_descriptors():
+        if descriptor != 2 and not report_file.is_same_file(f"/proc/self/fd/{descriptor}", report):
+            with contextlib.suppress(OSError):
+                os.close(descriptor)
+
+
 def leave_a_watcher(run: Run) -> None:
     """Start a process that keeps the report file current, and reports if the script cannot.
 
@@ -42,7 +53,7 @@ def leave_a_watcher(run: Run) -> None:
         # A new session is out of Ctrl-C's reach. After a second fork it is not the script's child.
         os.setsid()
         if os.fork() == 0:
-            os.closerange(0, 2)
+            let_go_of_files(run.report)
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it to a whole service.
             written = 0.0
             while os.path.isdir(run.folder) and processes.is_running(run.pid):

@@ -46,7 +46,9 @@ class _Relay:
         if self._witness is None or self._witness.poll() is not None:
             self._witness = None
             with contextlib.suppress(OSError):  # With no witness, every signal is passed on.
-                self._witness = subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={})
+                self._witness = subprocess.Popen(
+                    ["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env={}
+                )
 
     def pass_on(self, number: int, frame: object) -> None:
         witness = self._witness

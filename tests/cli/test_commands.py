@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import select
 import shlex
 import signal
 import subprocess
@@ -354,3 +355,25 @@ def test_a_command_has_the_locale_that_it_was_given(given):
     start = ["env", "-u", "LC_ALL", "-u", "LC_CTYPE", "LANG=C", *given, sys.executable, *RUN]
     out = subprocess.check_output([*start, "env"], env=environment())
     assert [line for line in out.decode().split("\n") if line.startswith("LC_CTYPE")] == given
+
+
+@pytest.mark.parametrize("start", [[PYTHON], ["env", PYTHON], ["--forecast", "nano", PYTHON]])
+def test_a_pipe_that_the_program_closes_is_closed(start):
+    ours, theirs = os.pipe()
+    source = f"import os; os.close(1); os.close({theirs}); os.read(0, 1); os._exit(4)"
+    with subprocess.Popen(
+        [sys.executable, *RUN, *start, "-c", source],
+        env=environment(PATH=PATH),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        pass_fds=[theirs],
+    ) as process:
+        os.close(theirs)
+        are_closed = [bool(select.select([end], [], [], 60)[0]) for end in (ours, process.stdout)]
+    os.close(ours)
+    assert are_closed == [True, True] and process.returncode == 4
+
+
+@pytest.mark.parametrize("command", [["true"], [PYTHON, "-c", "import os; os._exit(0)"]])
+def test_a_stream_stays_open_for_the_report(tmp_path, command):
+    assert json.loads(run(tmp_path, "--report", "/dev/stdout", *command).stdout)["records"] == []

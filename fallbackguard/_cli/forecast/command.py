@@ -7,7 +7,7 @@ from typing import Iterator, List, Tuple
 
 from ..._model.text import wrapped
 from .. import waiting
-from ..run_report import NOT_GUARDED, write_last
+from ..run_report import NOT_GUARDED, let_go_of_files, write_last
 from . import sightings, table
 from .sightings import Seen, Sighting
 
@@ -58,6 +58,7 @@ def fork_for_program(board: str, torch_version: str, is_strict: bool) -> str:
     child = waiting.fork()
     if not child:
         return folder
+    let_go_of_files()
     status = waiting.wait_for(child)
     seen = sightings.collect(folder)
     shutil.rmtree(folder, ignore_errors=True)
