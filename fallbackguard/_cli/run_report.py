@@ -47,7 +47,8 @@ def leave_a_watcher(run: Run) -> None:
         return
     child = os.fork()
     if child:
-        os.waitpid(child, 0)
+        with contextlib.suppress(ChildProcessError):  # SIGCHLD may be ignored.
+            os.waitpid(child, 0)
         return
     try:
         # A new session is out of Ctrl-C's reach. After a second fork it is not the script's child.

@@ -24,9 +24,12 @@ _PR_SET_PDEATHSIG = 1
 
 def fork() -> int:
     """`os.fork`, with a child that does not outlive this process."""
+    inherited = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If ignored, it loses the status.
     child = os.fork()
-    if not child and sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    if not child:
+        signal.signal(signal.SIGCHLD, inherited)
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     return child
 
 

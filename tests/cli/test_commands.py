@@ -377,3 +377,14 @@ def test_a_pipe_that_the_program_closes_is_closed(start):
 @pytest.mark.parametrize("command", [["true"], [PYTHON, "-c", "import os; os._exit(0)"]])
 def test_a_stream_stays_open_for_the_report(tmp_path, command):
     assert json.loads(run(tmp_path, "--report", "/dev/stdout", *command).stdout)["records"] == []
+
+
+@pytest.mark.parametrize("start", [[PYTHON], ["env", PYTHON]])
+def test_sigchld_may_be_ignored(start):
+    source = "import signal; exit(4 + (signal.getsignal(signal.SIGCHLD) != signal.SIG_IGN))"
+    status = subprocess.call(
+        [sys.executable, *RUN, *start, "-c", source],
+        env=environment(PATH=PATH),
+        preexec_fn=lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN),
+    )
+    assert status == 4
