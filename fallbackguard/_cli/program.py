@@ -52,11 +52,16 @@ def _first_line(path: str) -> str:
         return os.fsdecode(file.readline(200)).rstrip("\n")
 
 
+def _starts_python(line: str) -> bool:
+    """Whether a file's first line names a Python. A folder with that word in it does not count."""
+    return bool(re.match(r"#!.*python[^/\s]*(\s|$)", line))
+
+
 def is_program(path: str) -> bool:
     """Whether the file is machine code, or a script in another language than Python."""
     line = _first_line(path)
     if line.startswith("#!"):
-        return "python" not in line and not path.endswith(".py")
+        return not _starts_python(line) and not path.endswith(".py")
     return line.startswith("\x7fELF") or path.endswith(".sh")
 
 
@@ -86,4 +91,4 @@ def find(words: List[str]) -> Program:
     if path.endswith(".sh") and not line.startswith("#!"):
         return Program("/bin/sh", ["sh", path, *words[1:]], is_python=False)
     is_python = bool(re.fullmatch(r"python[\d.]*", os.path.basename(path)))
-    return Program(path, words, is_python or (line.startswith("#!") and "python" in line))
+    return Program(path, words, is_python or _starts_python(line))

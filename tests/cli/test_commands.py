@@ -388,3 +388,10 @@ def test_sigchld_may_be_ignored(start):
         preexec_fn=lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN),
     )
     assert status == 4
+
+
+def test_a_shell_may_be_in_a_folder_that_is_named_for_python(tmp_path):
+    (tmp_path / "python3").mkdir()
+    (tmp_path / "python3" / "sh").symlink_to("/bin/sh")
+    executable(tmp_path / "go", "#!python3/sh\necho hello")
+    assert run(tmp_path, "./go").stdout == "hello\n"
