@@ -105,6 +105,8 @@ def finish(run: Run, has_left_some: bool = False) -> None:
         with decision_file.locked(run.folder):
             report = run.collect()
             shutil.rmtree(run.folder, ignore_errors=True)
+    except PermissionError:  # The program has become another user. The watcher will report.
+        return
     except OSError as error:
         if run.pid == os.getpid():  # For the watcher, this means that the report is out already.
             write_last(f"fallbackguard: there is no report, since its notes are lost: {error}\n")

@@ -20,6 +20,7 @@ class _Writer:
         self._paths: Dict[Hashable, str] = {}
         self._tallies: Dict[Hashable, Tally] = {}
         self._failures: Dict[Tuple[str, ...], Unrescued] = {}
+        self._has_complained = False
 
     def _start_afresh_if_forked(self) -> None:
         """Forget the parent's files and counts, so that a worker notes only its own calls."""
@@ -34,12 +35,23 @@ class _Writer:
         if key not in self._paths:
             name = f"{time.monotonic():020.6f}-{os.urandom(8).hex()}"  # Names sort by age.
             self._paths[key] = os.path.join(self._folder, name)
-        with contextlib.suppress(OSError):  # The disk is full, or the report is already out.
+        try:
             descriptor = os.open(self._paths[key], os.O_WRONLY | os.O_CREAT | flags, 0o600)
             try:  # The file is never truncated, since a reader takes only the first line.
                 os.write(descriptor, json.dumps(data).encode() + b"\n")
             finally:
                 os.close(descriptor)
+        except FileNotFoundError:  # The report is already out.
+            pass
+        except OSError as error:  # The disk is full, or this process has become another user.
+            self._complain(error)
+
+    def _complain(self, error: OSError) -> None:
+        if not self._has_complained:
+            self._has_complained = True
+            text = f"fallbackguard: the report will lack rescues of process {self._pid}: {error}\n"
+            with contextlib.suppress(OSError):
+                os.write(2, os.fsencode(text))
 
     def call(self, key: Hashable, first: Record, site: Site) -> None:
         """Note one rescued call."""

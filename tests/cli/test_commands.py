@@ -395,3 +395,11 @@ def test_a_shell_may_be_in_a_folder_that_is_named_for_python(tmp_path):
     (tmp_path / "python3" / "sh").symlink_to("/bin/sh")
     executable(tmp_path / "go", "#!python3/sh\necho hello")
     assert run(tmp_path, "./go").stdout == "hello\n"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_it_is_said_when_another_user_s_rescues_cannot_be_counted(tmp_path):
+    source = WORK + "import os; os.setuid(65534)\n" + WORK * 2
+    done = run(tmp_path, "--force", "neg", write(tmp_path / "work.py", source))
+    assert done.returncode == 0 and done.stderr.count("the report will lack rescues") == 1
+    assert "\nneg  " in done.stderr and "no report" not in done.stderr
