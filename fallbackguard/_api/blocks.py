@@ -1,5 +1,7 @@
 """Reports on demand: of the whole process, or of one `with` block."""
 
+from typing import Optional
+
 from .._model.options import Options, switched_off
 from .._model.report import Report
 from .._state import escapes
@@ -19,9 +21,14 @@ class Block:
 
     def __init__(self, options: Options) -> None:
         self._counts = Counts()
+        self._final: Optional[Report] = None  # Two saves of it must be one report to a fleet.
         if not switched_off():
             state.ledger.begin_block(self, self._counts, options.spellings())
 
     def report(self) -> Report:
         """What fell back, in any thread, while the block was open. `reset()` leaves it alone."""
-        return report_of(self._counts)
+        if self._counts.ended is None:
+            return report_of(self._counts)
+        if self._final is None:
+            self._final = report_of(self._counts)
+        return self._final

@@ -123,3 +123,11 @@ def test_the_origin_tells_the_host_the_versions_and_the_time(device):
 def test_a_report_does_not_start_cuda():
     source = "import fallbackguard as f, torch; f.report(); print(torch.cuda._initialized)"
     assert output_of("-c", source) == "False\n"
+
+
+def test_an_ended_block_s_report_stays_the_same(monkeypatch):
+    with enabled() as scope:
+        pass
+    first = scope.report().to_dict()
+    monkeypatch.setattr(time, "strftime", lambda *_: "later")
+    assert scope.report().to_dict() == first
