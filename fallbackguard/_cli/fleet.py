@@ -86,8 +86,7 @@ def main(paths: List[str]) -> int:
     status = 0
     for path in paths:
         try:
-            with open(path, "rb") as file:
-                report = saved_report.load(file.read(saved_report.MAX_BYTES + 1))
+            report = saved_report.read(path)
         except OSError as error:
             _complain(f"cannot read {path}: {error.strerror}.")
             status = 1

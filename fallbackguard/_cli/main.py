@@ -95,9 +95,9 @@ def _export_options(given: argparse.Namespace) -> None:
 
 
 def _check_report_overwrites_nothing(
-    parser: argparse.ArgumentParser, report: str, others: Dict[str, Optional[str]]
+    parser: argparse.ArgumentParser, report: str, others: Dict[str, Optional[str]], words: List[str]
 ) -> None:
-    """Exit with an error if the report's path is one of `others`, or holds code or decisions."""
+    """Exit with an error if the report is one of `others`, or holds code, decisions or an input."""
     from . import program, report_file
 
     for name, other in others.items():
@@ -109,6 +109,9 @@ def _check_report_overwrites_nothing(
         parser.error(f"--report would overwrite the program {report}")
     if report_file.holds_decisions(report):
         parser.error("--report would overwrite a decisions file")
+    is_argument = any(report_file.is_same_file(report, word) for word in words)
+    if is_argument and report_file.holds_something_else(report):
+        parser.error(f"--report would overwrite the command's input {report}")
 
 
 def _start_forecast(given: argparse.Namespace) -> List[str]:
@@ -149,7 +152,7 @@ def _run(parser: argparse.ArgumentParser, given: argparse.Namespace, argv: List[
             "the preloaded file": given.preload,
             "the script": words[0],
         }
-        _check_report_overwrites_nothing(parser, report, others)
+        _check_report_overwrites_nothing(parser, report, others, words)
     preload = None
     if given.preload is not None:
         if not os.path.isfile(given.preload):

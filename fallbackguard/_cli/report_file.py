@@ -33,6 +33,19 @@ def holds_decisions(path: str) -> bool:
     return re.search(rf'(?<!\\)"{decision_file.FORMAT}"', text) is not None
 
 
+def holds_something_else(path: str) -> bool:
+    """Whether the path is a regular file with anything in it but a report."""
+    if not (can_be_rewritten(path) and os.path.isfile(path) and os.path.getsize(path)):
+        return False
+    from . import saved_report  # Every Python under `run` imports this file.
+
+    try:
+        saved_report.read(path)
+    except (OSError, ValueError):
+        return True
+    return False
+
+
 def can_be_rewritten(path: str) -> bool:
     """Whether the path is, or will be, a regular file.
 

@@ -105,3 +105,9 @@ def load(data: bytes) -> Report:
     body = _as(_Document, document, "the report")
     origin = _origin(document.get("origin"))
     return Report(body.records, body.unmatched, body.seconds, body.failures, origin)
+
+
+def read(path: str) -> Report:
+    """`load`, for a file. It can raise OSError too."""
+    with open(path, "rb") as file:
+        return load(file.read(MAX_BYTES + 1))
