@@ -23,11 +23,13 @@ _PR_SET_PDEATHSIG = 1
 
 
 def fork() -> int:
-    """`os.fork`, with a child that does not outlive this process."""
+    """`os.fork`, with a child that does not outlive this process. Call `wait_for` next."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)  # Until they can be passed on.
     inherited = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If ignored, it loses the status.
     child = os.fork()
     if not child:
         signal.signal(signal.SIGCHLD, inherited)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     return child
@@ -68,6 +70,7 @@ def wait_for(child: int) -> int:
     relay = _Relay(child)
     for number in _PASSED_ON:
         signal.signal(number, relay.pass_on)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _PASSED_ON)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Only the child's core is of any use.
     relay.call_a_witness()
     _, status = os.waitpid(child, 0)

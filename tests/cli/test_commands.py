@@ -138,7 +138,15 @@ def test_a_command_that_cannot_start_gets_a_clear_error(
 
 
 def test_a_command_has_its_own_arguments_and_ignores_no_more_signals_than_without_us(tmp_path):
-    command = ["sh", "-c", 'echo "$@"; grep SigIgn /proc/self/status', "sh", "--strict", "-m", "--"]
+    command = [
+        "sh",
+        "-c",
+        'echo "$@"; grep "Sig[IB]" /proc/self/status',
+        "sh",
+        "--strict",
+        "-m",
+        "--",
+    ]
     assert run(tmp_path, *command).stdout == subprocess.check_output(command).decode()
 
 
@@ -412,3 +420,16 @@ def test_the_report_overwrites_no_input_of_the_command_but_an_earlier_report(tmp
     assert (tmp_path / "settings.yaml").read_text() == "rate: 1"
     for _ in range(2):
         assert run(tmp_path, "--report", "r.json", "echo", "r.json").stdout == "r.json\n"
+
+
+def test_a_signal_that_comes_before_the_wait_is_passed_on_too():
+    source = """if True:
+        import os, signal, time
+        from fallbackguard._cli import waiting
+        child = waiting.fork()
+        if not child:
+            time.sleep(60), os._exit(0)
+        os.kill(os.getpid(), signal.SIGTERM)
+        print(waiting.wait_for(child))
+    """
+    assert output_of("-c", source) == "-15\n"
