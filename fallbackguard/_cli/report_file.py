@@ -59,7 +59,8 @@ def write(path: str, report: Report) -> None:
     """Replace the file with the report in one step, or append the report to a stream."""
     data = json.dumps(report.to_dict(), indent=1).encode()
     if not can_be_rewritten(path):
-        with open(path, "ab") as file:
+        # With mode "ab", Python 3.6 seeks, and so fails on a pipe.
+        with open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb") as file:
             file.write(data)
     elif holds_decisions(path):
         raise OSError(f"{path} is a decisions file")
