@@ -22,7 +22,8 @@ def _is_hidden(name: str) -> bool:
     found = PathFinder.find_spec(name)
     if found is None or found.origin is None:
         return False
-    return os.path.dirname(found.origin) != os.path.dirname(types.__file__)
+    standard = os.path.dirname(os.path.realpath(types.__file__))  # Old virtualenvs link this file.
+    return os.path.dirname(os.path.realpath(found.origin)) != standard
 
 
 @functools.lru_cache(maxsize=None)
