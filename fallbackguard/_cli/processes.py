@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import pathlib
 import time
 from typing import Dict, List
 
@@ -11,6 +10,12 @@ def _read(pid: object, name: str) -> str:
     with contextlib.suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as file:
         return os.fsdecode(file.read())
     return ""
+
+
+def _numbers_in(folder: str) -> List[int]:
+    with contextlib.suppress(OSError):
+        return [int(name) for name in os.listdir(folder) if name.isdecimal()]
+    return []
 
 
 def is_running(pid: int) -> bool:
@@ -32,13 +37,12 @@ def first_environment(pid: object) -> Dict[str, str]:
 
 def open_descriptors() -> List[int]:
     """This process's file descriptors. The one that they were listed with is among them."""
-    return [int(path.name) for path in pathlib.Path("/proc/self/fd").glob("*")]
+    return _numbers_in("/proc/self/fd")
 
 
 def _any_has(variable: str, part: str) -> bool:
     """Whether any running process was started with that part in the variable's value."""
-    pids = (path.name for path in pathlib.Path("/proc").glob("[0-9]*"))
-    return any(part in first_environment(pid).get(variable, "") for pid in pids)
+    return any(part in first_environment(pid).get(variable, "") for pid in _numbers_in("/proc"))
 
 
 def any_stays(variable: str, part: str) -> bool:
