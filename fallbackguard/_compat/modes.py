@@ -37,6 +37,12 @@ def is_tracing() -> bool:
     return _C._get_tracing_state() is not None
 
 
+def call_untraced(fn: Callable[[], T]) -> T:
+    """Call `fn` where `torch.jit.trace` does not record, so that sizes are plain numbers."""
+    trace = _C._get_tracing_state()
+    return bracket(lambda: _C._set_tracing_state(None), fn, lambda: _C._set_tracing_state(trace))
+
+
 def is_under_tracer() -> bool:
     """The same, for code that may run inside an op, or after one has raised.
 

@@ -176,6 +176,19 @@ torch.fx.symbolic_trace(torch.nn.AvgPool2d(2))(x)
     assert done.returncode == 0 and listed(done)["avg_pool2d", "float32"][1] == [1, 2]
 
 
+@pytest.mark.slow
+def test_a_trace_gets_no_warning_from_it_and_is_seen(tmp_path):
+    source = """\
+import warnings; warnings.simplefilter("error", torch.jit.TracerWarning)
+def depthwise(x, w): global y; y = F.conv2d(x, w, groups=4); return y
+traced = torch.jit.trace(depthwise, (x, w), check_trace=False); y.sum().backward()
+print([node.kind() for node in traced.graph.nodes()])
+"""
+    done = forecast(tmp_path, source)
+    assert (done.returncode, done.stdout) == (0, python(tmp_path / "app.py").stdout), done.stderr
+    assert ops(done) == {"conv2d_backward"}
+
+
 @pytest.mark.skipif(not hasattr(torch, "compile"), reason="old torch cannot script a `with`")
 @pytest.mark.slow
 def test_it_names_a_script_that_it_cannot_see_into(tmp_path):

@@ -9,6 +9,7 @@ import torch
 
 from ..._compat.compiler import hide_from_compiler, never_compile
 from ..._compat.devices import was_cuda_started
+from ..._compat.modes import call_untraced
 from ..._compat.tensors import base_of
 from ..._cuda.watch import watched
 from ..._intercept import wiring
@@ -103,7 +104,7 @@ class Observer:
 
     def _look(self, op: Op, args: Args, kwargs: Kwargs) -> Dict[str, Sighting]:
         """By direction, the passes of this call that would be refused."""
-        kind = kind_of(op.name, args, kwargs)
+        kind = call_untraced(lambda: kind_of(op.name, args, kwargs))
         if kind not in self._rows or torch.utils.data.get_worker_info() is not None:
             return {}  # A data loader's worker has no use of the GPU.
         self.note_process()
