@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import re
 import sys
 from typing import Dict, List, Optional
 
@@ -109,7 +110,10 @@ def _check_report_overwrites_nothing(
         parser.error(f"--report would overwrite the program {report}")
     if report_file.holds_decisions(report):
         parser.error("--report would overwrite a decisions file")
-    is_argument = any(report_file.is_same_file(report, word) for word in words)
+    # A path may be part of a word, as in `--config=a.yaml` or `sh -c "cat a.yaml"`.
+    paths = [*words, *(word.partition("=")[2] for word in words)]
+    paths += re.split(r"[\s=,;<'\"]", " ".join(words))
+    is_argument = any(report_file.is_same_file(report, path) for path in paths)
     if is_argument and report_file.holds_something_else(report):
         parser.error(f"--report would overwrite the command's input {report}")
 

@@ -415,8 +415,9 @@ def test_it_is_said_when_another_user_s_rescues_cannot_be_counted(tmp_path):
 
 def test_the_report_overwrites_no_input_of_the_command_but_an_earlier_report(tmp_path):
     write(tmp_path / "settings.yaml", "rate: 1")
-    done = run(tmp_path, "--report", "settings.yaml", "cat", "settings.yaml")
-    assert done.returncode == 2 and "would overwrite the command's input" in done.stderr
+    for word in ("settings.yaml", "--config=settings.yaml", "cat './settings.yaml'; ls"):
+        done = run(tmp_path, "--report", "settings.yaml", "echo", word)
+        assert done.returncode == 2 and "would overwrite the command's input" in done.stderr
     assert (tmp_path / "settings.yaml").read_text() == "rate: 1"
     for _ in range(2):
         assert run(tmp_path, "--report", "r.json", "echo", "r.json").stdout == "r.json\n"
