@@ -5,7 +5,7 @@ import importlib
 import os
 import re
 import sys
-from typing import Dict, List, Optional
+from typing import Any, Dict, List, Optional
 
 from .. import __version__
 from .._model.options import PREFIX, Options, from_environment, switched_off
@@ -22,6 +22,8 @@ _RUN_FLAGS_WITH_A_VALUE = (
     "--forecast",
     "--board-torch",
 )
+# A shell leaves the ~ in `--report=~/a.json`.
+_FILE: Dict[str, Any] = {"metavar": "FILE", "type": os.path.expanduser}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,9 +51,9 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--prefer", metavar="ROUTE", help="gpu: relaunch, or a stand-in, before the CPU"
     )
-    run.add_argument("--decisions", metavar="FILE", help="keep decisions in this file")
-    run.add_argument("--report", metavar="FILE", help="keep the report there too, as JSON")
-    run.add_argument("--preload", metavar="FILE", help="run this Python file first, to set guards")
+    run.add_argument("--decisions", **_FILE, help="keep decisions in this file")
+    run.add_argument("--report", **_FILE, help="keep the report there too, as JSON")
+    run.add_argument("--preload", **_FILE, help="run this Python file first, to set guards")
     run.add_argument("--forecast", choices=BOARDS, help="predict what this board would refuse")
     run.add_argument(
         "--board-torch", choices=TORCH_VERSIONS, help="that board's torch (default: 1.10)"
@@ -68,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
 
     doctor = commands.add_parser("doctor", help="check which known kernels fail on this board")
     doctor.add_argument("--json", action="store_true", help="print JSON, for a bug report")
-    doctor.add_argument("--save", metavar="FILE", help="add what failed to this decisions file")
+    doctor.add_argument("--save", **_FILE, help="add what failed to this decisions file")
     return parser
 
 
@@ -141,8 +143,10 @@ def _run(parser: argparse.ArgumentParser, given: argparse.Namespace, argv: List[
     report = None
     if given.report:
         report = os.path.abspath(given.report)
-        if os.path.isdir(report) or not os.access(os.path.dirname(report), os.W_OK):
-            parser.error(f"cannot write the report to {report}")
+        if os.path.isdir(report):
+            parser.error(f"cannot write the report to {report}: it is a folder")
+        if not os.access(os.path.dirname(report), os.W_OK):
+            parser.error(f"cannot write the report to {report}: its folder is missing or read-only")
     try:
         decisions = from_environment().decisions
         is_off = switched_off()

@@ -423,6 +423,13 @@ def test_the_report_overwrites_no_input_of_the_command_but_an_earlier_report(tmp
         assert run(tmp_path, "--report", "r.json", "echo", "r.json").stdout == "r.json\n"
 
 
+def test_a_flag_s_path_may_begin_with_a_tilde(tmp_path):
+    write(tmp_path / "first.py", "print('preloaded')")
+    words = "--report=~/r.json", "--preload=~/first.py", PYTHON, "-c", ""
+    done = run("/", *words, HOME=str(tmp_path))
+    assert done.stdout == "preloaded\n" and (tmp_path / "r.json").exists(), done.stderr
+
+
 def test_a_signal_that_comes_before_the_wait_is_passed_on_too():
     source = """if True:
         import os, signal, time

@@ -138,7 +138,7 @@ def test_an_existing_sitecustomize_still_runs(tmp_path):
     [
         (["run"], "needs a script"),
         (["run", "--also", "ooom", "a.py"], "Did you mean 'oom'"),
-        (["run", "--report", "/no/such/folder/r.json", "a.py"], "cannot write the report"),
+        (["run", "--report", "/no/such/folder/r.json", "a.py"], "its folder is missing"),
         (["run", "--report", "d.json", "--decisions", "d.json", "a.py"], "would overwrite"),
         (["run", "no_such_script.py"], "can't open file"),
         ([], "usage"),
