@@ -125,9 +125,7 @@ def _start_forecast(given: argparse.Namespace) -> List[str]:
     from .forecast import command
 
     torch_version = given.board_torch or TORCH_VERSIONS[-1]
-    folder = command.fork_for_program(
-        given.forecast, torch_version, bool(from_environment().strict)
-    )
+    folder = command.fork_for_program(given.forecast, torch_version, from_environment())
     return [folder, torch_version]
 
 

@@ -1,11 +1,14 @@
 """The process that waits for the program, prints the forecast and chooses the exit status."""
 
 import itertools
+import os
 import shutil
 import tempfile
-from typing import Iterator, List, Tuple
+from typing import Iterator, List, Optional, Tuple
 
+from ..._model.options import Options
 from ..._model.text import wrapped
+from ..._state import near_misses
 from .. import waiting
 from ..run_report import NOT_GUARDED, let_go_of_files, write_last
 from . import sightings, table
@@ -52,7 +55,16 @@ def _text(seen: Seen, board: str, status: int) -> Iterator[str]:
     )
 
 
-def fork_for_program(board: str, torch_version: str, is_strict: bool) -> str:
+def _how_to_allow(decisions: Optional[str]) -> str:
+    if decisions is None:
+        return "To allow them, give the board's decisions file, or --force."
+    if os.path.exists(decisions):
+        return f"The decisions file, {decisions!r}, does not allow them."
+    reason = near_misses.of_path(decisions) or "it does not exist"
+    return f"The decisions file is {decisions!r}, and {reason}."
+
+
+def fork_for_program(board: str, torch_version: str, options: Options) -> str:
     """Return in a child, with the folder for its notes. This process reports on it, and exits."""
     folder = tempfile.mkdtemp(prefix="fallbackguard-forecast-")
     child = waiting.fork()
@@ -64,9 +76,9 @@ def fork_for_program(board: str, torch_version: str, is_strict: bool) -> str:
     shutil.rmtree(folder, ignore_errors=True)
     lines = list(_text(seen, f"{table.BOARDS[board]} with torch {torch_version}", status))
     unlisted = sorted({each.op for each in seen.sightings if not each.is_allowed})
-    if is_strict and unlisted:
-        cure = "To allow them, give the board's decisions file, or --force."
+    if options.strict and unlisted:
+        cure = _how_to_allow(options.decisions)
         lines += wrapped(f"--strict fails for {', '.join(unlisted)}. {cure}")
     write_last("\n".join(lines) + "\n")
-    has_failed = is_strict and (unlisted or not seen.has_begun)
+    has_failed = options.strict and (unlisted or not seen.has_begun)
     waiting.end_like(status or (WOULD_BE_REFUSED if has_failed else 0))
