@@ -47,7 +47,10 @@ def _parsed(data: bytes) -> object:
     """The file's contents, in the types that JSON has."""
     if data.startswith(_PICKLE_MARK):
         try:
-            return Report.to_dict(_ReportUnpickler(io.BytesIO(data)).load())
+            loaded = _ReportUnpickler(io.BytesIO(data)).load()
+            if not isinstance(loaded, Report):
+                raise TypeError(f"it holds a value of type {type(loaded).__name__}")
+            return loaded.to_dict()
         except Exception as error:  # A damaged pickle can raise nearly anything.
             raise ValueError(f"it is a pickle, but not of a report ({error})") from None
     try:

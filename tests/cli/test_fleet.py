@@ -132,7 +132,7 @@ def test_a_file_that_is_no_report_is_named_and_the_rest_are_printed(tmp_path):
         (good.replace(b'"calls": 4', b'"calls": "4"'), '"calls" must be a whole number'),
         (good.replace(b'"route"', b'"rout"'), '"route" is missing'),
         (pickle.dumps(Trap()), "a pickle, but not of a report"),
-        (pickle.dumps({"weight": [1]}), "a pickle, but not of a report"),
+        (pickle.dumps({"weight": [1]}), "not of a report (it holds a value of type dict)"),
     ]
     for number, (data, _) in enumerate(cases):
         (tmp_path / str(number)).write_bytes(data)
