@@ -12,7 +12,8 @@ from .._model.text import printable
 
 _NOT_THE_USER = frozenset(
     "fallbackguard wrapt torch torchvision torch_cluster torch_scatter torch_sparse "
-    "torch_geometric pyg_lib contextlib threading concurrent asyncio runpy loguru".split()
+    "torch_geometric pyg_lib contextlib threading concurrent asyncio runpy loguru "
+    "importlib _frozen_importlib _frozen_importlib_external".split()
 )
 _GENERATED = "<eval_with_key>"  # How the file names of torch.fx's code begin.
 

@@ -430,6 +430,13 @@ def test_a_flag_s_path_may_begin_with_a_tilde(tmp_path):
     assert done.stdout == "preloaded\n" and (tmp_path / "r.json").exists(), done.stderr
 
 
+@pytest.mark.slow
+def test_a_warning_from_torch_s_import_names_the_line_that_imports_it(tmp_path):
+    write(tmp_path / "app.py", "\nimport torch")
+    write(tmp_path / "board.json", "{")
+    assert "| fallbackguard:app.py:2 - " in run(tmp_path, "--decisions=board.json", "app.py").stderr
+
+
 def test_a_signal_that_comes_before_the_wait_is_passed_on_too():
     source = """if True:
         import os, signal, time
