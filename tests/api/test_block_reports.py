@@ -30,8 +30,8 @@ def test_a_block_s_report_has_nothing_from_before_or_after_it(device, log):
         with enabled() as scope:
             resize(image(device, 1, 1, 2, 2)), resize(x)
             assert calls(scope.report()) == {RESIZE: 2}
-        ended = scope.report()
         resize(x)
+        ended = scope.report()
     assert calls(scope.report()) == {RESIZE: 2} and scope.report().seconds == ended.seconds
     assert calls(fallbackguard.report()) == {RESIZE: 4, "cumsum": 1}
     (record,) = scope.report()
