@@ -125,6 +125,13 @@ class TestInTheBackwardPass:
             self.gradient(guarded(refused, exclude=["Step_backward"]), device)
         assert not isinstance(caught.value, FallbackError)
 
+    @pytest.mark.parametrize("inner_twin", [None, torch.sin])
+    def test_an_op_that_a_custom_backward_calls_comes_before_any_twin(self, device, inner_twin):
+        inner = guard(step_with(lambda ctx, gradient: gradient.cumsum(0)), cpu=inner_twin)
+        with refuse("cumsum"):
+            assert self.gradient(guard(lambda x: inner(x), cpu=torch.sin), device) == [1, 2, 3]
+        assert fallen() == {"cumsum"}
+
     @pytest.mark.parametrize("inner_twin", [None, refused])
     def test_the_outer_guard_gets_its_turn(self, device, inner_twin):
         inner = guard(step_with(refused), cpu=inner_twin)

@@ -28,11 +28,15 @@ ROUTES = {
 ERROR, OUTER = "an error", "the outer guard"
 
 
+def rows_under(heading):
+    with open(os.path.join(ROOT, "docs", "how-it-works.md"), encoding="utf-8") as file:
+        table = file.read().partition(f"\n| {heading} |")[2].partition("\n\n")[0]
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()[2:]]
+
+
 def manual():
     """By kind of op, its routes by default and with prefer="gpu"."""
-    with open(os.path.join(ROOT, "docs", "how-it-works.md"), encoding="utf-8") as file:
-        table = file.read().partition("| Kind of op |")[2].partition("\n\n")[0]
-    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()[2:]]
+    rows = rows_under("Kind of op")
     return {kind: (default.split(", "), gpu.split(", ")) for kind, default, gpu in rows}
 
 
@@ -41,6 +45,11 @@ def test_the_manual_s_table_is_the_code_s():
         each.title: ([r.title for r in each.by_default], [r.title for r in each.preferring_gpu])
         for each in ladder.LADDERS.values()
     }
+
+
+def test_the_manual_describes_every_route():
+    described = {title for row in rows_under("Route") for title in row[0].split(", ")}
+    assert described == {r.title for each in ladder.LADDERS.values() for r in each.by_default}
 
 
 def test_every_kind_of_op_has_a_ladder():
