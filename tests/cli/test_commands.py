@@ -266,7 +266,8 @@ def test_another_python_that_lacks_our_packages_runs_on_and_is_named(tmp_path):
     output_of("-m", "venv", "--without-pip", tmp_path / "other")
     (tmp_path / "wrapt").symlink_to(os.path.dirname(wrapt.__file__))
     write(tmp_path / "torch.py", "")
-    other = ["sh", "-c", "PYTHONPATH=$PYTHONPATH:. other/bin/python -c 'import torch; print(1)'"]
+    ours_alone = "PYTHONPATH=${PYTHONPATH%%:*}:."  # The rest of it may lead to loguru.
+    other = ["sh", "-c", f"{ours_alone} other/bin/python -c 'import torch; print(1)'"]
     done = run(tmp_path, *other)
     assert done.stdout == "1\n" and "python is not guarded: it lacks loguru" in done.stderr
     assert NOT_GUARDED in done.stderr
@@ -291,13 +292,15 @@ def test_a_script_s_own_module_may_have_a_standard_name(tmp_path, command):
     (tmp_path / "app" / "json").mkdir(parents=True)
     for name in ("resource", "random", "json/__init__", "json/decoder"):
         write(tmp_path / "app" / f"{name}.py", "WHOSE = 'mine'")
-    source = (
-        "import random as a, resource as b, json.decoder as c; print(a.WHOSE, b.WHOSE, c.WHOSE)"
-    )
+    source = """
+        import random, resource, json.decoder
+        print([hasattr(each, "WHOSE") for each in (random, resource, json.decoder)])
+    """
     write(tmp_path / "app" / "main.py", source)
     write(tmp_path / "app" / "__main__.py", source)
     done = run(tmp_path, *command)
-    assert done.stdout == "mine mine mine\n", done.stderr
+    plain = output_of("app/main.py", cwd=tmp_path)  # A .pth file may have imported one already.
+    assert done.stdout == plain and "True" in plain, done.stderr
 
 
 def test_a_spawned_worker_gets_such_a_module_too(tmp_path):
