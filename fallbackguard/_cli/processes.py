@@ -5,6 +5,8 @@ import os
 import time
 from typing import Dict, List
 
+_MISSES_TO_BE_SURE = 3  # A process shows no variables while it is in `exec`.
+
 
 def _read(pid: object, name: str) -> str:
     with contextlib.suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as file:
@@ -47,9 +49,13 @@ def _any_has(variable: str, part: str) -> bool:
 
 def any_stays(variable: str, part: str) -> bool:
     """Whether `_any_has` holds for a second. A program's helpers often end just after it."""
-    deadline = time.monotonic() + 1
-    while _any_has(variable, part):
-        if time.monotonic() > deadline:
+    deadline, misses = time.monotonic() + 1, 0
+    while misses < _MISSES_TO_BE_SURE:
+        if not _any_has(variable, part):
+            misses += 1
+        elif time.monotonic() > deadline:
             return True
+        else:
+            misses = 0
         time.sleep(0.05)
     return False

@@ -1,5 +1,6 @@
 """`run` with a command that is no Python script."""
 
+import itertools
 import json
 import os
 import pty
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from fallbackguard._cli import own_script
+from fallbackguard._cli import own_script, processes
 
 from ..support import environment, output_of, python, write
 
@@ -350,6 +351,12 @@ def test_it_is_said_when_a_script_leaves_processes_running(tmp_path, first):
     assert "has left processes running" in done.stderr and NOT_GUARDED not in done.stderr
     assert ("no op fell back" in done.stderr) == (first != "true")
     assert "left processes" not in run(tmp_path, "sh", "-c", "sleep 0.1 &").stderr
+
+
+def test_a_process_that_is_in_exec_at_some_looks_is_found(monkeypatch):
+    looks = itertools.cycle([False, False, True])
+    monkeypatch.setattr(processes, "_any_has", lambda variable, part: next(looks))
+    assert processes.any_stays("VARIABLE", "part")
 
 
 @pytest.mark.parametrize("start", [[PYTHON], ["env", PYTHON]])
