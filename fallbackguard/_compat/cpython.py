@@ -8,9 +8,7 @@ import ctypes
 import functools
 import itertools
 import sys
-import threading
 import types
-from operator import not_
 from typing import TYPE_CHECKING, Any, Callable, Dict, Iterable, List, Optional, Tuple
 
 if TYPE_CHECKING:
@@ -307,29 +305,3 @@ def truth_of(function: "CFuncPtr") -> object:
     take several times as long.
     """
     return _with_bool_slot(function) if can_call_from_a_slot() else Truth(function)
-
-
-def soon(function: Callable[[], None]) -> Callable[[object], object]:
-    """A weak reference's callback, which has the main thread call `function` before it goes on.
-
-    A callback written in Python would swallow the exception of a signal that came during it.
-    """
-
-    is_finalizing = sys.is_finalizing  # By then this module's names may be gone, and the caller's.
-
-    def call() -> bool:
-        if not is_finalizing():
-            function()
-        return False
-
-    # Python takes a pending call's 0 for success, and raises the exception if it gives -1.
-    argument = Truth(call)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(argument))
-    is_true = ctypes.cast(ctypes.pythonapi.PyObject_IsTrue, ctypes.c_void_p)
-    kinds = (ctypes.c_void_p, ctypes.py_object)
-    add = ctypes.PYFUNCTYPE(ctypes.c_int, *kinds)(("Py_AddPendingCall", ctypes.pythonapi))
-    # Python 3.8 prints an error for a call that is added after the main thread has ended.
-    has_ended = functools.partial(getattr, threading.main_thread(), "_is_stopped", False)
-    while_running = itertools.compress(itertools.repeat(argument), map(not_, iter(has_ended, True)))
-    # Each `next` adds one call. It takes the weak reference for its default.
-    return functools.partial(next, map(add, itertools.repeat(is_true), while_running))

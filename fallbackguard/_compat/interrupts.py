@@ -1,20 +1,14 @@
 """What can come between any two lines: a signal's exception, such as Ctrl-C's, and a fork."""
 
-import functools
 import inspect
-import itertools
-import operator
 import os
 import signal
-import sys
 import threading
 import traceback
-import weakref
 from types import FrameType
-from typing import Any, Callable, Dict, List, Optional, Type, TypeVar
+from typing import Any, Callable, Dict, Optional, Type, TypeVar
 
 T = TypeVar("T")
-_ALWAYS_EXITS = sys.version_info >= (3, 10)
 
 
 def bracket(enter: Callable[[], Any], body: Callable[[], T], leave: Callable[[], Any]) -> T:
@@ -89,30 +83,6 @@ class ignoring:
         return isinstance(error, self._kinds) and not is_interrupt(error)
 
 
-class _Hold:
-    """A lock for one `with` statement. Before Python 3.10, a signal can make that skip its exit.
-
-    So if the exit has not released the lock, the end of this object does. That alone would not do:
-    another thread's `gc.get_objects()` can keep the object, and only the lock's owner may release
-    it. All of it is C, since a signal could stop Python code half way.
-    """
-
-    __enter__ = property(operator.attrgetter("_acquire"))
-    _released = property(operator.methodcaller("_release", None))  # Reading this releases the lock.
-    # This gives a function that keeps the object alive, and takes any arguments. It reads
-    # `_released`, and cuts that to a false "".
-    __exit__ = property(functools.partial(functools.partial, "{0._released!s:.0}".format))
-
-    def __init__(self, lock: Any) -> None:
-        held: List[Any] = []  # It has the lock in it, from the moment that that is acquired.
-        once_acquired = itertools.compress([lock], map(lock.acquire, [True]))
-        self._acquire = functools.partial(held.extend, once_acquired)
-        # Only the first call releases. Each takes one argument, as `next`'s default.
-        self._release = functools.partial(next, map(type(lock).release, held))
-        self._at_its_end = weakref.ref(self, self._release)
-        del self  # A debugger or a traceback may keep this frame.
-
-
 class ProcessLock:
     """A re-entrant lock, used as `with lock():`.
 
@@ -128,5 +98,7 @@ class ProcessLock:
 
     def __call__(self) -> Any:
         pid = 0 if self._hears_of_forks else os.getpid()
-        lock = self._locks.get(pid) or self._locks.setdefault(pid, threading.RLock())
-        return lock if _ALWAYS_EXITS else _Hold(lock)
+        return self._locks.get(pid) or self._locks.setdefault(pid, threading.RLock())
+
+
+patch_lock = ProcessLock()  # Held for every change to the patches, the hooks or the open scopes.

@@ -54,7 +54,7 @@ class CubErrors(ErrorSource):
         """Keep any refusal that `cudaPeekAtLastError` has given."""
         assert self._runtime is not None
         code: int = frame.code
-        if code in REFUSED and (state.scoped or thread.guard or state.passes):
+        if code in REFUSED and (state.scopes or thread.guard or state.passes):
             self._texts[threading.get_ident()] = self._runtime.text()
             flag.include(self, True)
         return code

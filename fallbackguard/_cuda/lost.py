@@ -120,7 +120,7 @@ class LostLaunches(ErrorSource):
             return me
         running = _running_threads()
         for other, lost in list(self._by_thread.items()):
-            if other not in running or not (state.scoped or lost.is_in_a_guard):
+            if other not in running or not (state.scopes or lost.is_in_a_guard):
                 return other
         return me
 

@@ -9,10 +9,9 @@ import functools
 import os
 from typing import Dict, List
 
-from .._compat.interrupts import ignoring, pass_on_interrupt
+from .._compat.interrupts import ignoring, pass_on_interrupt, patch_lock
 from .._model import cures
 from .._state.log import warn
-from .._state.process import state
 from .binary import Binary, Unreadable
 from .extension import REQUEST, Extension, may_be_an_extension
 from .hook import Hook, Shared
@@ -34,13 +33,13 @@ class Watch:
 
     def search(self) -> None:
         """Watch the extensions that were loaded since the last search."""
-        with state.lock():
+        with patch_lock():
             if loads.are_unseen and not loads.visit(self._examine):
                 message = "Extensions' launches cannot be watched on this system."
                 warn("limited", f"{message} {cures.WRAP_UNWATCHED_CODE}")
 
     def switch(self, on: bool) -> None:
-        with state.lock(), contextlib.ExitStack() as stack:
+        with patch_lock(), contextlib.ExitStack() as stack:
             self._is_on = on
             still_loaded = [each for each in watched if each.keep_loaded(stack)]
             for extension in set(watched).difference(still_loaded):

@@ -8,6 +8,7 @@ import types
 from typing import Any, Dict, Iterator, List, Tuple
 
 from .._compat import cpython
+from .._compat.interrupts import patch_lock
 from .._compat.objects import instances_of
 from .._cuda.extension import Extension
 from .._cuda.libraries import real_path
@@ -15,7 +16,6 @@ from .._cuda.loads import loads
 from .._cuda.watch import Watch, watched
 from .._kernels.registry import TWINS, recognise
 from .._model.ops import BindingOp, Function
-from .._state.process import state
 from .attribute import Attribute, Patch
 from .builtins import Builtins
 
@@ -78,7 +78,7 @@ class Loading:
         return {extension.real_path: extension for extension in waiting}
 
     def _adopt_among(self, candidates: List[Any]) -> None:
-        with state.lock():
+        with patch_lock():
             waiting = self._waiting()
             for each in candidates if waiting else ():
                 path = vars(each).get("__file__") if type(each) is types.ModuleType else None

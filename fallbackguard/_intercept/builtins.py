@@ -11,12 +11,12 @@ import torch
 from .._compat import cpython
 from .._compat.builtins import FUNCTIONS, TENSOR_BASE, OpNamespace, public_homes
 from .._compat.compiler import hide_from_compiler
+from .._compat.interrupts import patch_lock
 from .._compat.script import script_builtins
 from .._model.facts import launches_nothing
 from .._model.names import OPERATOR_METHODS, op_name
 from .._model.ops import Function, Op, TorchOp, op_for
 from .._state.log import warn
-from .._state.process import state
 from .attribute import Attribute
 from .table import Handlers, Table
 
@@ -86,7 +86,7 @@ class InPlace:
         self._idle_calls += 1
         if self._idle_calls < _MOST_IDLE_CALLS and not cpython.has_profiler():
             return native
-        with state.lock():
+        with patch_lock():
             if self._is_idle:
                 self.switch(False, None)
         return lambda *args, **kwargs: native(*args, **kwargs)  # Only Python's calls are listed.

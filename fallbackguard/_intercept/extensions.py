@@ -10,8 +10,8 @@ from typing import Any, List
 from .._compat import dispatch
 from .._compat.builtins import OpNamespace
 from .._compat.compiler import is_compiling
+from .._compat.interrupts import patch_lock
 from .._model.ops import Function, op_for
-from .._state.process import state
 from .attribute import Attribute
 from .builtins import Builtins
 from .table import Table
@@ -41,7 +41,7 @@ def _add_on_lookup(builtins: Builtins, native: Function) -> Function:
 
     def look_up(namespace: object, name: str) -> object:
         found = native(namespace, name)
-        with state.lock():
+        with patch_lock():
             builtins.add(found, name, namespace)
         return vars(namespace).get(name, found)
 

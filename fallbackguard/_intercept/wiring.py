@@ -1,13 +1,13 @@
 """The one place where the parts are made, and given to each other."""
 
 import atexit
-from typing import Any, Callable, List
+from typing import List
 
 from .._compat import builtins as torchs
 from .._compat import dispatch
 from .._cuda.cub import CubErrors
-from .._model.levels import Level
 from .._rescue import launches
+from .._state.patching import patching
 from . import collectives, extensions, graphs, script
 from .attribute import Patch
 from .backward import compiled, custom, dispatched, engine, isolation
@@ -15,12 +15,6 @@ from .bindings import Loading
 from .builtins import Builtins
 from .patches import Patches
 from .table import Table
-
-
-def call_at(level: Level, fn: Callable[[], Any]) -> Any:
-    """Call `fn` with the patches at this level. Some of the patches need that themselves."""
-    return patches.call_at(level, fn)
-
 
 table = Table(isolation.run, isolation.applies_to)
 torch_builtins = Builtins(table, torchs.torch_homes)
@@ -32,9 +26,9 @@ loading = Loading(watch, extension_builtins)
 def _for_any_guard() -> List[Patch]:
     """The patches that are in place while any scope is open, or any guard is alive."""
     found: List[Patch] = [] if dispatch.has_modes else [CubErrors()]
-    found.append(engine.patch(dispatched.DispatchedOps(table), call_at))
+    found.append(engine.patch(dispatched.DispatchedOps(table)))
     found += [*loading.patches(), launches.torch_watch, *graphs.patches()]
-    found.append(custom.patch(call_at))
+    found.append(custom.patch())
     found += compiled.patches()
     found += extensions.patches(table, extension_builtins)
     found += script.patches(table)
@@ -49,6 +43,7 @@ patches = Patches(
     with_builtins=[torch_builtins.subclass_patch(), *collectives.patches()],
     find_extensions=loading.look_if_needed,
 )
+patching.apply = patches.apply
 atexit.register(launches.count_unanswered)
 atexit.register(watch.switch, False)
 atexit.register(launches.torch_watch.switch, False)

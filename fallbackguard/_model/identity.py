@@ -11,7 +11,6 @@ from typing import Any, Iterator, Optional, Tuple
 import torch
 
 from .calls import option_words
-from .levels import CallAt
 from .ops import Args, CallableOp, Function
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
@@ -81,12 +80,11 @@ def identify(
     name: Optional[str],
     twin: Optional[Function],
     stand_in: Optional[Function],
-    call_at: CallAt,
 ) -> CallableOp:
     """The op for a guarded callable, given the `name=`, `cpu=` and `gpu=` of its guard."""
     own, module, where = _names(fn)
     name = name or own
-    op = CallableOp(f"{module.partition('.')[0]}::{name}@{module}.{where}", fn, name, call_at)
+    op = CallableOp(f"{module.partition('.')[0]}::{name}@{module}.{where}", fn, name)
     op.twin = twin
     op.stand_in = stand_in
     op.has_users_version = twin is not None

@@ -4,9 +4,9 @@ import threading
 from typing import Any, Iterable, List, Sequence
 
 from .._compat.cpython import Truth
+from .._compat.interrupts import patch_lock
 from .._cuda.flag import ErrorSource
 from .._model import containers
-from .._state.process import state
 from .._state.thread import HOST, thread
 
 MESSAGE = "CUDA error: too many resources requested for launch (simulated)"
@@ -42,7 +42,7 @@ def refuses(names: Sequence[str]) -> bool:
     """Whether a launch of an op with any of these names is refused. If so, that is counted."""
     for refusal in active:
         if not refusal.names.isdisjoint(names) or ("*" in refusal.names and names):
-            with state.lock():
+            with patch_lock():
                 refusal.count += 1
             return True
     return False

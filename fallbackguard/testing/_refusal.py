@@ -5,16 +5,17 @@ import functools
 from typing import Any, Iterator, Sequence
 
 from .._compat import autograd, dispatch
+from .._compat.interrupts import patch_lock
 from .._compat.modes import is_symbolic
 from .._cuda.flag import flag
 from .._intercept.attribute import Attribute
-from .._intercept.wiring import patches, table
+from .._intercept.wiring import table
 from .._model import containers
 from .._model.calls import describe
-from .._model.levels import OFF, QUICK
 from .._model.ops import Args, Op, ScriptOp, op_for
 from .._model.options import op_names
 from .._state.log import warn
+from .._state.patching import FAST_PATH, OFF, patching
 from .._state.process import state
 from .._state.thread import thread
 from ._devices import choose
@@ -88,12 +89,12 @@ _engine = Attribute(*autograd.ENGINE_HOME, _Engine)
 def _update() -> None:
     """Put the simulation in place while any refusal is active, and take it out after the last."""
     if active:
-        patches.need(runtime, QUICK)
+        patching.need(runtime, FAST_PATH)
     _engine.switch(bool(active))
     table.put_underneath(_refusable if active else lambda op: op)
     flag.include(runtime, bool(active))
     if not active:
-        patches.need(runtime, OFF)
+        patching.need(runtime, OFF)
 
 
 @contextlib.contextmanager
@@ -105,12 +106,12 @@ def refusing(ops: Sequence[str]) -> Iterator[Refusal]:
     choose()
     warn("simulated", f"Simulating refused launches of {', '.join(map(str, ops))}.", ops=list(ops))
     try:
-        with state.lock():
+        with patch_lock():
             active.append(refusal)
             _update()
         yield refusal
     finally:
-        with state.lock():
+        with patch_lock():
             active.remove(refusal)
             _update()
         runtime.clear()

@@ -13,7 +13,6 @@ import torch
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._state.process import state
 from fallbackguard.testing import refuse
 
 from ..support import REFUSED, RESIZE, image, output_of, resize
@@ -83,14 +82,6 @@ def test_a_refusal_that_is_found_as_the_block_ends_is_in_its_report():
     with pytest.raises(FallbackError), enabled() as scope:
         raise RuntimeError(REFUSED)
     assert [failure.op for failure in scope.report().failures] == ["unseen code"]
-
-
-def test_a_block_that_nobody_can_ask_is_not_counted():
-    with enabled():
-        assert not state.ledger._blocks
-    with enabled() as scope:
-        assert len(state.ledger._blocks) == 1
-    assert not state.ledger._blocks and not scope.report()
 
 
 def test_a_block_still_reports_when_we_are_switched_off(monkeypatch):

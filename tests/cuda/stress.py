@@ -1,7 +1,7 @@
 """python -m tests.cuda.stress SEED ROUNDS FOLDER
 
-Threads open scopes, load and close libraries, and have their launches refused on the toy runtime,
-while a timer's handler keeps raising in the main thread. It prints what became of each action.
+Threads open scopes, load and close libraries, and have their launches refused on the toy runtime.
+The output says what became of each action.
 """
 
 import _ctypes
@@ -12,7 +12,6 @@ import json
 import os
 import random
 import shutil
-import signal
 import sys
 import threading
 
@@ -28,10 +27,6 @@ from . import toy
 from .toy import value_after
 
 THREADS = 3
-
-
-class Timeout(TimeoutError):
-    """Like the usual timeout, it is both an `Exception` and an `OSError`."""
 
 
 class Scale(torch.autograd.Function):
@@ -85,32 +80,12 @@ def act(draw, path):
     return name if found == 4 else f"WRONG {name}: {found}"
 
 
-def act_under_a_timer(draw, path):
-    raised = []
-
-    def handler(number, frame):
-        raised.append(Timeout())
-        raise raised[0]
-
-    signal.signal(signal.SIGALRM, handler)
-    try:
-        try:
-            signal.setitimer(signal.ITIMER_REAL, 10 ** draw.uniform(-4.5, -2))
-            outcome = act(draw, path)
-        finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            signal.signal(signal.SIGALRM, lambda *_: None)
-    except Timeout as error:
-        return "timeout" if error is raised[0] else "WRONG: another timeout"
-    return f"LOST in {outcome}" if raised else outcome
-
-
 def work(number, outcomes):
     draw = random.Random(seed * THREADS + number)
     path = shutil.copy(toy.library(), os.path.join(folder, f"library{number}.so"))
     for _ in range(rounds):
         try:
-            outcomes.append((act if number else act_under_a_timer)(draw, path))
+            outcomes.append(act(draw, path))
         except Exception as error:
             outcomes.append(f"RAISED {error!r}")
 
@@ -123,8 +98,6 @@ if __name__ == "__main__":
     toy.runtime().cuLaunchKernel.argtypes = toy.LAUNCH_ARGUMENTS
     driver._library = toy.runtime
     toy.refuse(), toy.refuse("scale_kernel")
-    for action in ACTIONS.values():  # Python cannot recover from an interrupted import.
-        enabled()(action)(toy.library())
 
     faulthandler.dump_traceback_later(120 + rounds / 2, exit=True)
     sys.setswitchinterval(1e-4)

@@ -1,4 +1,4 @@
-"""Scopes, threads, signals, library loads and refused launches, all at once."""
+"""Scopes, threads, library loads and refused launches, all at once."""
 
 import json
 
@@ -11,8 +11,7 @@ pytestmark = toy.needs_compiler
 
 
 @pytest.mark.parametrize("seed", [0, 1])
-def test_nothing_hangs_or_aborts_and_no_exception_is_lost(seed, tmp_path):
+def test_nothing_hangs_or_aborts_and_every_answer_is_right(seed, tmp_path):
     printed = output_of("-m", "tests.cuda.stress", seed, 300, tmp_path, cwd=ROOT)
     outcomes = json.loads(printed.splitlines()[-1])
-    assert set(outcomes) == {*stress.ACTIONS, "timeout"}, outcomes
-    assert outcomes["timeout"] > 30
+    assert set(outcomes) == set(stress.ACTIONS), outcomes

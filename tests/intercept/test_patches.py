@@ -1,12 +1,9 @@
 """Ctrl-C, threads, forks and mocks leave the process sound, and stored functions are seen."""
 
 import functools
-import gc
 import os
 import signal
-import sys
 import time
-from unittest import mock
 
 import pytest
 import torch
@@ -14,18 +11,11 @@ import torch.nn.functional as F
 
 import fallbackguard
 from fallbackguard import enabled, guard
-from fallbackguard._compat import dispatch
-from fallbackguard._compat.autograd import EngineProxy
 from fallbackguard._intercept import builtins, wiring
-from fallbackguard._state.process import state
-from fallbackguard._state.thread import GUARDED, thread
 from fallbackguard.testing import refuse
 
 from ..support import (
-    REFUSED,
     RESIZE,
-    ROOT,
-    Lambda,
     assert_same,
     errors_beside,
     fallen,
@@ -33,90 +23,6 @@ from ..support import (
     output_of,
     resize,
 )
-
-PACKAGE = os.path.join(ROOT, "fallbackguard", "")
-
-
-def in_a_scope(x):
-    with enabled():
-        resize(x).sum().backward()
-
-
-ACTIONS = {
-    "scope": in_a_scope,
-    "guard": lambda x: guard(resize)(x).sum().backward(),
-    "model": lambda x: guard(Lambda(resize))(x).sum().backward(),
-}
-
-
-def interrupted(action, moment, kind):
-    """Raise as a signal's handler would, before the package's n-th new line.
-
-    It gives whether the action got that far, and the exceptions that did not arrive.
-    """
-    seen, raised = set(), []
-
-    def handler(number, frame):
-        raised.append(kind())
-        raise raised[0]
-
-    def trace(frame, event, arg):
-        name = frame.f_code.co_filename
-        if not name.startswith(PACKAGE) or "testing" in name or "_kernels" in name:
-            return None
-        seen.add((name, frame.f_lineno))
-        if len(seen) == moment and event in ("call", "line"):
-            print("interrupting at", name, frame.f_lineno, event)
-            handler(signal.SIGALRM, frame)
-        return trace
-
-    # A generator has an exception state of its own, which a raise from `trace` may leave wrong.
-    def run():
-        gc.disable()  # Other packages' finalizers would run, and swallow what is raised in them.
-        sys.settrace(trace)
-        try:
-            action()
-        except kind as error:
-            assert error is raised.pop()
-        finally:
-            sys.settrace(None)
-            gc.enable()
-        yield
-
-    list(run())
-    return len(seen) >= moment, raised
-
-
-@pytest.mark.parametrize("name", ACTIONS)
-@pytest.mark.slow
-def test_a_signal_s_exception_at_any_line(device, name):
-    x, moment = image(device, grad=True), 0
-    kinds = [KeyboardInterrupt, TimeoutError]
-    healthy = resize(x)
-    with mock.patch("fallbackguard._state.ledger.warn"), refuse(RESIZE):
-        ACTIONS[name](x)
-        # Tracing leaves frames in cycles. If the collector finds a `.grad` only there, torch 1.10
-        # empties it, and 1.11 corrupts memory.
-        gradient = x.grad
-        while True:
-            moment += 1
-            fallbackguard.reset()
-            action = functools.partial(ACTIONS[name], x)
-            got_there, lost = interrupted(action, moment, kinds[moment % 2])
-            if not got_there:
-                break
-            assert not lost, moment
-            assert not state.scopes and torch.is_grad_enabled(), moment
-            running = (thread.guard, thread.attempt, thread.rerun, thread.second_run)
-            assert running == (None,) * 4 and thread.mode is GUARDED, moment
-            assert dispatch.innermost_mode() is None, moment
-            with pytest.raises(RuntimeError, match=REFUSED):
-                resize(x)
-        with enabled():
-            assert_same(resize(x), healthy)
-    assert moment > 300 and x.grad is gradient
-    with enabled():  # No proxy was stranded under a second one of ours.
-        assert not isinstance(torch.autograd.Variable._execution_engine.engine, EngineProxy)
 
 
 def test_a_thread_that_never_asked_is_not_disturbed():
@@ -135,11 +41,12 @@ def test_a_thread_that_never_asked_is_not_disturbed():
 def test_a_fork_while_another_thread_holds_the_locks():
     source = """
 import os, signal, threading, torch, fallbackguard
+from fallbackguard._compat.interrupts import patch_lock
 from fallbackguard._state.process import state
 x = torch.ones(2)
 held, done = threading.Event(), threading.Event()
 def hold():
-    with state.lock(), state.ledger._lock():
+    with patch_lock(), state.ledger._lock():
         held.set(), done.wait()
 threading.Thread(target=hold).start()
 held.wait()

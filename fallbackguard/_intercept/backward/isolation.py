@@ -43,7 +43,7 @@ def _inputs_to_alias(op: Op, args: Args, kwargs: Kwargs) -> List[torch.Tensor]:
     """The arguments that need a gradient, or none if this call is not isolated."""
     if not applies_to(op) or kwargs.get("inplace") or "out" in kwargs:
         return []
-    if thread.mode is not GUARDED or not (state.scoped or state.guard()):
+    if thread.mode is not GUARDED or not (state.scopes or state.guard()):
         return []
     return differentiable_inputs(args, kwargs)
 

@@ -153,8 +153,6 @@ class Recomputation:
         self.lacks_inputs = False
         self._versions = self._read_versions()
         self._guard = state.guard_for_backward(guard)
-        if self._guard.lease is None:
-            self._guard = self._guard._replace(lease=state.lease_from_scope(self._guard.options))
         self.was_recomputed = False  # In the latest call of `backward`.
 
     def hold_weakly(self, weak: Dict[int, Callable[[], Optional[torch.Tensor]]]) -> None:
