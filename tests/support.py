@@ -71,6 +71,12 @@ def in_a_rerun():
     return thread.rerun is not None
 
 
+def refused_kernel():
+    """Fail as a kernel that is no op's does: everywhere but in a rerun on the CPU."""
+    if not in_a_rerun():
+        raise RuntimeError(f"CUDA error: {REFUSED}")
+
+
 def new_op(namespace, schema, fn):
     """An op for every device. It stays, since torch.compile trips over one that has gone."""
     library, name = torch.library.Library(namespace, "FRAGMENT"), schema.partition("(")[0]

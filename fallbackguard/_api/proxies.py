@@ -37,6 +37,11 @@ def is_resumable(fn: object) -> bool:
     return any(check(fn) for check in checks)
 
 
+def is_own_method(name: str) -> bool:
+    """Whether a module's method of this name is the user's, such as `training_step`."""
+    return not name.startswith("__") and not hasattr(torch.nn.Module, name)
+
+
 class _Copyable:
     """Makes a copy of a proxy a guard of a copy."""
 
@@ -131,8 +136,7 @@ class GuardedModule(_Copyable, wrapt.ObjectProxy):  # type: ignore[type-arg]
                 return self if result is module else result
 
             return chained
-        is_own_method = inspect.ismethod(found) and not hasattr(torch.nn.Module, name)
-        if name != "forward" and not is_own_method:
+        if name != "forward" and not (inspect.ismethod(found) and is_own_method(name)):
             return found
         if is_resumable(found):
             return self._self_recipe(found)

@@ -144,8 +144,6 @@ class Flag:
         """The test that is worth its cost before and after this op."""
         if op.is_torchs:
             return self.is_set
-        if op.runs_users_code:  # An extension's op inside it makes the full test.
-            return self.may_be_set
         return self.may_be_set_anywhere()
 
     def take(self, also: Kinds, after_error: bool = False) -> Optional[Failure]:

@@ -8,7 +8,7 @@ from .._compat import dispatch
 from .._cuda.cub import CubErrors
 from .._rescue import launches
 from .._state.patching import patching
-from . import collectives, extensions, graphs, script
+from . import extensions, graphs, script
 from .attribute import Patch
 from .backward import compiled, custom, dispatched, engine, isolation
 from .bindings import Loading
@@ -40,7 +40,7 @@ patches = Patches(
     torch_builtins,
     extension_builtins,
     for_any_guard=_for_any_guard(),
-    with_builtins=[torch_builtins.subclass_patch(), *collectives.patches()],
+    with_builtins=[torch_builtins.subclass_patch()],
     find_extensions=loading.look_if_needed,
 )
 patching.apply = patches.apply

@@ -172,8 +172,10 @@ def describe(op: Op, args: Args, kwargs: Kwargs) -> Call:
 
 def _words(op: Op, args: Args, kwargs: Kwargs, on_gpu: List[torch.Tensor]) -> Iterator[str]:
     """The settings of a call that pick its kernel, beside its first tensor's dtype."""
-    yield from op.words
-    yield from option_words((*enumerate(args), *kwargs.items()))
+    settings = [*enumerate(args), *kwargs.items()]
+    if op.runs_users_code:  # A function's strings may be data, such as labels.
+        settings = [(place, value) for place, value in settings if not isinstance(value, str)]
+    yield from option_words(settings)
     if op.is_torchs and op.facts.is_convolution:
         yield from _convolution_words(op, args, kwargs)
     for tensor in on_gpu:

@@ -143,8 +143,10 @@ def rewrite(container: Any, before: Entries, after: Entries) -> None:
             _put(container, key, item)
 
 
-def is_same(before: Entries, after: Entries) -> bool:
+def is_same(before: Entries, after: Optional[Entries]) -> bool:
     """Whether a container holds the very same objects, in the same places."""
+    if after is None:
+        return False
     return len(before) == len(after) and all(
         old[1] is new[1] and (old[0] is new[0] or old[0] == new[0])
         for old, new in zip(before, after)

@@ -12,7 +12,11 @@ def _sentences(obstacle: Obstacle) -> str:
 
 
 def error_for(
-    name: str, failure: Failure, obstacles: Sequence[Obstacle], is_open: bool = True
+    name: str,
+    failure: Failure,
+    obstacles: Sequence[Obstacle],
+    is_open: bool = True,
+    is_builtin: bool = False,
 ) -> FallbackError:
     """The error for a failure that the op `name` cannot be rescued from.
 
@@ -29,9 +33,9 @@ def error_for(
     else:
         lines = [failure.inner.message]
         lines += [f"  For {name} as a whole, {_sentences(obstacle)}" for obstacle in obstacles]
-        name = failure.inner.name
+        name, is_builtin = failure.inner.name, failure.inner.is_builtin
     error = FallbackError("\n".join(lines))
-    attach(error, Note(name, failure.inside(name, str(error)), is_open))
+    attach(error, Note(name, failure.inside(name, str(error), is_builtin), is_open))
     return error
 
 

@@ -39,6 +39,7 @@ class Inner(NamedTuple):
 
     name: str
     message: str
+    is_builtin: bool = False
 
 
 class Failure(NamedTuple):
@@ -52,15 +53,16 @@ class Failure(NamedTuple):
     is_on_own_thread: bool = False  # The launch was made on a thread that the extension started.
     inner: Optional[Inner] = None  # If it comes from an op inside, which was not rescued.
     is_oversized: bool = False  # The kernel's needs grow with the call, so a smaller one may fit.
+    is_in_compiled_code: bool = False  # It came from a kernel that torch.compile generated.
 
     @property
     def is_narrowable(self) -> bool:
         """Whether the kernel that could be relaunched is torch's own, which no failure names."""
         return self.can_relaunch and self.kernel is None
 
-    def inside(self, name: str, message: str) -> "Failure":
+    def inside(self, name: str, message: str, is_builtin: bool) -> "Failure":
         """The failure as the next guard outward sees it, once the op `name` has given up."""
-        return self._replace(inner=Inner(name, message))
+        return self._replace(inner=Inner(name, message, is_builtin))
 
 
 FORCED = Failure("forced", "")

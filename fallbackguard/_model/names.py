@@ -3,8 +3,10 @@
 The command line uses this before it loads torch.
 """
 
+import functools
+import inspect
 import re
-from typing import List, NamedTuple, Tuple
+from typing import Any, List, NamedTuple, Optional, Tuple
 
 _OPERATORS = {
     "and": "bitwise_and",
@@ -89,6 +91,22 @@ class Name(NamedTuple):
         """The names of this op's whole backward step."""
         before, at, where = self.qualified.partition("@")
         return Name(f"{self.name}_backward", f"{before}_backward{at}{where}")
+
+
+def of_function(fn: Any, name: Optional[str]) -> Name:
+    """The names of a guarded callable, given the `name=` of its guard."""
+    inner = fn.func if isinstance(fn, functools.partial) else fn
+    inner = getattr(inner, "__func__", inner)
+    own = getattr(inner, "__name__", None) or getattr(inner, "name", None) or type(inner).__name__
+    where = getattr(inner, "__qualname__", str(own))
+    if own == "apply" and inspect.isclass(getattr(fn, "__self__", None)):
+        own = where = fn.__self__.__name__
+    if "<lambda>" in where:  # A wrapper may have taken a lambda's name, and have no code.
+        code = getattr(inner, "__code__", None) or getattr(inspect.unwrap(inner), "__code__", None)
+        if code is not None:
+            where += f":{code.co_firstlineno}"
+    name, module = name or str(own), str(getattr(inner, "__module__", None) or "builtins")
+    return Name(name, f"{module.partition('.')[0]}::{name}@{module}.{where}")
 
 
 def short_name(qualified: str) -> str:

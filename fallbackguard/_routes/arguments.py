@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from typing import Any, Dict, Iterator, List, NamedTuple, Tuple
+from typing import Any, Dict, List, NamedTuple, Tuple
 
 import torch
 
@@ -19,7 +19,7 @@ from .._compat.tensors import (
 )
 from .._cuda import copies
 from .._cuda.slices import extent
-from .._model import containers, hidden
+from .._model import containers
 from .._model.calls import Call
 from .._model.containers import Entries
 from .._model.errors import Obstacle
@@ -41,10 +41,6 @@ def take_class(copy: torch.Tensor, source: torch.Tensor) -> None:
     """Make the copy of a parameter a parameter too."""
     if issubclass(type(source), torch.nn.Parameter) and type(copy) is torch.Tensor:
         copy.__class__ = type(source)
-
-
-def _hidden_in(value: object) -> List[torch.Tensor]:
-    return hidden.tensors_in(value, containers.entries(value))
 
 
 class HostCopy:
@@ -114,9 +110,8 @@ class Edit(NamedTuple):
 class HostArguments:
     """A call's `args` and `kwargs` as the rerun gets them, with every tensor on the CPU."""
 
-    def __init__(self, call: Call, substitutes: Dict[int, Any], rerun: Rerun) -> None:
+    def __init__(self, call: Call, rerun: Rerun) -> None:
         self.call = call
-        self._writes = rerun.writes
         # The user's code can reach and change more than an op of torch's can.
         self._is_users = call.op.runs_users_code
         reached = [value for value, _ in containers.walk((call.args, call.kwargs), self._is_users)]
@@ -130,12 +125,11 @@ class HostArguments:
 
         # By id, the caller's object for each one that the rerun is given.
         self.originals: Dict[int, Any] = {}
-        self.args, self.kwargs = self._replace(reached, moving, hosts, substitutes)
+        self.args, self.kwargs = self._replace(reached, moving, hosts)
         self.copies = [HostCopy(*pair, by_value=may_write) for pair in zip(moving, hosts)]
 
         self._shared: List[HostCopy] = []  # The rerun is given these CPU tensors themselves.
         self._containers: List[Tuple[object, Entries]] = []
-        self._hidden: List[Tuple[object, List[torch.Tensor]]] = []
         if self._is_users:
             self._shared = [HostCopy(tensor, tensor, may_write) for tensor in staying]
             self._note_objects(reached)
@@ -154,13 +148,11 @@ class HostArguments:
         reached: List[Any],
         moving: List[torch.Tensor],
         hosts: List[torch.Tensor],
-        substitutes: Dict[int, Any],
     ) -> Tuple[Args, Kwargs]:
-        """The arguments, with the host copies, the substitutes and the CPU put in their places."""
+        """The arguments, with the host copies and the CPU put in their places."""
         call = self.call
         devices = [v for v in reached if isinstance(v, torch.device) and is_accelerator(v)]
         replacements: Dict[int, Any] = dict.fromkeys(map(id, devices), CPU)
-        replacements.update(substitutes)
         replacements.update(zip(map(id, moving), hosts))
         # The user's code also sees each tensor's class, attributes and `.grad`.
         extras = [containers.entries(tensor) or [] for tensor in moving if self._is_users]
@@ -191,23 +183,17 @@ class HostArguments:
         for value in reached:
             if isinstance(value, torch.nn.Module):  # It stays, but what is stored on it must move.
                 self._containers.append((vars(value), list(vars(value).items())))
-            elif not callable(value) and not isinstance(value, torch.Tensor):
-                self._hidden.append((value, _hidden_in(value)))
         for value, _ in self._containers:
             self.originals.setdefault(id(value), value)
 
     def _count_hooks(self) -> int:
         return sum(count_hooks(copy.host) for copy in self.copies if self._is_users)
 
-    def uncounted_writes(self, copy: HostCopy) -> bool:
-        """Whether the rerun wrote to it in a way that its version counter does not show."""
-        return self._writes.get(copy.memory, 0) > copy.counted_writes
-
     def changed_tensors(self) -> List[HostCopy]:
         if self._count_hooks() != self._hooks:
             raise Obstacle("it registers a hook on an argument: do that before the call")
         every = self.copies + self._shared
-        return [copy for copy in every if copy.changed or self.uncounted_writes(copy)]
+        return [copy for copy in every if copy.changed]
 
     def edits(self) -> List[Edit]:
         found = []
@@ -216,12 +202,6 @@ class HostArguments:
             if not containers.is_same(before, after):
                 found.append(Edit(self.originals[id(value)], before, after))
         return found
-
-    def newly_hidden(self) -> Iterator[Tuple[object, List[torch.Tensor]]]:
-        """Each argument, with the tensors that it has gained where they cannot be replaced."""
-        for value, before in self._hidden:
-            known = set(map(id, before))
-            yield value, [t for t in _hidden_in(value) if id(t) not in known]
 
     def untouched(self) -> bool:
         """Whether the rerun has changed nothing so far."""

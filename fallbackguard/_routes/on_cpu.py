@@ -18,10 +18,12 @@ class OnCpu(Route):
     """Reruns the op, or a twin that we ship, on the CPU."""
 
     title = "CPU"
-    can_be_demoted = True
 
     def applies(self, rescue: Rescue) -> bool:
-        return has_cpu_route(rescue.call.op)
+        op, failure = rescue.call.op, rescue.failure
+        if op.runs_users_code and failure.inner is not None and failure.inner.is_builtin:
+            return False
+        return has_cpu_route(op) and not failure.is_in_compiled_code
 
     def serve(self, rescue: Rescue) -> Outcome:
         call = rescue.call

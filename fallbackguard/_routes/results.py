@@ -8,7 +8,7 @@ from .._compat.autograd import nodes_under
 from .._compat.devices import CPU, is_accelerator
 from .._compat.tensors import base_of, identity_of, memory_of
 from .._cuda import copies
-from .._model import containers, hidden
+from .._model import containers
 from .._model.errors import Obstacle
 from .._state.thread import Rerun
 from .arguments import HostArguments, HostCopy, size_in_bytes, take_class
@@ -22,19 +22,13 @@ def bring_back(
     changed = [copy for copy in changed if copy.host is not copy.original]
     _check_overlaps(arguments, changed)
     everything = (result, [edit.after for edit in edits])
-    new = []
-    for value, held in containers.walk(everything, into_tensors=is_users):
-        if id(value) in arguments.originals:
-            continue
-        if not isinstance(value, torch.Tensor):
-            if is_users:
-                _require_on_host(hidden.tensors_in(value, held), value, arguments, rerun)
-        elif value.device == CPU and identity_of(value) not in rerun.on_host:
-            new.append(value)
-
-    for holder, tensors in arguments.newly_hidden():
-        _require_on_host(tensors, holder, arguments, rerun)
-
+    new = [
+        tensor
+        for tensor in containers.tensors(everything, into_tensors=is_users)
+        if tensor.device == CPU
+        and id(tensor) not in arguments.originals
+        and identity_of(tensor) not in rerun.on_host
+    ]
     for copy in changed:
         copy.write_back()
     brought, moved = _to_device(new, arguments)
@@ -48,18 +42,6 @@ def bring_back(
     for edit in edits:
         containers.rewrite(edit.original, inward.all_of(edit.before), inward.all_of(edit.after))
     return inward(result), moved + sum(size_in_bytes(copy.host) for copy in changed)
-
-
-def _require_on_host(
-    tensors: List[torch.Tensor], holder: object, arguments: HostArguments, rerun: Rerun
-) -> None:
-    """Raise unless these tensors, which cannot be taken out of their holder, belong on the CPU."""
-    for tensor in tensors:
-        if isinstance(holder, dict) and id(tensor) in arguments.originals:
-            continue  # A key that is an argument is put back.
-        if tensor.device == CPU and identity_of(tensor) not in rerun.on_host:
-            kind = type(holder).__name__
-            raise Obstacle(f"it leaves tensors inside a {kind}, where they cannot be moved")
 
 
 def _check_overlaps(arguments: HostArguments, changed: List[HostCopy]) -> None:

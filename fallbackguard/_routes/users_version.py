@@ -5,7 +5,7 @@ A guard that has either is never served by a route of ours: its callable may be 
 
 import time
 
-from .._model import containers, cures, failures
+from .._model import cures, failures
 from .._model.errors import Obstacle
 from .._model.ops import Op
 from .._state.thread import Attempt
@@ -26,11 +26,8 @@ class UsersStandIn(Route):
     def serve(self, rescue: Rescue) -> Outcome:
         call, began = rescue.call, time.perf_counter()
         assert call.op.stand_in is not None
-        args, kwargs = call.args, call.kwargs
-        if rescue.changes.substitutes:
-            args, kwargs = containers.replaced((args, kwargs), rescue.changes.substitutes)
         try:
-            result = call.op.stand_in(*args, **kwargs)
+            result = call.op.stand_in(*call.args, **call.kwargs)
         except Exception as error:
             failure = failures.rescuable(error, rescue.options.also)
             if failure is None:

@@ -283,45 +283,6 @@ def test_bad_arguments_name_the_cause(make, kind, words):
         make()
 
 
-class Resizer:
-    def __init__(self, mode):
-        self.mode = mode
-
-    def __call__(self, x):
-        return resize(x, self.mode)
-
-    @guard
-    def decorated(self, x):
-        return resize(x, self.mode)
-
-
-def calling(*steps):
-    return guard(lambda x: [step(x) for step in steps])
-
-
-BINDINGS = {
-    "partial": lambda mode: guard(functools.partial(resize, mode=mode)),
-    "closure": lambda mode: guard(lambda x: resize(x, mode)),
-    "default": lambda mode: guard(lambda x, mode=mode: resize(x, mode)),
-    "module in a closure": lambda mode: calling(nn.Sequential(nn.Upsample(4, mode=mode))),
-    "function in a list": lambda mode: calling(
-        (lambda x: resize(x)) if mode == "bilinear" else (lambda x: resize(x, "nearest"))
-    ),
-    "object": lambda mode: guard(Resizer(mode)),
-    "bound method": lambda mode: guard(Resizer(mode).__call__),
-    "decorated method": lambda mode: Resizer(mode).decorated,
-}
-
-
-@pytest.mark.parametrize("binding", BINDINGS)
-def test_guards_share_a_decision_only_if_their_settings_agree(device, binding):
-    x = image(device)
-    with refuse(RESIZE) as refused:
-        for mode in ("bilinear", "nearest", "bilinear"):
-            BINDINGS[binding](mode)(x)
-    assert [record.calls for record in fallbackguard.report()] == [2] and refused.count == 1
-
-
 class TestTheUsersStandIn:
     @staticmethod
     def stand_in(x):

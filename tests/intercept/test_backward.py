@@ -86,7 +86,7 @@ def test_a_guard_covers_a_backward_pass_outside_any_scope(device, what):
     healthy = gradients(plain, x)
     with refuse(BACKWARD):
         assert_same(gradients(model, x), healthy)
-    assert fallen() == {BACKWARD if what == "module" else "resize_backward"}
+    assert fallen() == {BACKWARD}
 
 
 def test_a_guarded_function_s_closure_keeps_its_gradient(device):

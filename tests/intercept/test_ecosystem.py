@@ -2,7 +2,6 @@
 
 import copy
 import io
-import os
 
 import pytest
 import torch
@@ -128,25 +127,6 @@ def test_onnx_export_inside_the_scope_gives_the_same_graph(dynamo):
 def test_a_trace_never_records_a_rescue(device):
     with enabled(force=["neg"]), pytest.raises(FallbackError, match="trace"):
         torch.jit.trace(lambda x: x.neg(), image(device))
-
-
-def test_a_collective_is_never_run_on_the_cpu_in_a_rerun(device, tmp_path):
-    distributed = torch.distributed
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    distributed.init_process_group("gloo", f"file://{tmp_path}/group", world_size=1, rank=0)
-
-    def total(x):
-        y = resize(x)
-        distributed.all_reduce(y)
-        return y
-
-    try:
-        with enabled():
-            assert total(image("cpu")).shape == (2, 3, 7, 9)
-        with refuse(RESIZE), pytest.raises(FallbackError, match="collective"):
-            guard(total)(image(device))
-    finally:
-        distributed.destroy_process_group()
 
 
 @needs_torch(torch, "export")

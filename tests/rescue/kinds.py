@@ -124,13 +124,6 @@ def binding(toys):
     return Case(kind, "gather_points", call, healthy, refusing_the_toy, routes, forced, True)
 
 
-def callable_of_torch_s_ops(toys):
-    failing, routes = functools.partial(refuse, RESIZE), {CPU, OP_BY_OP}
-    return Case(
-        "A guarded callable", "mine", guarded(resize), resize, failing, routes, {CPU}, False
-    )
-
-
 def callable_with_ctypes(toys):
     def fn(x):
         return x * (4 if in_a_rerun() else toy.value_after(toys.plain("prints")))
@@ -203,7 +196,6 @@ CASES = [
     extension_op,
     backward_step,
     binding,
-    callable_of_torch_s_ops,
     callable_with_ctypes,
     callable_with_versions,
     script,

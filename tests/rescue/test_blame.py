@@ -173,13 +173,13 @@ def pool(x):
 @needs_torch(torch, "compile")
 class TestEachThreadNumbersItsNodesFromZero:
     def test_each_node_is_its_own_guard_s(self, device):
-        first, second = (guard(pool, name=name) for name in ("first", "second"))
+        first, second = guard(pool), guard(pool, force=["pool_backward"])
         out = on_a_new_thread(second, on_a_new_thread(first, image(device, grad=True)))
         unused = on_a_new_thread(guard(pool, strict=True), image(device, grad=True))
         with refuse("avg_pool2d_backward"):
             out.sum().backward()
-        assert unused.grad_fn and [r.calls for r in fallbackguard.report()] == [1, 1]
-        assert fallen() == {"first_backward", "second_backward"}
+        assert unused.grad_fn
+        assert {r.reason for r in fallbackguard.report()} == {"launch_resources", "forced"}
 
     @pytest.mark.parametrize("feeds_the_guard", [False, True])
     def test_an_unguarded_node_is_nobody_s(self, device, feeds_the_guard):

@@ -162,8 +162,10 @@ def backward_of(fn, device):
 def test_a_guard_s_options_hold_in_its_backward_pass(device):
     with refuse(RESIZE + "_backward") as refused:
         backward_of(guard(resize, force=["resize_backward"]), device)
-        assert refused.count == 0 and fallen() == {"resize_backward"}
-        with pytest.raises(FallbackError, match=r"strict=True.*force=\['resize_backward'\]"):
+        assert refused.count == 0 and fallen() == {RESIZE + "_backward"}
+        with pytest.raises(
+            FallbackError, match=r"strict=True.*force=\['upsample_bilinear2d_backward'\]"
+        ):
             backward_of(guard(resize, strict=True), device)
         with pytest.raises(RuntimeError, match=REFUSED) as caught:
             backward_of(guard(resize, exclude=["resize_backward"]), device)

@@ -93,13 +93,12 @@ def test_graphs_and_batches(device):
     batch = Batch.from_data_list([Data(pos=torch.rand(n, 3)) for n in (2, 3)]).to(device)
     pos = batch.pos
 
-    @guard
+    @on_cpu
     def add_field(data):
         data.total = data.pos.cumsum(0) * data.num_graphs
         return data
 
-    with refuse("cumsum"):
-        assert add_field(batch) is batch
+    assert add_field(batch) is batch
     assert batch.pos is pos and fallen() == {"add_field"}
     assert_same(batch.total, pos.cumsum(0) * 2)
 
@@ -237,47 +236,6 @@ def test_running_statistics_are_updated_once(device, mode):
         with refuse("batch_norm"), enabled():
             assert_same([norm(x), norm(x)], expected, 1e-4)
     assert_same([norm.running_mean, norm.running_var], [healthy.running_mean, healthy.running_var])
-
-
-def top_level(x):
-    x.add_(1)
-    return resize(x)
-
-
-def nested(box):
-    box["x"].add_(1)
-    return resize(box["x"])
-
-
-def behind_the_counter(x):
-    x.data.add_(1)
-    return resize(x)
-
-
-def rebinding(box):
-    box["x"] = box["x"] + 1
-    return resize(box["x"])
-
-
-@pytest.mark.parametrize("fn", [top_level, nested, behind_the_counter, rebinding])
-def test_a_callable_that_mutated_before_it_failed_is_not_rerun(device, fn):
-    def argument(x):
-        return {"x": x} if fn in (nested, rebinding) else x
-
-    x = image(device)
-    healthy = fn(argument(x.clone()))
-    with refuse(RESIZE):
-        with pytest.raises(FallbackError, match="changes its input.*force=True"):
-            guard(fn)(argument(x.clone()))
-        assert_same(on_cpu(fn)(argument(x.clone())), healthy)
-
-
-def test_a_callable_that_mutates_after_the_failing_op_is_rescued(device):
-    x, total = image(device), image(device, 2, 3, 7, 9)
-    expected = total + resize(x)
-    with refuse(RESIZE):
-        guard(lambda x, total: total.add_(resize(x)))(x, total)
-    assert_same(total, expected)
 
 
 @pytest.mark.parametrize("op, call", [(RESIZE, resize), ("topk", lambda x: x.topk(2)[0])])

@@ -1,23 +1,27 @@
 """Results come back whole."""
 
 import collections
-import concurrent.futures
 import functools
 import gc
 import logging
-import queue
 import threading
-import types
 import weakref
 
-import numpy
 import pytest
 import torch
 
 from fallbackguard import FallbackError, enabled, guard
 from fallbackguard.testing import refuse
 
-from ..support import RESIZE, assert_same, image, needs_second_device, needs_torch, resize
+from ..support import (
+    RESIZE,
+    assert_same,
+    image,
+    needs_second_device,
+    needs_torch,
+    refused_kernel,
+    resize,
+)
 
 
 class Output:
@@ -86,52 +90,6 @@ class Finalized(Output):
         pass
 
 
-def filled(holder, put, tensor):
-    put(holder, tensor)
-    return holder
-
-
-MAILBOXES = [
-    (concurrent.futures.Future, concurrent.futures.Future.set_result),
-    (queue.Queue, queue.Queue.put),
-    (lambda: Finalized(None), Output.__init__),
-    (lambda: numpy.empty(1, object), lambda array, y: array.fill({0: y})),
-]
-
-
-if hasattr(torch, "futures"):
-    MAILBOXES.append((torch.futures.Future, torch.futures.Future.set_result))
-
-
-@pytest.mark.parametrize(
-    "wrap",
-    [
-        *[lambda y, make=make, put=put: filled(make(), put, y) for make, put in MAILBOXES],
-        lambda y: types.MappingProxyType({"y": y}),
-        lambda y: functools.partial(torch.add, y),
-        lambda y: collections.defaultdict(lambda: y),
-        lambda y: ValueError(y),
-        lambda y: {y: 1},
-        lambda y: y.add,
-        lambda y: map(abs, [y]),
-        lambda y: zip([y]),
-        lambda y: {1: y}.values(),
-        lambda y: lambda: y,
-        lambda y: iter([y]),
-        lambda y: (y for _ in "a"),
-    ],
-)
-def test_tensors_out_of_reach_are_an_error(device, wrap):
-    with pytest.raises(FallbackError, match="cannot be moved"):
-        guard(lambda x: wrap(x + 1), force=True)(image(device))
-
-
-@pytest.mark.parametrize("make, put", MAILBOXES)
-def test_so_are_those_that_are_put_out_of_reach_in_an_argument(device, make, put):
-    with pytest.raises(FallbackError, match="cannot be moved"):
-        guard(lambda x, box: put(box, x + 1), force=True)(image(device), make())
-
-
 def test_objects_that_hold_no_result_are_no_obstacle(device):
     others = [logging.getLogger(), threading.Lock(), Finalized(1), functools.partial(resize), len]
     x = image(device)
@@ -143,13 +101,13 @@ def test_what_the_rerun_stores_in_an_argument_comes_back(device):
     x, results, box = image(device), [], Output(1)
 
     def fn(x, results, box):
+        refused_kernel()
         y = resize(x)
         results.append(y)
         box.last = y
         return results
 
-    with refuse(RESIZE):
-        assert guard(fn)(x, results, box) is results
+    assert guard(fn)(x, results, box) is results
     assert box.last is results[0]
     assert_same(results, [resize(x)])
 

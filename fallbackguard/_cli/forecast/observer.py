@@ -45,7 +45,10 @@ def _sighting(passes: Dict[str, List[Row]], direction: str, is_on_host: bool) ->
         names.add(row.op)
     listed = state.decisions.store(options.decisions).names() if options.decisions else set()
     is_allowed = not names.isdisjoint({*options.force, *listed})
-    is_in_forced_guard = bool(guard and guard.op and guard.op.name in options.force)
+    function = None if guard is None else guard.function
+    is_in_forced_guard = function is not None and (
+        function.is_forced or function.name in options.force
+    )
     if op in options.exclude:
         route, is_allowed = "none, since it is excluded", False
     elif op in options.force or row.op in options.force or is_in_forced_guard:

@@ -15,7 +15,7 @@ still owed: the whole, less what the own nodes had delivered before the refusal.
 
 import weakref
 from functools import partial
-from typing import Any, Dict, List, NamedTuple, Optional, Set, Tuple
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Set, Tuple
 
 import torch
 
@@ -26,7 +26,7 @@ from ..._model.errors import FallbackError, Obstacle
 from ..._model.failures import FORCED, Failure
 from ..._model.ops import Args, Kwargs, Op
 from ..._state.escapes import counted
-from ..._state.guards import Backward, Guard, TwinnedCall
+from ..._state.guards import Guard
 from ..._state.process import state
 from .recompute import (
     FallbackGuard,
@@ -37,6 +37,8 @@ from .recompute import (
     nodes_between,
     without_code,
 )
+
+Backward = Callable[..., Any]  # Takes the gradients of a custom Function's results.
 
 
 class _Bypass(NamedTuple):
@@ -61,7 +63,7 @@ class _Forward(NamedTuple):
     bypasses: List[_Bypass]
 
 
-class Twinned(TwinnedCall):
+class Twinned:
     """One call of such a guard. Its nodes join the graph only if the call applies a Function."""
 
     def __init__(self, op: Op, args: Args, kwargs: Kwargs) -> None:
@@ -84,13 +86,13 @@ class Twinned(TwinnedCall):
     def note_function(self) -> None:
         self._has_function = True
 
-    def abandon(self) -> None:
-        """Let go of a call that has raised."""
+    def forget_call(self) -> None:
+        """Let go of the arguments, once the call has ended."""
         self._forward = None
 
     def finish(self, result: Any, guard: Guard) -> Any:
         """The call's result, behind the gate if that is needed and can be done."""
-        forward, self._forward = self._forward, None
+        forward = self._forward
         if forward is None or not forward.bypasses or not self._has_function:
             return result
         every = containers.tensors(result)
