@@ -8,7 +8,7 @@ from typing import Any, Callable, Dict, List, NamedTuple, Optional, Tuple
 import torch
 import torch.nn.functional as F
 
-from .._kernels import TWINS
+from .._kernels import CPU_SUBSTITUTES
 
 Make = Callable[..., torch.Tensor]  # Makes a seeded input of the given shape.
 _DOUBLE = (torch.float64,)
@@ -106,7 +106,7 @@ def _function_of(module: str, name: str, like: torch.Tensor) -> Callable[..., An
     """
     if like.device.type == "cpu":
         family = {"_ext": "DCNv2"}.get(module, module.partition(".")[0])
-        return functools.partial(TWINS[f"{family}::{name}"], like.device)
+        return functools.partial(CPU_SUBSTITUTES[f"{family}::{name}"], like.device)
     if like.dtype != torch.float32:
         raise RuntimeError(f"{name} is not implemented for {like.dtype}")
     function: Callable[..., Any] = getattr(importlib.import_module(module), name)

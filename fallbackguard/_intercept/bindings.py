@@ -14,7 +14,7 @@ from .._cuda.extension import Extension
 from .._cuda.libraries import real_path
 from .._cuda.loads import loads
 from .._cuda.watch import Watch, watched
-from .._kernels.registry import TWINS, recognise
+from .._kernels.registry import CPU_SUBSTITUTES, recognise
 from .._model.ops import BindingOp, Function
 from .attribute import Attribute, Patch
 from .builtins import Builtins
@@ -91,7 +91,9 @@ class Loading:
         family = recognise({name: function.__doc__ or "" for function, name, _ in found})
         for function, name, home in found:
             qualified = f"{family or extension.package}::{name}"
-            if family is None and qualified in TWINS:  # A fork under the same name may differ.
+            if (
+                family is None and qualified in CPU_SUBSTITUTES
+            ):  # A fork under the same name may differ.
                 qualified += "@unknown"
             op = BindingOp(qualified, cpython.native(function), name)
             self._builtins.add_op(function, name, home, op)

@@ -24,11 +24,11 @@ from . import (  # noqa: F401
     pooling,
     resize,
 )
-from .registry import ADAPTERS, STAND_INS, TWINS
+from .registry import CPU_CORRECTIONS, CPU_SUBSTITUTES, GPU_SUBSTITUTES
 
 # The point-cloud twins use numpy, whose small ops are several times quicker than torch's. Every
 # package that has these ops requires it.
 if importlib.util.find_spec("numpy"):
     from . import fps, grid, knn, radius, radius_on_gpu, random_walk  # noqa: F401
 
-__all__ = ["ADAPTERS", "STAND_INS", "TWINS"]
+__all__ = ["CPU_CORRECTIONS", "CPU_SUBSTITUTES", "GPU_SUBSTITUTES"]

@@ -14,7 +14,7 @@ from torch import Tensor
 from .._compat.cpython import native
 from .._compat.tensors import is_subclass
 from .layouts import Run, adopt, laid_out
-from .registry import ADAPTERS
+from .registry import cpu_correction
 
 _FEW_ROWS = 256  # A sum of no more rows than this is accurate as it is.
 _IS_TRAINING = 5  # Its place among a batch norm's arguments.
@@ -58,10 +58,10 @@ def _by_channel(run: Run[Any], *args: Any, **kwargs: Any) -> Any:
     return (restored(result[0]), *result[1:])
 
 
-ADAPTERS.of("aten::batch_norm")(_by_channel)
+cpu_correction("aten::batch_norm")(_by_channel)
 
 
-@ADAPTERS.of("aten::native_batch_norm", "aten::_native_batch_norm_legit")
+@cpu_correction("aten::native_batch_norm", "aten::_native_batch_norm_legit")
 def _batch_norm(run: Run[Tuple[Tensor, ...]], *args: Any, **kwargs: Any) -> Tuple[Tensor, ...]:
     """Add the mean and the inverse deviation, which CUDA returns even in evaluation."""
     result: Tuple[Tensor, ...] = _by_channel(run, *args, **kwargs)
@@ -79,7 +79,7 @@ def _batch_norm(run: Run[Tuple[Tensor, ...]], *args: Any, **kwargs: Any) -> Tupl
     return result[0], mean, inverse_deviation
 
 
-@ADAPTERS.of("aten::group_norm")
+@cpu_correction("aten::group_norm")
 def _group_norm(run: Run[Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Make the input contiguous, as torch does for CUDA. The result then has CUDA's layout too."""
     return run(input.contiguous(), *args, **kwargs)

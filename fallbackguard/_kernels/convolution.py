@@ -8,11 +8,11 @@ from torch import Tensor
 
 from .._compat.dispatch import cpp_function
 from .._compat.tensors import is_channels_last
-from .registry import STAND_INS, Plan, pieces
+from .registry import Plan, gpu_substitute, pieces
 from .windows import Gradients, Setting, Window, like, pair, widened
 
 
-@STAND_INS.of("aten::im2col")
+@gpu_substitute("aten::im2col")
 def unfold(
     input: Tensor, kernel_size: Setting, dilation: Setting, padding: Setting, stride: Setting
 ) -> List[Plan]:
@@ -78,7 +78,7 @@ def _depthwise(input: Tensor, weight: Tensor, bias: Optional[Tensor], window: Wi
     return like(total, input)
 
 
-@STAND_INS.of("aten::conv2d")
+@gpu_substitute("aten::conv2d")
 def convolution(
     input: Tensor,
     weight: Tensor,
@@ -105,7 +105,7 @@ def convolution(
     return [partial(_dilated, input, weight, bias, groups, window)]
 
 
-@STAND_INS.of("aten::convolution_backward")
+@gpu_substitute("aten::convolution_backward")
 def depthwise_backward(
     gradient: Tensor, input: Tensor, weight: Tensor, *settings: Any
 ) -> List[Plan]:

@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 
 from .bilinear import Samples
-from .registry import FAMILIES, in_plain_ops, pieces
+from .registry import KNOWN_EXTENSIONS, in_plain_ops, pieces
 
 # DCNv2's pooling has no twin. The numbers are how many arguments each function takes.
-FAMILIES["DCNv2"] = {"dcn_v2_psroi_pooling_forward": 11, "dcn_v2_psroi_pooling_backward": 13}
+KNOWN_EXTENSIONS["DCNv2"] = {
+    "dcn_v2_psroi_pooling_forward": 11,
+    "dcn_v2_psroi_pooling_backward": 13,
+}
 
 
 class _Layer:

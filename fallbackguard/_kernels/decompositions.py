@@ -10,7 +10,7 @@ from typing import Any, List
 import torch
 
 from .._compat import dispatch
-from .registry import STAND_INS, TWINS, Plan
+from .registry import Plan, cpu_substitute, gpu_substitute
 
 WITHOUT_CPU_KERNEL = ("cudnn_batch_norm_backward", "_fused_rms_norm_backward")
 PROVEN = (
@@ -49,6 +49,6 @@ def _twin(name: str, device: torch.device, *args: Any, **kwargs: Any) -> Any:
 
 if dispatch.has_modes:
     for _name in PROVEN:
-        STAND_INS.of(f"aten::{_name}")(functools.partial(_stand_in, _name))
+        gpu_substitute(f"aten::{_name}")(functools.partial(_stand_in, _name))
     for _name in WITHOUT_CPU_KERNEL:
-        TWINS.of(f"aten::{_name}")(functools.partial(_twin, _name))
+        cpu_substitute(f"aten::{_name}")(functools.partial(_twin, _name))

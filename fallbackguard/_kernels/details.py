@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from .layouts import Run
-from .registry import ADAPTERS
+from .registry import cpu_correction
 
 
-@ADAPTERS.of("aten::linspace")
+@cpu_correction("aten::linspace")
 def _linspace(run: Run[Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """Recompute integers as CUDA does: step in float32, inwards from both ends, and truncate."""
     result = run(*args, **kwargs)
@@ -23,7 +23,7 @@ def _linspace(run: Run[Tensor], *args: Any, **kwargs: Any) -> Tensor:
     return result.copy_(values.float().view(result.shape))
 
 
-@ADAPTERS.of("aten::log_sigmoid_backward")
+@cpu_correction("aten::log_sigmoid_backward")
 def _log_sigmoid_backward(
     run: Run[Tensor], gradient: Tensor, input: Tensor, buffer: Tensor
 ) -> Tensor:

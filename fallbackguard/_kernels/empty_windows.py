@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .layouts import Run
-from .registry import ADAPTERS
+from .registry import cpu_correction
 from .windows import pair, widened
 
 
@@ -58,6 +58,6 @@ def _backward(
 
 for _dims in (1, 2, 3):
     _name = f"aten::max_pool{_dims}d"
-    ADAPTERS.of(_name, f"{_name}_with_indices")(functools.partial(_forward, _dims))
+    cpu_correction(_name, f"{_name}_with_indices")(functools.partial(_forward, _dims))
     if _dims > 1:
-        ADAPTERS.of(f"{_name}_with_indices_backward")(functools.partial(_backward, _dims))
+        cpu_correction(f"{_name}_with_indices_backward")(functools.partial(_backward, _dims))

@@ -4,18 +4,14 @@ A fork may keep the names and change the kernels, so the twin and the function a
 The values are exact in float32, and no generator is drawn from.
 """
 
-from typing import Any, List, Sequence
+from typing import Any, Callable, Dict, List, Sequence
 
 import torch
 from torch import Tensor
 
 from .._compat.devices import CPU
-from .registry import Registry
 
 Arguments = List[Any]
-# `example()` gives the arguments, on the CPU. They make blocks of a few threads, where the kernel
-# sizes its block by its input.
-EXAMPLES = Registry()
 
 
 def _floats(values: Sequence[Any]) -> Tensor:
@@ -47,47 +43,38 @@ def _triples() -> Tensor:
     return _index([[4, 0, 4], [1, 3, 2]])
 
 
-@EXAMPLES.of("pointnet2_ops::furthest_point_sampling")
 def _sampling() -> Arguments:
     return [_cloud(), 6]
 
 
-@EXAMPLES.of("pointnet2_ops::ball_query")
 def _ball_query() -> Arguments:
     return [_queries(), _cloud(), 1.5, 3]
 
 
-@EXAMPLES.of("pointnet2_ops::three_nn")
 def _three_nn() -> Arguments:
     return [_queries(), _cloud()]
 
 
-@EXAMPLES.of("pointnet2_ops::gather_points")
 def _gather() -> Arguments:
     return [_mixed(1, 2, 5), _index([4, 0, 4])]
 
 
-@EXAMPLES.of("pointnet2_ops::gather_points_grad")
 def _gather_gradient() -> Arguments:
     return [_mixed(1, 2, 3), _index([4, 0, 4]), 5]
 
 
-@EXAMPLES.of("pointnet2_ops::group_points")
 def _group() -> Arguments:
     return [_mixed(1, 4, 5), _triples()]
 
 
-@EXAMPLES.of("pointnet2_ops::group_points_grad")
 def _group_gradient() -> Arguments:
     return [_mixed(1, 4, 2, 3), _triples(), 5]
 
 
-@EXAMPLES.of("pointnet2_ops::three_interpolate")
 def _interpolate() -> Arguments:
     return [_mixed(1, 4, 5), _triples(), _mixed(1, 2, 3)]
 
 
-@EXAMPLES.of("pointnet2_ops::three_interpolate_grad")
 def _interpolate_gradient() -> Arguments:
     return [_mixed(1, 4, 2), _triples(), _mixed(1, 2, 3), 5]
 
@@ -102,12 +89,10 @@ def _dcn_tensors() -> Arguments:
     return [_mixed(*shape) for shape in shapes]
 
 
-@EXAMPLES.of("DCNv2::dcn_v2_forward")
 def _dcn() -> Arguments:
     return [*_dcn_tensors(), *_DCN_SETTINGS]
 
 
-@EXAMPLES.of("DCNv2::dcn_v2_backward")
 def _dcn_gradients() -> Arguments:
     return [*_dcn_tensors(), _mixed(1, 2, 4, 3), *_DCN_SETTINGS]
 
@@ -119,11 +104,28 @@ def _attention_tensors() -> Arguments:
     return [_mixed(1, 8, 2, 4), shapes, starts, locations, _mixed(1, 3, 2, 2, 2)]
 
 
-@EXAMPLES.of("MultiScaleDeformableAttention::ms_deform_attn_forward")
 def _attention() -> Arguments:
     return [*_attention_tensors(), 1]
 
 
-@EXAMPLES.of("MultiScaleDeformableAttention::ms_deform_attn_backward")
 def _attention_gradients() -> Arguments:
     return [*_attention_tensors(), _mixed(1, 3, 8), 1]
+
+
+# By qualified name, a function that returns the arguments, on the CPU. Where a kernel sizes its
+# block by its input, the arguments make blocks of a few threads.
+EXAMPLES: Dict[str, Callable[[], Arguments]] = {
+    "pointnet2_ops::furthest_point_sampling": _sampling,
+    "pointnet2_ops::ball_query": _ball_query,
+    "pointnet2_ops::three_nn": _three_nn,
+    "pointnet2_ops::gather_points": _gather,
+    "pointnet2_ops::gather_points_grad": _gather_gradient,
+    "pointnet2_ops::group_points": _group,
+    "pointnet2_ops::group_points_grad": _group_gradient,
+    "pointnet2_ops::three_interpolate": _interpolate,
+    "pointnet2_ops::three_interpolate_grad": _interpolate_gradient,
+    "DCNv2::dcn_v2_forward": _dcn,
+    "DCNv2::dcn_v2_backward": _dcn_gradients,
+    "MultiScaleDeformableAttention::ms_deform_attn_forward": _attention,
+    "MultiScaleDeformableAttention::ms_deform_attn_backward": _attention_gradients,
+}

@@ -6,7 +6,7 @@ from typing import Any, List, Optional, Sequence, Union
 import torch
 
 from .layouts import Run, adopt, laid_out
-from .registry import ADAPTERS
+from .registry import cpu_correction
 
 
 def _fft_order(
@@ -57,4 +57,4 @@ def _fft(
 
 for _kind in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"):
     for _name in (_kind, f"{_kind}2", f"{_kind}n"):
-        ADAPTERS.of(f"aten::fft_{_name}")(functools.partial(_fft, _name))
+        cpu_correction(f"aten::fft_{_name}")(functools.partial(_fft, _name))

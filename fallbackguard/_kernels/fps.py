@@ -10,7 +10,7 @@ import torch
 
 from . import clouds
 from .clouds import Array
-from .registry import TWINS
+from .registry import cpu_substitute
 
 _THREADS = 256  # The kernel's block has this many threads.
 _POINTS = 2**16  # Clouds advance together, up to this many points.
@@ -136,7 +136,7 @@ def _fps(
     return torch.from_numpy(np.concatenate(picks))
 
 
-@TWINS.of("torch_cluster::fps")
+@cpu_substitute("torch_cluster::fps")
 def fps(
     device: torch.device,
     src: torch.Tensor,
@@ -151,7 +151,7 @@ def fps(
     return _fps(device, src, ptr, shares, random_start, 5e4)
 
 
-@TWINS.of("pyg::fps")
+@cpu_substitute("pyg::fps")
 def pyg_fps(
     device: torch.device,
     src: torch.Tensor,

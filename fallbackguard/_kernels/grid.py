@@ -7,10 +7,10 @@ import torch
 
 from . import clouds
 from .clouds import Array
-from .registry import TWINS
+from .registry import cpu_substitute
 
 
-@TWINS.of("torch_cluster::grid")
+@cpu_substitute("torch_cluster::grid")
 @clouds.quietly
 def grid(
     device: torch.device,

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._compat.cpython import native
 from .._compat.devices import CPU
 from .bilinear import Samples
-from .registry import STAND_INS, TWINS, Plan, pieces
+from .registry import Plan, cpu_substitute, gpu_substitute, pieces
 from .windows import is_ordinary, widened
 
 _BILINEAR, _NEAREST = 0, 1
@@ -119,25 +119,25 @@ def _serves(input: Tensor, grid: Tensor, mode: int, padding: int) -> bool:
     return fits and is_known and grid.dtype == input.dtype and mode in (_BILINEAR, _NEAREST)
 
 
-@STAND_INS.of("aten::grid_sampler", "aten::grid_sampler_2d")
+@gpu_substitute("aten::grid_sampler", "aten::grid_sampler_2d")
 def sample(input: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool) -> List[Plan]:
     run = functools.partial(_Sampled.apply, input, grid, mode, padding, aligned)
     return [run] if _serves(input, grid, mode, padding) else []
 
 
-@STAND_INS.of("aten::grid_sampler_2d_backward")
+@gpu_substitute("aten::grid_sampler_2d_backward")
 def backward(gradient: Tensor, input: Tensor, grid: Tensor, *settings: Any) -> List[Plan]:
     run = functools.partial(_gradients, gradient, input, grid, *settings[:3])
     return [run] if _serves(input, grid, *settings[:2]) else []
 
 
-@STAND_INS.of("aten::cudnn_grid_sampler_backward")
+@gpu_substitute("aten::cudnn_grid_sampler_backward")
 def cudnn_backward(input: Tensor, grid: Tensor, gradient: Tensor) -> List[Plan]:
     """Plan the gradients of cuDNN's sampler, which is bilinear, zero-padded and aligned."""
     return backward(gradient, input, grid, _BILINEAR, _ZEROS, True)
 
 
-@TWINS.of("aten::cudnn_grid_sampler_backward")
+@cpu_substitute("aten::cudnn_grid_sampler_backward")
 def cudnn_backward_on_cpu(
     device: torch.device, input: Tensor, grid: Tensor, gradient: Tensor
 ) -> Tuple[Tensor, ...]:

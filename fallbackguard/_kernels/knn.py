@@ -11,7 +11,7 @@ import torch
 
 from . import clouds
 from .clouds import Array, Cloud
-from .registry import TWINS
+from .registry import cpu_substitute
 
 _PAIRS = 2**19  # At most this many pairs are measured at once.
 _NEAREST_THREADS = 1024  # The block of `nearest`'s kernel has this many threads.
@@ -178,7 +178,7 @@ def _search(
     return clouds.joined(list(search.by_product(every)))
 
 
-@TWINS.of("torch_cluster::knn")
+@cpu_substitute("torch_cluster::knn")
 def knn(
     device: torch.device,
     x: torch.Tensor,
@@ -202,7 +202,7 @@ def knn(
     return _search(x, y, ptr_x, ptr_y, k, cosine, too_far)
 
 
-@TWINS.of("pyg::knn")
+@cpu_substitute("pyg::knn")
 def pyg_knn(
     device: torch.device,
     x: torch.Tensor,
@@ -230,7 +230,7 @@ def _nearest(
     return out.scatter_(0, rows, columns)
 
 
-@TWINS.of("torch_cluster::nearest")
+@cpu_substitute("torch_cluster::nearest")
 def nearest(
     device: torch.device,
     x: torch.Tensor,
@@ -242,7 +242,7 @@ def nearest(
     return _nearest(x, y, ptr_x, ptr_y, x.new_zeros(len(x), dtype=torch.long))
 
 
-@TWINS.of("pyg::nearest")
+@cpu_substitute("pyg::nearest")
 def pyg_nearest(
     device: torch.device,
     x: torch.Tensor,

@@ -16,7 +16,7 @@ from .._compat.cpython import native
 from .._compat.dispatch import cpp_function, has_modes
 from .._compat.tensors import is_subclass
 from .layouts import Run
-from .registry import ADAPTERS, STAND_INS, TWINS, Plan
+from .registry import Plan, cpu_correction, cpu_substitute, gpu_substitute
 from .windows import Gradients, widened
 
 _layer_norm = native(torch.layer_norm)
@@ -32,7 +32,7 @@ def _widened_if_given(parameter: Optional[Tensor]) -> Optional[Tensor]:
     return None if parameter is None else widened(parameter)
 
 
-@TWINS.of("aten::layer_norm")
+@cpu_substitute("aten::layer_norm")
 def on_cpu(
     device: torch.device,
     input: Tensor,
@@ -75,10 +75,10 @@ def _backward_on_cpu(run: Run[Gradients], *args: Any, **kwargs: Any) -> Gradient
 
 
 if has_modes:  # Only then is a backward op rerun alone. Old torch's has other arguments.
-    ADAPTERS.of("aten::native_layer_norm_backward")(_backward_on_cpu)
+    cpu_correction("aten::native_layer_norm_backward")(_backward_on_cpu)
 
 
-@STAND_INS.of("aten::layer_norm")
+@gpu_substitute("aten::layer_norm")
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -107,7 +107,7 @@ def layer_norm(
     return [run]
 
 
-@STAND_INS.of("aten::native_layer_norm_backward")
+@gpu_substitute("aten::native_layer_norm_backward")
 def backward(gradient: Tensor, input: Tensor, *saved: Any) -> List[Plan]:
     """Plan the gradients: first with the op's own kernel for the input's, and then without.
 

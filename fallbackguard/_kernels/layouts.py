@@ -6,7 +6,7 @@ import torch
 
 from .._compat.dispatch import has_modes
 from .._cuda.copies import take_layout
-from .registry import ADAPTERS
+from .registry import cpu_correction
 
 Result = TypeVar("Result")
 Run = Callable[..., Result]  # The op's own CPU kernel, as an adapter is given it.
@@ -60,20 +60,20 @@ def adopt(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
 
 # The layouts below were measured on torch 2. Earlier versions used other CUDA libraries.
 if has_modes:
-    ADAPTERS.of("aten::linalg_svd")(_with_layout(2, _by_rows))
-    ADAPTERS.of("aten::svd")(_with_layout(2, _by_columns))
-    ADAPTERS.of("aten::linalg_eig")(_with_layout(1, _by_rows))
-    ADAPTERS.of("aten::unique_dim", "aten::unique_consecutive")(_with_layout(0, _by_rows))
-    ADAPTERS.of("aten::nonzero_static")(_with_layout(None, _by_columns))
+    cpu_correction("aten::linalg_svd")(_with_layout(2, _by_rows))
+    cpu_correction("aten::svd")(_with_layout(2, _by_columns))
+    cpu_correction("aten::linalg_eig")(_with_layout(1, _by_rows))
+    cpu_correction("aten::unique_dim", "aten::unique_consecutive")(_with_layout(0, _by_rows))
+    cpu_correction("aten::nonzero_static")(_with_layout(None, _by_columns))
 
 
-@ADAPTERS.of("aten::max_unpool2d", "aten::max_unpool3d")
+@cpu_correction("aten::max_unpool2d", "aten::max_unpool3d")
 def _unpool(run: Run[torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
     """Make the result contiguous, as CUDA's always is."""
     return run(*args, **kwargs).contiguous()
 
 
-@ADAPTERS.of("aten::scaled_dot_product_attention")
+@cpu_correction("aten::scaled_dot_product_attention")
 def _attention(
     run: Run[torch.Tensor], query: torch.Tensor, *args: Any, **kwargs: Any
 ) -> torch.Tensor:

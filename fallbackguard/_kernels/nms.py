@@ -5,10 +5,10 @@ import struct
 import torch
 
 from .layouts import Run
-from .registry import ADAPTERS
+from .registry import cpu_correction
 
 
-@ADAPTERS.of("torchvision::nms")
+@cpu_correction("torchvision::nms")
 def _nms(
     run: Run[torch.Tensor], boxes: torch.Tensor, scores: torch.Tensor, threshold: float
 ) -> torch.Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._compat.devices import CPU
 from .._compat.modes import outside_inference_mode
 from .._compat.tensors import is_subclass
-from .registry import STAND_INS, Plan, cached_table
+from .registry import Plan, cached_table, gpu_substitute
 from .windows import Setting, Window, like, widened
 
 
@@ -63,7 +63,7 @@ def _divided(sums: Tensor, window: Window, counts_padding: bool, override: Optio
     return sums / divisors
 
 
-@STAND_INS.of("aten::avg_pool2d")
+@gpu_substitute("aten::avg_pool2d")
 def average(
     input: Tensor,
     kernel_size: Setting,
@@ -85,7 +85,7 @@ def average(
     return [run]
 
 
-@STAND_INS.of("aten::avg_pool2d_backward")
+@gpu_substitute("aten::avg_pool2d_backward")
 def average_backward(gradient: Tensor, input: Tensor, *settings: Any) -> List[Plan]:
     """Plan the gradient as one copy if no windows overlap, and otherwise tap by tap."""
     kernel, stride, padding, ceil_mode, counts_padding, override = settings
@@ -150,11 +150,11 @@ def _largest(
     return [run]
 
 
-STAND_INS.of("aten::max_pool2d")(functools.partial(_largest, False))
-STAND_INS.of("aten::max_pool2d_with_indices")(functools.partial(_largest, True))
+gpu_substitute("aten::max_pool2d")(functools.partial(_largest, False))
+gpu_substitute("aten::max_pool2d_with_indices")(functools.partial(_largest, True))
 
 
-@STAND_INS.of("aten::max_pool2d_with_indices_backward")
+@gpu_substitute("aten::max_pool2d_with_indices_backward")
 def largest_backward(gradient: Tensor, input: Tensor, *settings: Any) -> List[Plan]:
     """Plan max pooling's gradient as a scatter to the places of the maxima."""
     *window_settings, places = settings
@@ -189,5 +189,5 @@ def _unpool(
     return [run]
 
 
-STAND_INS.of("aten::max_unpool2d")(functools.partial(_unpool, 2))
-STAND_INS.of("aten::max_unpool3d")(functools.partial(_unpool, 3))
+gpu_substitute("aten::max_unpool2d")(functools.partial(_unpool, 2))
+gpu_substitute("aten::max_unpool3d")(functools.partial(_unpool, 3))

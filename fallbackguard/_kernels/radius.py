@@ -11,7 +11,7 @@ import torch
 
 from . import clouds
 from .clouds import Array, Cloud
-from .registry import TWINS
+from .registry import cpu_substitute
 
 OPS = ("torch_cluster::radius", "pyg::radius")
 _PAIRS = 2**19  # At most this many pairs are compared at once.
@@ -121,7 +121,7 @@ def big_cloud(
     return edges
 
 
-@TWINS.of(*OPS)
+@cpu_substitute(*OPS)
 @clouds.quietly
 def radius(
     device: torch.device,

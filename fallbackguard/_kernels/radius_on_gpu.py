@@ -9,7 +9,7 @@ import torch
 from .._compat.devices import is_discrete_gpu
 from . import clouds, radius
 from .clouds import Array
-from .registry import STAND_INS, Plan
+from .registry import Plan, gpu_substitute
 
 _DTYPES: Dict[torch.dtype, "np.dtype[Any]"] = {
     torch.float16: np.dtype(np.float16),
@@ -158,7 +158,7 @@ def _radius(
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
 
 
-@STAND_INS.of(*radius.OPS)
+@gpu_substitute(*radius.OPS)
 def on_gpu(x: torch.Tensor, *args: Any, **kwargs: Any) -> List[Plan]:
     """Plan the search, if x is a float matrix of (points, coordinates)."""
     if x.dim() != 2 or not x.size(1) or x.dtype not in _DTYPES:

@@ -6,10 +6,10 @@ import torch
 
 from .._compat.devices import CPU
 from . import clouds
-from .registry import TWINS
+from .registry import cpu_substitute
 
 
-@TWINS.of("torch_cluster::random_walk")
+@cpu_substitute("torch_cluster::random_walk")
 def random_walk(
     device: torch.device,
     rowptr: torch.Tensor,

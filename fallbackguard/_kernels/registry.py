@@ -2,7 +2,7 @@
 
 import functools
 import re
-from typing import Any, Callable, Dict, Hashable, Iterator, List, Optional, TypeVar, Union
+from typing import Any, Callable, Dict, Hashable, Iterator, List, Optional, Sequence, TypeVar, Union
 
 from torch import Tensor
 
@@ -49,32 +49,54 @@ def cached_table(make: Callable[..., T]) -> Callable[..., T]:
     return table
 
 
-class Registry(Dict[str, Callable[..., Any]]):
-    """A table from an op's qualified name to the one function that serves the op."""
-
-    def of(self, *qualified: str) -> Callable[[F], F]:
-        """Return a decorator that registers a function for these ops."""
-
-        def register(fn: F) -> F:
-            for name in qualified:
-                if self.setdefault(name, fn) is not fn:
-                    raise ValueError(f"{name} is registered twice")
-            return fn
-
-        return register
-
-
 # `twin(device, *args)` does on the CPU what the op does on that device. It may return
 # NotImplemented, to leave this call to the op's own CPU kernel.
-TWINS = Registry()
+CPU_SUBSTITUTES: Dict[str, Callable[..., Any]] = {}
 # `adapter(run, *args)` corrects what `run`, the op's own CPU kernel, gives.
-ADAPTERS = Registry()
+CPU_CORRECTIONS: Dict[str, Callable[..., Any]] = {}
 # `stand_in(*args)` lists its plans, from the quickest. The list is empty if the stand-in cannot
 # serve this call.
-STAND_INS = Registry()
+GPU_SUBSTITUTES: Dict[str, Callable[..., Any]] = {}
 # A family is a pybind11 module that has twins. This table gives, by the namespace that we give the
 # family, how many arguments each function takes. The module's own name is often just `_ext`.
-FAMILIES: Dict[str, Dict[str, int]] = {}
+KNOWN_EXTENSIONS: Dict[str, Dict[str, int]] = {}
+
+
+def _add(table: Dict[str, Any], qualified: Sequence[str], entry: object) -> None:
+    for name in qualified:
+        if name in table:
+            raise ValueError(f"{name} is registered twice")
+        table[name] = entry
+
+
+def cpu_substitute(*qualified: str) -> Callable[[F], F]:
+    """Return a decorator that registers `fn(device, *args)` as these ops' CPU substitute."""
+
+    def register(fn: F) -> F:
+        _add(CPU_SUBSTITUTES, qualified, fn)
+        return fn
+
+    return register
+
+
+def cpu_correction(*qualified: str) -> Callable[[F], F]:
+    """Return a decorator that registers `fn(run, *args)` as these ops' CPU correction."""
+
+    def register(fn: F) -> F:
+        _add(CPU_CORRECTIONS, qualified, fn)
+        return fn
+
+    return register
+
+
+def gpu_substitute(*qualified: str) -> Callable[[F], F]:
+    """Return a decorator that registers `fn(*args)` as these ops' GPU substitute."""
+
+    def register(fn: F) -> F:
+        _add(GPU_SUBSTITUTES, qualified, fn)
+        return fn
+
+    return register
 
 
 def recognise(docstrings: Dict[str, str]) -> Optional[str]:
@@ -83,7 +105,7 @@ def recognise(docstrings: Dict[str, str]) -> Optional[str]:
     The functions' arguments are counted in their docstrings, where pybind11 lists them.
     """
     counts = {name: len(re.findall(r"\barg\d+:", doc)) for name, doc in docstrings.items()}
-    return next((family for family, known in FAMILIES.items() if known == counts), None)
+    return next((family for family, known in KNOWN_EXTENSIONS.items() if known == counts), None)
 
 
 def _as_no_views(result: Union[Tensor, List[Tensor]]) -> Union[Tensor, List[Tensor]]:
@@ -104,9 +126,9 @@ def in_plain_ops(family: str, arguments: int = 0) -> Callable[[F], F]:
 
     def register(fn: F) -> F:
         qualified = f"{family}::{fn.__name__}"
-        FAMILIES.setdefault(family, {})[fn.__name__] = arguments or fn.__code__.co_argcount
-        TWINS.of(qualified)(lambda device, *args: fn(*args))
-        STAND_INS.of(qualified)(lambda *args: [lambda: _as_no_views(fn(*args))])
+        KNOWN_EXTENSIONS.setdefault(family, {})[fn.__name__] = arguments or fn.__code__.co_argcount
+        cpu_substitute(qualified)(lambda device, *args: fn(*args))
+        gpu_substitute(qualified)(lambda *args: [lambda: _as_no_views(fn(*args))])
         return fn
 
     return register

@@ -15,7 +15,15 @@ from .._compat.modes import is_transformed, outside_inference_mode
 from .._compat.tensors import HALVES, is_channels_last, is_subclass, standalone
 from .._cuda import copies
 from .layouts import Run
-from .registry import ADAPTERS, CHUNK, STAND_INS, TWINS, Plan, cached_table, pieces
+from .registry import (
+    CHUNK,
+    Plan,
+    cached_table,
+    cpu_correction,
+    cpu_substitute,
+    gpu_substitute,
+    pieces,
+)
 from .windows import Setting, like, widened
 
 _OP = "aten::upsample_bilinear2d"
@@ -80,7 +88,7 @@ def _cpu_ignores_a_scale(
     return not all(kept) and any(same and s not in (None, 1) for same, s in zip(kept, scales))
 
 
-@ADAPTERS.of(
+@cpu_correction(
     *(
         f"aten::upsample_{mode}{suffix}"
         for mode in ("nearest2d", "nearest3d", "bilinear2d", "bicubic2d", "trilinear3d")
@@ -105,7 +113,7 @@ def _keep_scales(
     return result
 
 
-@TWINS.of(_OP)
+@cpu_substitute(_OP)
 def on_cpu(
     device: torch.device,
     input: torch.Tensor,
@@ -241,7 +249,7 @@ def _resize(
     return out
 
 
-@STAND_INS.of(_OP)
+@gpu_substitute(_OP)
 def on_gpu(
     input: torch.Tensor, output_size: Optional[Setting], align_corners: bool, *more: Any, **kw: Any
 ) -> List[Plan]:
@@ -251,7 +259,7 @@ def on_gpu(
     return [lambda: _resize(input, size, bool(align_corners), scales)]
 
 
-@STAND_INS.of(f"{_OP}_backward")
+@gpu_substitute(f"{_OP}_backward")
 def backward_on_gpu(
     gradient: torch.Tensor,
     after: Optional[Setting],
@@ -280,7 +288,7 @@ def backward_on_gpu(
     return [run] if _is_ordinary(gradient, size) else []
 
 
-@STAND_INS.of("aten::__interpolate")
+@gpu_substitute("aten::__interpolate")
 def in_scripted_code(
     input: torch.Tensor,
     size: Optional[Setting],

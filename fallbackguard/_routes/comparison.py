@@ -8,7 +8,7 @@ import torch
 from .._compat.devices import CPU, is_capturing
 from .._compat.interrupts import pass_on_interrupt
 from .._compat.modes import autocast_dtype, without_autocast
-from .._kernels import TWINS
+from .._kernels import CPU_SUBSTITUTES
 from .._kernels.examples import EXAMPLES
 from .._model import cures
 from .._model.errors import Obstacle, in_one_line
@@ -52,7 +52,7 @@ def _own_answer(op: Op, arguments: List[Any], device: torch.device) -> List[Any]
 def _agrees(op: Op, device: torch.device) -> bool:
     """Whether both give the same for the op's example. It raises if the real one gives nothing."""
     arguments = EXAMPLES[op.qualified]()
-    wanted = _parts(TWINS[op.qualified](device, *arguments))
+    wanted = _parts(CPU_SUBSTITUTES[op.qualified](device, *arguments))
     found = _own_answer(op, arguments, device)
     return len(found) == len(wanted) and all(map(_is_alike, found, wanted))
 
@@ -84,7 +84,7 @@ def _may_serve(op: Op, device: torch.device) -> bool:
 
 def require_no_fork(op: Op, device: Optional[torch.device]) -> None:
     """Raise `Obstacle` if the op is a pybind11 function that is seen to differ from our twin."""
-    if not isinstance(op, BindingOp) or op.qualified not in TWINS:
+    if not isinstance(op, BindingOp) or op.qualified not in CPU_SUBSTITUTES:
         return
     if device is None or device.type == "cpu":
         return  # Such a function may exit if it is given CPU tensors.

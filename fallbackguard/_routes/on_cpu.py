@@ -1,7 +1,7 @@
 """Our own route to the CPU: when it applies, and which of its two ways a call takes."""
 
 from .._compat.modes import is_under_tracer
-from .._kernels import TWINS
+from .._kernels import CPU_SUBSTITUTES
 from .._model import cures
 from .._model.errors import Obstacle
 from .._model.ops import BindingOp, Op
@@ -11,7 +11,9 @@ from .route import Outcome, Rescue, Route
 
 
 def has_cpu_route(op: Op) -> bool:
-    return op.qualified in TWINS if isinstance(op, BindingOp) else not op.has_users_version
+    return (
+        op.qualified in CPU_SUBSTITUTES if isinstance(op, BindingOp) else not op.has_users_version
+    )
 
 
 class OnCpu(Route):

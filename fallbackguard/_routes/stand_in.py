@@ -7,7 +7,7 @@ from typing import Any, List, Optional
 from .._compat.devices import is_thread_capturing
 from .._compat.interrupts import pass_on_interrupt
 from .._compat.modes import autocast_dtype, is_control_flow, without_autocast
-from .._kernels import STAND_INS
+from .._kernels import GPU_SUBSTITUTES
 from .._kernels.registry import Plan
 from .._model import failures
 from .._model.calls import Call
@@ -20,7 +20,7 @@ from .route import Outcome, Refused, Rescue, Route, checked
 
 
 def stand_in_of(op: Op) -> Optional[Plans]:
-    return op.plans or STAND_INS.get(op.qualified)
+    return op.plans or GPU_SUBSTITUTES.get(op.qualified)
 
 
 def plans_for(op: Op, args: Args, kwargs: Kwargs) -> List[Plan]:

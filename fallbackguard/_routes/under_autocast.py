@@ -10,7 +10,7 @@ import torch
 
 from .._compat import dispatch
 from .._compat.modes import autocast_dtype
-from .._kernels import ADAPTERS
+from .._kernels import CPU_CORRECTIONS
 from .._model.calls import Call, describe
 from .._model.errors import Obstacle
 from .._model.ops import Args, Kwargs, Place, op_for
@@ -25,7 +25,7 @@ def applies(call: Call) -> bool:
         return False
     if autocast_dtype() is None or op.may_write(call.kwargs):
         return False
-    return op.qualified not in ADAPTERS and not autocast.is_special(op.name)
+    return op.qualified not in CPU_CORRECTIONS and not autocast.is_special(op.name)
 
 
 def _on_cpu(

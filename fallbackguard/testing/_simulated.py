@@ -14,7 +14,7 @@ from .._compat import dispatch
 from .._compat.builtins import TENSOR_BASE
 from .._compat.devices import CPU
 from .._compat.tensors import NO_TORCH_FUNCTION, new_wrapper
-from .._kernels import TWINS
+from .._kernels import CPU_SUBSTITUTES
 from .._model import containers
 from .._state.thread import HOST, thread
 from . import _launches
@@ -132,7 +132,10 @@ def _run_extension(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _extension_on_host(op: Any, args: Any, kwargs: Any) -> Any:
-    tensors, twin = containers.tensors((args, kwargs)), TWINS.get(dispatch.qualified_name(op))
+    tensors, twin = (
+        containers.tensors((args, kwargs)),
+        CPU_SUBSTITUTES.get(dispatch.qualified_name(op)),
+    )
     hosts = {id(tensor): tensor.to(CPU) for tensor in tensors}
     args, kwargs = containers.replaced((args, kwargs), hosts)
     result = twin(DEVICE, *args, **kwargs) if twin else NotImplemented

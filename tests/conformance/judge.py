@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import fallbackguard
 from fallbackguard import FallbackError
-from fallbackguard._kernels import STAND_INS
+from fallbackguard._kernels import GPU_SUBSTITUTES
 
 from ..gpu import rig
 from . import properties
@@ -158,7 +158,7 @@ def _describe(case, found, healthy):
     return text
 
 
-WITH_STAND_IN = [name[len("aten::") :] for name in STAND_INS if name.startswith("aten::")]
+WITH_STAND_IN = [name[len("aten::") :] for name in GPU_SUBSTITUTES if name.startswith("aten::")]
 
 
 @contextlib.contextmanager

@@ -8,9 +8,9 @@ import torch
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._kernels import TWINS, pointnet2
+from fallbackguard._kernels import CPU_SUBSTITUTES, pointnet2
 from fallbackguard._kernels.examples import EXAMPLES
-from fallbackguard._kernels.registry import FAMILIES
+from fallbackguard._kernels.registry import KNOWN_EXTENSIONS
 
 from ..support import assert_same
 from . import toy
@@ -141,9 +141,9 @@ def test_a_twin_that_cannot_be_compared_serves_and_is_logged(module, gpu, log, t
 
 
 def test_every_twin_of_a_family_has_an_example_that_it_takes():
-    twins = {name for name in TWINS if name.partition("::")[0] in FAMILIES}
+    twins = {name for name in CPU_SUBSTITUTES if name.partition("::")[0] in KNOWN_EXTENSIONS}
     assert twins == set(EXAMPLES)
     for qualified in twins:
-        result = TWINS[qualified](torch.device("cpu"), *EXAMPLES[qualified]())
+        result = CPU_SUBSTITUTES[qualified](torch.device("cpu"), *EXAMPLES[qualified]())
         for part in result if isinstance(result, list) else [result]:
             assert len(part.unique()) > 1

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fallbackguard._kernels import ADAPTERS, registry
+from fallbackguard._kernels import CPU_CORRECTIONS, registry
 from fallbackguard._model.ops import op_for
 from fallbackguard._routes import cpu
 
@@ -15,7 +15,7 @@ CUDA = torch.device("cuda", 0)
 
 
 def as_cuda_would(qualified, fn, *args, **kwargs):
-    assert qualified in ADAPTERS
+    assert qualified in CPU_CORRECTIONS
     return cpu.compute(op_for(qualified, fn), args, kwargs, CUDA)
 
 
@@ -149,8 +149,10 @@ def test_nms_drops_only_what_is_over_the_threshold_in_float32(threshold, kept):
     assert as_cuda_would("torchvision::nms", nms, boxes, scores, threshold).tolist() == kept
 
 
-def test_an_op_cannot_be_registered_twice():
-    table = registry.Registry()
-    table.of("a::b")(min)
+@pytest.mark.parametrize("kind", ["cpu_substitute", "cpu_correction", "gpu_substitute"])
+def test_an_op_cannot_be_registered_twice(kind, monkeypatch):
+    monkeypatch.setattr(registry, f"{kind.upper()}S", {})
+    register = getattr(registry, kind)
+    register("a::b")(min)
     with pytest.raises(ValueError, match="a::b is registered twice"):
-        table.of("a::b")(max)
+        register("a::b")(max)

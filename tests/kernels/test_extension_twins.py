@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fallbackguard._kernels import STAND_INS, TWINS, registry
+from fallbackguard._kernels import CPU_SUBSTITUTES, GPU_SUBSTITUTES, registry
 
 from ..support import assert_same
 
@@ -19,11 +19,11 @@ few = settings(max_examples=12)
 
 def both_ways(device, qualified, *args):
     """The twin's answer, once the stand-in has given the same in small pieces."""
-    found = TWINS[qualified](device, *args)
+    found = CPU_SUBSTITUTES[qualified](device, *args)
     there = [arg.to(device) if torch.is_tensor(arg) else arg for arg in args]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(registry, "CHUNK", 40)
-        again = STAND_INS[qualified](*there)[0]()
+        again = GPU_SUBSTITUTES[qualified](*there)[0]()
     for one, other in zip(*[x if isinstance(x, list) else [x] for x in (found, again)]):
         assert one.is_contiguous() and other.is_contiguous() and other._base is None
         assert_same(
@@ -179,7 +179,10 @@ def test_dcn_v2(device, stride, padding, dilation, groups, size):
 
 
 def test_a_module_is_known_only_by_all_of_its_functions():
-    docs = {name: "(" + "arg0: T, " * n for name, n in registry.FAMILIES["pointnet2_ops"].items()}
+    docs = {
+        name: "(" + "arg0: T, " * n
+        for name, n in registry.KNOWN_EXTENSIONS["pointnet2_ops"].items()
+    }
     assert len(docs) == 9 and registry.recognise(docs) == "pointnet2_ops"
     assert registry.recognise(dict(docs, cylinder_query="")) is None
     assert registry.recognise(dict(docs, ball_query="(arg0: T)")) is None

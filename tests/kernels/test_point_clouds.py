@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._kernels import TWINS, clouds, fps, knn, radius, radius_on_gpu
+from fallbackguard._kernels import CPU_SUBSTITUTES, clouds, fps, knn, radius, radius_on_gpu
 from fallbackguard.testing import refuse
 
 from ..support import REFUSED, assert_same, fallen, needs, needs_second_device
@@ -207,17 +207,20 @@ def test_pyg_lib_s_kernels_are_its_own(monkeypatch):
     monkeypatch.setattr(clouds, "cluster_version", lambda: (1, 6, 0))  # Its knn stops at 5e4.
     x, y = torch.tensor([[0.0], [float("nan")], [5.0]]), torch.tensor([[1e3], [4.0], [6.5]])
     ptr = torch.tensor([0, 1, 3])
-    assert TWINS["pyg::nearest"](CPU, x, y, ptr, ptr).tolist() == [0, 1, 1]
-    assert TWINS["torch_cluster::nearest"](CPU, x, y, ptr, ptr).tolist() == [0, 0, 1]
-    assert TWINS["pyg::knn"](CPU, y[:1], x[:1], None, None, 1).tolist() == [[0], [0]]
-    assert TWINS["torch_cluster::knn"](CPU, y[:1], x[:1], None, None, 1).tolist() == [[], []]
+    assert CPU_SUBSTITUTES["pyg::nearest"](CPU, x, y, ptr, ptr).tolist() == [0, 1, 1]
+    assert CPU_SUBSTITUTES["torch_cluster::nearest"](CPU, x, y, ptr, ptr).tolist() == [0, 0, 1]
+    assert CPU_SUBSTITUTES["pyg::knn"](CPU, y[:1], x[:1], None, None, 1).tolist() == [[0], [0]]
+    assert CPU_SUBSTITUTES["torch_cluster::knn"](CPU, y[:1], x[:1], None, None, 1).tolist() == [
+        [],
+        [],
+    ]
 
 
 @pytest.mark.parametrize("version", [(1, 5, 7), (1, 5, 8), (1, 6, 3)], ids=str)
 def test_random_walk_s_kernel_is_the_same_from_1_5_8(version, monkeypatch):
     monkeypatch.setattr(clouds, "cluster_version", lambda: version)
     ring = (torch.tensor([0, 1, 2]), torch.tensor([1, 0]), torch.tensor([0]))
-    walk = TWINS["torch_cluster::random_walk"](CPU, *ring, 3, 1, 1)
+    walk = CPU_SUBSTITUTES["torch_cluster::random_walk"](CPU, *ring, 3, 1, 1)
     assert walk is NotImplemented if version < (1, 5, 8) else walk[0].tolist() == [[0, 1, 0, 1]]
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._kernels import STAND_INS
+from fallbackguard._kernels import GPU_SUBSTITUTES
 from fallbackguard._model import ops
 from fallbackguard._model.errors import Obstacle
 from fallbackguard._rescue import ladder
@@ -174,7 +174,7 @@ def test_a_stand_in_that_raises_is_logged_once(device, monkeypatch, log, when):
         plans = [lambda: [][0], lambda: x * -1]
         return plans[:1] if when == "running" else plans
 
-    monkeypatch.setitem(STAND_INS, "aten::neg", broken)
+    monkeypatch.setitem(GPU_SUBSTITUTES, "aten::neg", broken)
     x = image(device)
     with enabled(force=["neg"], prefer="gpu"):
         assert_same([x.neg(), x.neg()], [x * -1] * 2)
@@ -184,7 +184,7 @@ def test_a_stand_in_that_raises_is_logged_once(device, monkeypatch, log, when):
 
 
 def test_a_mistake_in_the_arguments_is_not_logged_as_the_stand_in_s(device, monkeypatch, log):
-    monkeypatch.setitem(STAND_INS, "aten::flip", lambda x, dim: [lambda: x.size(dim)])
+    monkeypatch.setitem(GPU_SUBSTITUTES, "aten::flip", lambda x, dim: [lambda: x.size(dim)])
     with enabled(force=["flip"], prefer="gpu"), pytest.raises(IndexError):
         image(device).flip(9)
     assert not log
