@@ -1,8 +1,8 @@
 """Twins, adapters and stand-ins, with a file for each family of ops.
 
 A twin does an op's job on the CPU. An adapter is a twin that calls the op's own CPU kernel and
-corrects its answer. A stand-in does the job on the GPU in other tensor ops, and a plan is one way
-for a stand-in to serve a call. Importing a file registers what it defines.
+corrects its answer. A stand-in does the job on the GPU in other tensor ops. Importing
+ a file registers what it defines.
 """
 
 import importlib.util

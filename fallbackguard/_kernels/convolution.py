@@ -1,35 +1,33 @@
 """Stand-ins for `unfold`, and for the dilated and depthwise convolutions that skip cuDNN."""
 
-from functools import partial
-from typing import Any, List, Optional
+from typing import Any, Optional, Sequence
 
 import torch
 from torch import Tensor
 
 from .._compat.dispatch import cpp_function
 from .._compat.tensors import is_channels_last
-from .registry import Plan, gpu_substitute, pieces
+from .registry import gpu_substitute, pieces
 from .windows import Gradients, Setting, Window, like, pair, widened
 
 
-@gpu_substitute("aten::im2col")
+def _accepts_unfold(
+    input: Tensor, kernel_size: Setting, dilation: Setting, padding: Setting, stride: Setting
+) -> bool:
+    return bool(stride) and Window.over(input, kernel_size, stride, padding, dilation) is not None
+
+
+@gpu_substitute("aten::im2col", accepts=_accepts_unfold)
 def unfold(
     input: Tensor, kernel_size: Setting, dilation: Setting, padding: Setting, stride: Setting
-) -> List[Plan]:
-    """Plan `im2col` as one copy out of a strided view."""
-    if not stride:
-        return []
+) -> Tensor:
+    """Compute `im2col` as one copy out of a strided view."""
     window = Window.over(input, kernel_size, stride, padding, dilation)
-    if window is None:
-        return []
-
-    def run() -> Tensor:
-        patches = window.patches(window.pad(input)).permute(0, 1, 4, 5, 2, 3)
-        out = input.new_empty((len(input), patches.shape[1:4].numel(), patches.shape[4:].numel()))
-        out.view(patches.shape).copy_(patches)
-        return out
-
-    return [run]
+    assert window is not None
+    patches = window.patches(window.pad(input)).permute(0, 1, 4, 5, 2, 3)
+    out = input.new_empty((len(input), patches.shape[1:4].numel(), patches.shape[4:].numel()))
+    out.view(patches.shape).copy_(patches)
+    return out
 
 
 def _dilated(
@@ -78,7 +76,31 @@ def _depthwise(input: Tensor, weight: Tensor, bias: Optional[Tensor], window: Wi
     return like(total, input)
 
 
-@gpu_substitute("aten::conv2d")
+def _accepts_convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Optional[Tensor] = None,
+    stride: Setting = 1,
+    padding: Setting = 0,
+    dilation: Setting = 1,
+    groups: int = 1,
+) -> bool:
+    """Whether the call is a valid depthwise or dilated `conv2d`, in a layout that we match."""
+    window = Window.over(input, weight.shape[2:], pair(stride), padding, dilation)
+    if window is None or weight.dim() != 4 or weight.size(0) % groups:
+        return False
+    if input.size(1) != weight.size(1) * groups:
+        return False
+    if bias is not None and bias.shape != weight.shape[:1]:
+        return False
+    if _is_depthwise(input, weight, groups) and input.dtype == weight.dtype:
+        return not is_channels_last(weight) or is_channels_last(input)
+    return (
+        window.dilation != (1, 1) and not is_channels_last(input) and not is_channels_last(weight)
+    )
+
+
+@gpu_substitute("aten::conv2d", accepts=_accepts_convolution)
 def convolution(
     input: Tensor,
     weight: Tensor,
@@ -87,64 +109,79 @@ def convolution(
     padding: Setting = 0,
     dilation: Setting = 1,
     groups: int = 1,
-) -> List[Plan]:
-    """Plan a depthwise or a dilated `conv2d`. Any other convolution gets no plan."""
+) -> Tensor:
+    """Compute a depthwise or a dilated `conv2d`."""
     window = Window.over(input, weight.shape[2:], pair(stride), padding, dilation)
-    if window is None or weight.dim() != 4 or weight.size(0) % groups:
-        return []
-    if input.size(1) != weight.size(1) * groups:
-        return []
-    if bias is not None and bias.shape != weight.shape[:1]:
-        return []
+    assert window is not None
     if _is_depthwise(input, weight, groups) and input.dtype == weight.dtype:
-        if is_channels_last(weight) and not is_channels_last(input):
-            return []
-        return [partial(_depthwise, input, weight, bias, window)]
-    if window.dilation == (1, 1) or is_channels_last(input) or is_channels_last(weight):
-        return []
-    return [partial(_dilated, input, weight, bias, groups, window)]
+        return _depthwise(input, weight, bias, window)
+    return _dilated(input, weight, bias, groups, window)
 
 
-@gpu_substitute("aten::convolution_backward")
+def _cudnn_takes_a_channels_last_copy(input: Tensor) -> bool:
+    """Whether torch would give a depthwise convolution to cuDNN once the input is channels-last."""
+    if not input.is_cuda or not torch.backends.cudnn.enabled or is_channels_last(input):
+        return False
+    # torch never treats float64 as channels-last, nor an image of one pixel.
+    if input.dtype == torch.float64 or input.shape[2:] == (1, 1):
+        return False
+    if input.dtype == torch.bfloat16 and torch.cuda.get_device_capability(input.device) < (8, 0):
+        return False
+    return bool(torch.backends.cudnn.is_available())
+
+
+def _gradients_by_cudnn(
+    gradient: Tensor, input: Tensor, weight: Tensor, *settings: Any
+) -> Gradients:
+    """Call the op on channels-last copies. Only then does torch leave the work to cuDNN."""
+    last = [each.contiguous(memory_format=torch.channels_last) for each in (gradient, input)]
+    native = cpp_function(torch.ops.aten.convolution_backward.default)
+    to_input, to_weight, to_bias = native(*last, weight, *settings)
+    if to_weight is not None:
+        to_weight = to_weight.contiguous().view(weight.shape)
+    if to_input is not None:
+        to_input = to_input.contiguous()
+    return to_input, to_weight, to_bias
+
+
+def _gradients_by_taps(
+    gradient: Tensor, input: Tensor, weight: Tensor, window: Window, wanted: Sequence[bool]
+) -> Gradients:
+    """Compute a depthwise convolution's gradients one tap after another."""
+    given = widened(gradient)
+    padded = window.pad(_for_each_filter(input, weight))
+    to_input = to_weight = to_bias = None
+    if wanted[2]:
+        to_bias = gradient.sum((0, 2, 3))
+    if wanted[0]:
+        total = given.new_zeros(padded.shape)
+        for tap, factor in zip(window.taps(total), widened(weight).flatten(1).t()):
+            tap.addcmul_(given, factor[:, None, None])
+        by_channel = window.unpad(total).reshape(*input.shape[:2], -1, *input.shape[2:])
+        to_input = like(by_channel.sum(2), input)
+    if wanted[1]:
+        sums = [(tap * given).sum((0, 2, 3)) for tap in window.taps(padded)]
+        to_weight = torch.stack(sums, 1).view(weight.shape).to(weight.dtype)
+    return to_input, to_weight, to_bias
+
+
+def _accepts_backward(gradient: Tensor, input: Tensor, weight: Tensor, *settings: Any) -> bool:
+    _, stride, padding, dilation, is_transposed, _, groups, _ = settings
+    if is_transposed or weight.dim() != 4 or not _is_depthwise(input, weight, groups):
+        return False
+    if _cudnn_takes_a_channels_last_copy(input):
+        return True
+    return Window.over(input, weight.shape[2:], stride, padding, dilation) is not None
+
+
+@gpu_substitute("aten::convolution_backward", accepts=_accepts_backward)
 def depthwise_backward(
     gradient: Tensor, input: Tensor, weight: Tensor, *settings: Any
-) -> List[Plan]:
-    """Plan a depthwise convolution's gradients: through cuDNN if possible, then tap by tap."""
-    _, stride, padding, dilation, is_transposed, _, groups, wanted = settings
-    if is_transposed or weight.dim() != 4 or not _is_depthwise(input, weight, groups):
-        return []
-
-    def through_cudnn() -> Gradients:
-        """Call the op on channels-last copies. Only then does torch leave the work to cuDNN."""
-        last = [each.contiguous(memory_format=torch.channels_last) for each in (gradient, input)]
-        native = cpp_function(torch.ops.aten.convolution_backward.default)
-        to_input, to_weight, to_bias = native(*last, weight, *settings)
-        if to_weight is not None:
-            to_weight = to_weight.contiguous().view(weight.shape)
-        if to_input is not None:
-            to_input = to_input.contiguous()
-        return to_input, to_weight, to_bias
-
-    def tap_by_tap() -> Gradients:
-        window = Window.over(input, weight.shape[2:], stride, padding, dilation)
-        if window is None:
-            raise NotImplementedError("this convolution is left to the op's own kernel")
-        given = widened(gradient)
-        padded = window.pad(_for_each_filter(input, weight))
-        to_input = to_weight = to_bias = None
-        if wanted[2]:
-            to_bias = gradient.sum((0, 2, 3))
-        if wanted[0]:
-            total = given.new_zeros(padded.shape)
-            for tap, factor in zip(window.taps(total), widened(weight).flatten(1).t()):
-                tap.addcmul_(given, factor[:, None, None])
-            by_channel = window.unpad(total).reshape(*input.shape[:2], -1, *input.shape[2:])
-            to_input = like(by_channel.sum(2), input)
-        if wanted[1]:
-            sums = [(tap * given).sum((0, 2, 3)) for tap in window.taps(padded)]
-            to_weight = torch.stack(sums, 1).view(weight.shape).to(weight.dtype)
-        return to_input, to_weight, to_bias
-
-    if input.is_cuda and torch.backends.cudnn.enabled and not is_channels_last(input):
-        return [through_cudnn, tap_by_tap]
-    return [tap_by_tap]
+) -> Gradients:
+    """Compute a depthwise convolution's gradients: with cuDNN if possible, or else tap by tap."""
+    if _cudnn_takes_a_channels_last_copy(input):
+        return _gradients_by_cudnn(gradient, input, weight, *settings)
+    _, stride, padding, dilation, _, _, _, wanted = settings
+    window = Window.over(input, weight.shape[2:], stride, padding, dilation)
+    assert window is not None
+    return _gradients_by_taps(gradient, input, weight, window, wanted)

@@ -5,12 +5,12 @@ a second or so.
 """
 
 import functools
-from typing import Any, List
+from typing import Any
 
 import torch
 
 from .._compat import dispatch
-from .registry import Plan, cpu_substitute, gpu_substitute
+from .registry import cpu_substitute, gpu_substitute
 
 WITHOUT_CPU_KERNEL = ("cudnn_batch_norm_backward", "_fused_rms_norm_backward")
 PROVEN = (
@@ -39,16 +39,12 @@ def _decomposed(name: str, *args: Any, **kwargs: Any) -> Any:
     return decomposition(*args, **kwargs)
 
 
-def _stand_in(name: str, *args: Any, **kwargs: Any) -> List[Plan]:
-    return [functools.partial(_decomposed, name, *args, **kwargs)]
-
-
 def _twin(name: str, device: torch.device, *args: Any, **kwargs: Any) -> Any:
     return _decomposed(name, *args, **kwargs)
 
 
 if dispatch.has_modes:
     for _name in PROVEN:
-        gpu_substitute(f"aten::{_name}")(functools.partial(_stand_in, _name))
+        gpu_substitute(f"aten::{_name}")(functools.partial(_decomposed, _name))
     for _name in WITHOUT_CPU_KERNEL:
         cpu_substitute(f"aten::{_name}")(functools.partial(_twin, _name))

@@ -1,7 +1,6 @@
 """Stand-ins for `grid_sample` on images, bilinear and nearest."""
 
-import functools
-from typing import Any, List, Optional, Tuple, Union
+from typing import Any, Optional, Tuple, Union
 
 import torch
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch import Tensor
 from .._compat.cpython import native
 from .._compat.devices import CPU
 from .bilinear import Samples
-from .registry import Plan, cpu_substitute, gpu_substitute, pieces
+from .registry import cpu_substitute, gpu_substitute, pieces
 from .windows import is_ordinary, widened
 
 _BILINEAR, _NEAREST = 0, 1
@@ -112,29 +111,40 @@ class _Sampled(torch.autograd.Function):
         return (*find(gradient, *ctx.saved_tensors, *ctx.settings), None, None, None)
 
 
-def _serves(input: Tensor, grid: Tensor, mode: int, padding: int) -> bool:
-    """Whether the stand-ins give what this torch's kernel would for such a call."""
+def _accepts(input: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool) -> bool:
+    """Whether the GPU substitutes give what this torch's kernel would for such a call."""
     fits = is_ordinary(input) and is_ordinary(grid) and grid.shape[::3] == (len(input), 2)
     is_known = padding == _ZEROS or _BORDER_IS_FLAT or not grid.requires_grad
     return fits and is_known and grid.dtype == input.dtype and mode in (_BILINEAR, _NEAREST)
 
 
-@gpu_substitute("aten::grid_sampler", "aten::grid_sampler_2d")
-def sample(input: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool) -> List[Plan]:
-    run = functools.partial(_Sampled.apply, input, grid, mode, padding, aligned)
-    return [run] if _serves(input, grid, mode, padding) else []
+@gpu_substitute("aten::grid_sampler", "aten::grid_sampler_2d", accepts=_accepts)
+def sample(input: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool) -> Tensor:
+    """Read the input at the grid's places."""
+    out: Tensor = _Sampled.apply(input, grid, mode, padding, aligned)
+    return out
 
 
-@gpu_substitute("aten::grid_sampler_2d_backward")
-def backward(gradient: Tensor, input: Tensor, grid: Tensor, *settings: Any) -> List[Plan]:
-    run = functools.partial(_gradients, gradient, input, grid, *settings[:3])
-    return [run] if _serves(input, grid, *settings[:2]) else []
+def _accepts_backward(gradient: Tensor, input: Tensor, grid: Tensor, *settings: Any) -> bool:
+    return _accepts(input, grid, *settings[:3])
 
 
-@gpu_substitute("aten::cudnn_grid_sampler_backward")
-def cudnn_backward(input: Tensor, grid: Tensor, gradient: Tensor) -> List[Plan]:
-    """Plan the gradients of cuDNN's sampler, which is bilinear, zero-padded and aligned."""
-    return backward(gradient, input, grid, _BILINEAR, _ZEROS, True)
+@gpu_substitute("aten::grid_sampler_2d_backward", accepts=_accepts_backward)
+def backward(
+    gradient: Tensor, input: Tensor, grid: Tensor, *settings: Any
+) -> Tuple[Tensor, Tensor]:
+    """Compute both gradients, whichever of them autograd has asked for."""
+    return _gradients(gradient, input, grid, *settings[:3])
+
+
+def _accepts_cudnn_backward(input: Tensor, grid: Tensor, gradient: Tensor) -> bool:
+    return _accepts(input, grid, _BILINEAR, _ZEROS, True)
+
+
+@gpu_substitute("aten::cudnn_grid_sampler_backward", accepts=_accepts_cudnn_backward)
+def cudnn_backward(input: Tensor, grid: Tensor, gradient: Tensor) -> Tuple[Tensor, Tensor]:
+    """Compute the gradients of cuDNN's sampler, which is bilinear, zero-padded and aligned."""
+    return _gradients(gradient, input, grid, _BILINEAR, _ZEROS, True)
 
 
 @cpu_substitute("aten::cudnn_grid_sampler_backward")

@@ -6,7 +6,6 @@ rounding errors is left. CUDA's kernel subtracts the mean first. Shifting a row 
 layer norm nor any derivative of that, so the CPU is given rows that are centred already.
 """
 
-import functools
 from typing import Any, List, Optional, Sequence
 
 import torch
@@ -16,7 +15,7 @@ from .._compat.cpython import native
 from .._compat.dispatch import cpp_function, has_modes
 from .._compat.tensors import is_subclass
 from .layouts import Run
-from .registry import Plan, cpu_correction, cpu_substitute, gpu_substitute
+from .registry import cpu_correction, cpu_substitute, gpu_substitute
 from .windows import Gradients, widened
 
 _layer_norm = native(torch.layer_norm)
@@ -78,7 +77,21 @@ if has_modes:  # Only then is a backward op rerun alone. Old torch's has other a
     cpu_correction("aten::native_layer_norm_backward")(_backward_on_cpu)
 
 
-@gpu_substitute("aten::layer_norm")
+def _accepts_layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Optional[Tensor] = None,
+    bias: Optional[Tensor] = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> bool:
+    for parameter in (weight, bias):
+        if parameter is not None and list(parameter.shape) != list(normalized_shape):
+            return False
+    return _is_ordinary(input, normalized_shape)
+
+
+@gpu_substitute("aten::layer_norm", accepts=_accepts_layer_norm)
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -86,59 +99,42 @@ def layer_norm(
     bias: Optional[Tensor] = None,
     eps: float = 1e-5,
     cudnn_enable: bool = True,
-) -> List[Plan]:
-    """Plan the forward pass as means and elementwise ops, in at least float32."""
-    for parameter in (weight, bias):
-        if parameter is not None and list(parameter.shape) != list(normalized_shape):
-            return []
-    if not _is_ordinary(input, normalized_shape):
-        return []
-
-    def run() -> Tensor:
-        rows = widened(input).flatten(-len(normalized_shape))
-        rows = rows - rows.mean(-1, keepdim=True)
-        out = (rows * ((rows * rows).mean(-1, keepdim=True) + eps).rsqrt()).reshape(input.shape)
-        if weight is not None:
-            out = out * widened(weight)
-        if bias is not None:
-            out = out + widened(bias)
-        return out.to(input.dtype).contiguous()
-
-    return [run]
+) -> Tensor:
+    """Compute the forward pass as means and elementwise ops, in at least float32."""
+    rows = widened(input).flatten(-len(normalized_shape))
+    rows = rows - rows.mean(-1, keepdim=True)
+    out = (rows * ((rows * rows).mean(-1, keepdim=True) + eps).rsqrt()).reshape(input.shape)
+    if weight is not None:
+        out = out * widened(weight)
+    if bias is not None:
+        out = out + widened(bias)
+    return out.to(input.dtype).contiguous()
 
 
-@gpu_substitute("aten::native_layer_norm_backward")
-def backward(gradient: Tensor, input: Tensor, *saved: Any) -> List[Plan]:
-    """Plan the gradients: first with the op's own kernel for the input's, and then without.
+def _accepts_layer_norm_backward(gradient: Tensor, input: Tensor, *saved: Any) -> bool:
+    shape, mean = saved[:2]
+    return _is_ordinary(input, shape) and mean.dim() == input.dim()
 
-    That kernel is a small one, and is seldom the one refused. torch's own decomposition of this op
-    launches twice as many kernels.
+
+@gpu_substitute("aten::native_layer_norm_backward", accepts=_accepts_layer_norm_backward)
+def backward(gradient: Tensor, input: Tensor, *saved: Any) -> Gradients:
+    """Compute the parameters' gradients as sums, and the input's with the op's own kernel.
+
+    The input's kernel is a small one, and is seldom the one refused. torch's own decomposition of
+    this op launches twice as many kernels.
     """
     shape, mean, scale, weight, bias, wanted = saved
-    inner = list(range(input.dim() - len(shape), input.dim()))
     outer = list(range(input.dim() - len(shape)))
-
-    def run(keeps_one_kernel: bool) -> Gradients:
-        given = widened(gradient)
-        normal = (input - mean).mul_(scale)
-        product = given * normal
-        found: List[Optional[Tensor]] = [None] * 3
-        if wanted[0] and keeps_one_kernel:
-            kernel = cpp_function(torch.ops.aten.native_layer_norm_backward.default)
-            found[0] = kernel(gradient, input, *saved[:-1], [True, False, False])[0]
-        elif wanted[0]:
-            weighted = given if weight is None else given * weight
-            tilt = (weighted * normal).mean(inner, keepdim=True)
-            rest = (weighted - weighted.mean(inner, keepdim=True)).addcmul_(normal, tilt, value=-1)
-            found[0] = rest.mul_(scale).to(input.dtype).contiguous()
-        for place, terms, parameter in ((1, product, weight), (2, given, bias)):
-            if wanted[place] and parameter is not None:
-                total = terms.sum(outer) if outer else terms.clone()
-                if total.dtype != parameter.dtype:
-                    total = total.to(parameter.dtype)
-                found[place] = total
-        return tuple(found)
-
-    if not _is_ordinary(input, shape) or mean.dim() != input.dim():
-        return []
-    return [functools.partial(run, True), functools.partial(run, False)]
+    given = widened(gradient)
+    product = given * (input - mean).mul_(scale)
+    found: List[Optional[Tensor]] = [None] * 3
+    if wanted[0]:
+        kernel = cpp_function(torch.ops.aten.native_layer_norm_backward.default)
+        found[0] = kernel(gradient, input, *saved[:-1], [True, False, False])[0]
+    for place, terms, parameter in ((1, product, weight), (2, given, bias)):
+        if wanted[place] and parameter is not None:
+            total = terms.sum(outer) if outer else terms.clone()
+            if total.dtype != parameter.dtype:
+                total = total.to(parameter.dtype)
+            found[place] = total
+    return tuple(found)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, List, Optional, Sequence, Tuple, Union
+from typing import Any, Optional, Sequence, Tuple, Union
 
 import torch
 from torch import Tensor
@@ -10,25 +10,24 @@ from torch import Tensor
 from .._compat.devices import CPU
 from .._compat.modes import outside_inference_mode
 from .._compat.tensors import is_subclass
-from .registry import Plan, cached_table, gpu_substitute
+from .registry import cached_table, gpu_substitute
 from .windows import Setting, Window, like, widened
 
 
-def _pooling_window(
+def _is_ordinary_window(
     input: Tensor,
-    kernel: Setting,
-    stride: Setting,
-    padding: Setting,
-    dilation: Setting,
-    ceil_mode: bool,
-) -> Optional[Window]:
-    """Return the window, or None for odd settings, such as padding over half the kernel."""
-    window = Window.over(input, kernel, stride, padding, dilation, ceil_mode)
+    kernel_size: Setting,
+    stride: Setting = (),
+    padding: Setting = 0,
+    dilation: Setting = 1,
+    ceil_mode: bool = False,
+) -> bool:
+    """Whether the input and the settings are usual ones. Padding over half the kernel is not."""
+    window = Window.over(input, kernel_size, stride, padding, dilation, ceil_mode)
     if window is None or any(2 * pad > taps for pad, taps in zip(window.padding, window.kernel)):
-        return None
-    if window.dilation != (1, 1) and window.padding != (0, 0):
-        return None  # A dilated window may meet nothing but padding.
-    return window
+        return False
+    # A dilated window may meet nothing but padding.
+    return window.dilation == (1, 1) or window.padding == (0, 0)
 
 
 def _starts(window: Window, axis: int) -> Tensor:
@@ -63,7 +62,21 @@ def _divided(sums: Tensor, window: Window, counts_padding: bool, override: Optio
     return sums / divisors
 
 
-@gpu_substitute("aten::avg_pool2d")
+def _accepts_average(
+    input: Tensor,
+    kernel_size: Setting,
+    stride: Setting = (),
+    padding: Setting = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: Optional[int] = None,
+) -> bool:
+    if divisor_override == 0:
+        return False
+    return _is_ordinary_window(input, kernel_size, stride, padding, 1, ceil_mode)
+
+
+@gpu_substitute("aten::avg_pool2d", accepts=_accepts_average)
 def average(
     input: Tensor,
     kernel_size: Setting,
@@ -72,38 +85,32 @@ def average(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: Optional[int] = None,
-) -> List[Plan]:
-    """Plan average pooling as a sum over a strided view."""
-    window = _pooling_window(input, kernel_size, stride, padding, 1, ceil_mode)
-    if window is None or divisor_override == 0:
-        return []
-
-    def run() -> Tensor:
-        sums = window.patches(window.pad(widened(input))).sum((4, 5))
-        return like(_divided(sums, window, count_include_pad, divisor_override), input)
-
-    return [run]
+) -> Tensor:
+    """Compute average pooling as a sum over a strided view."""
+    window = Window.over(input, kernel_size, stride, padding, 1, ceil_mode)
+    assert window is not None
+    sums = window.patches(window.pad(widened(input))).sum((4, 5))
+    return like(_divided(sums, window, count_include_pad, divisor_override), input)
 
 
-@gpu_substitute("aten::avg_pool2d_backward")
-def average_backward(gradient: Tensor, input: Tensor, *settings: Any) -> List[Plan]:
-    """Plan the gradient as one copy if no windows overlap, and otherwise tap by tap."""
+def _accepts_average_backward(gradient: Tensor, input: Tensor, *settings: Any) -> bool:
+    return _accepts_average(input, *settings)
+
+
+@gpu_substitute("aten::avg_pool2d_backward", accepts=_accepts_average_backward)
+def average_backward(gradient: Tensor, input: Tensor, *settings: Any) -> Tensor:
+    """Compute the gradient as one copy if no windows overlap, and otherwise tap by tap."""
     kernel, stride, padding, ceil_mode, counts_padding, override = settings
-    window = _pooling_window(input, kernel, stride, padding, 1, ceil_mode)
-    if window is None:
-        return []
-
-    def run() -> Tensor:
-        shares = _divided(widened(gradient), window, counts_padding, override)
-        total = shares.new_zeros((*input.shape[:2], *window.padded_size()))
-        if all(step >= taps for step, taps in zip(window.stride, window.kernel)):
-            window.patches(total).copy_(shares[..., None, None])
-        else:
-            for tap in window.taps(total):
-                tap.add_(shares)
-        return like(window.unpad(total), input)
-
-    return [run]
+    window = Window.over(input, kernel, stride, padding, 1, ceil_mode)
+    assert window is not None
+    shares = _divided(widened(gradient), window, counts_padding, override)
+    total = shares.new_zeros((*input.shape[:2], *window.padded_size()))
+    if all(step >= taps for step, taps in zip(window.stride, window.kernel)):
+        window.patches(total).copy_(shares[..., None, None])
+    else:
+        for tap in window.taps(total):
+            tap.add_(shares)
+    return like(window.unpad(total), input)
 
 
 def _places_of_largest(input: Tensor, window: Window) -> Tensor:
@@ -132,62 +139,54 @@ def _largest(
     padding: Setting = 0,
     dilation: Setting = 1,
     ceil_mode: bool = False,
-) -> List[Plan]:
-    """Plan max pooling, which with `with_places` also returns where each maximum lies."""
-    window = _pooling_window(input, kernel_size, stride, padding, dilation, ceil_mode)
-    if window is None:
-        return []
-
-    def run() -> Union[Tensor, Tuple[Tensor, Tensor]]:
-        if not with_places and not input.requires_grad and hasattr(torch, "amax"):
-            return like(window.patches(window.pad(input, -math.inf)).amax((4, 5)), input)
-        places = _places_of_largest(input, window)
-        values = like(input.flatten(2).gather(2, places.flatten(2)).view(places.shape), input)
-        if with_places:
-            return values, torch.empty_like(values, dtype=torch.long).copy_(places)
-        return values
-
-    return [run]
+) -> Union[Tensor, Tuple[Tensor, Tensor]]:
+    """Compute max pooling. With `with_places`, also return where each maximum lies."""
+    window = Window.over(input, kernel_size, stride, padding, dilation, ceil_mode)
+    assert window is not None
+    if not with_places and not input.requires_grad and hasattr(torch, "amax"):
+        return like(window.patches(window.pad(input, -math.inf)).amax((4, 5)), input)
+    places = _places_of_largest(input, window)
+    values = like(input.flatten(2).gather(2, places.flatten(2)).view(places.shape), input)
+    if with_places:
+        return values, torch.empty_like(values, dtype=torch.long).copy_(places)
+    return values
 
 
-gpu_substitute("aten::max_pool2d")(functools.partial(_largest, False))
-gpu_substitute("aten::max_pool2d_with_indices")(functools.partial(_largest, True))
+for _name, _with_places in (("aten::max_pool2d", False), ("aten::max_pool2d_with_indices", True)):
+    gpu_substitute(_name, accepts=_is_ordinary_window)(functools.partial(_largest, _with_places))
 
 
-@gpu_substitute("aten::max_pool2d_with_indices_backward")
-def largest_backward(gradient: Tensor, input: Tensor, *settings: Any) -> List[Plan]:
-    """Plan max pooling's gradient as a scatter to the places of the maxima."""
-    *window_settings, places = settings
-    if _pooling_window(input, *window_settings) is None:
-        return []
-
-    def run() -> Tensor:
-        given = widened(gradient).flatten(2)
-        total = given.new_zeros(input.shape).flatten(2)
-        total.scatter_add_(2, places.flatten(2), given)
-        return like(total.view(input.shape), input)
-
-    return [run]
+def _accepts_largest_backward(gradient: Tensor, input: Tensor, *settings: Any) -> bool:
+    return _is_ordinary_window(input, *settings[:-1])
 
 
-def _unpool(
+@gpu_substitute("aten::max_pool2d_with_indices_backward", accepts=_accepts_largest_backward)
+def largest_backward(gradient: Tensor, input: Tensor, *settings: Any) -> Tensor:
+    """Compute max pooling's gradient as a scatter to the places of the maxima."""
+    places = settings[-1]
+    given = widened(gradient).flatten(2)
+    total = given.new_zeros(input.shape).flatten(2)
+    total.scatter_add_(2, places.flatten(2), given)
+    return like(total.view(input.shape), input)
+
+
+def _accepts_unpool(
     dims: int, input: Tensor, indices: Tensor, output_size: Sequence[int], *_: object, **__: object
-) -> List[Plan]:
-    """Plan unpooling over the last `dims` dimensions as a scatter into zeros."""
+) -> bool:
     if input.dim() - dims not in (1, 2) or len(output_size) != dims:
-        return []
+        return False
     if indices.shape != input.shape or indices.dtype != torch.long:
-        return []
-    if not input.numel() or is_subclass(input):
-        return []
-
-    def run() -> Tensor:
-        out = input.new_zeros((*input.shape[:-dims], *output_size))
-        out.flatten(-dims).scatter_(-1, indices.flatten(-dims), input.flatten(-dims))
-        return out
-
-    return [run]
+        return False
+    return input.numel() > 0 and not is_subclass(input)
 
 
-gpu_substitute("aten::max_unpool2d")(functools.partial(_unpool, 2))
-gpu_substitute("aten::max_unpool3d")(functools.partial(_unpool, 3))
+@gpu_substitute("aten::max_unpool2d", accepts=functools.partial(_accepts_unpool, 2))
+@gpu_substitute("aten::max_unpool3d", accepts=functools.partial(_accepts_unpool, 3))
+def unpool(
+    input: Tensor, indices: Tensor, output_size: Sequence[int], *_: object, **__: object
+) -> Tensor:
+    """Compute unpooling as a scatter into zeros."""
+    dims = len(output_size)
+    out = input.new_zeros((*input.shape[:-dims], *output_size))
+    out.flatten(-dims).scatter_(-1, indices.flatten(-dims), input.flatten(-dims))
+    return out

@@ -9,7 +9,7 @@ import torch
 from .._compat.devices import is_discrete_gpu
 from . import clouds, radius
 from .clouds import Array
-from .registry import Plan, gpu_substitute
+from .registry import gpu_substitute
 
 _DTYPES: Dict[torch.dtype, "np.dtype[Any]"] = {
     torch.float16: np.dtype(np.float16),
@@ -116,7 +116,13 @@ def _tile(
     return torch.cat([_listed(hits[p], rows[p], columns[p[0]], limited) for p in parts], 1)
 
 
-def _radius(
+def _accepts(x: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
+    """Whether x is a float matrix of (points, coordinates)."""
+    return x.dim() == 2 and x.size(1) > 0 and x.dtype in _DTYPES
+
+
+@gpu_substitute(*radius.OPS, accepts=_accepts)
+def on_gpu(
     x: torch.Tensor,
     y: torch.Tensor,
     ptr_x: Optional[torch.Tensor],
@@ -127,6 +133,8 @@ def _radius(
     ignore_same_index: Optional[bool] = None,
 ) -> torch.Tensor:
     """Search the clouds in tiles that are small enough for the GPU's memory."""
+    if x.dtype == torch.float64 and not _addcmul_is_fused(x.device, x.dtype):
+        raise NotImplementedError("there is no wider dtype to round once in")
     if x.requires_grad or y.requires_grad:
         x, y = x.detach(), y.detach()
     rule = radius.rule_for(r, _DTYPES[x.dtype], x.size(1), ignore_same_index)
@@ -156,17 +164,3 @@ def _radius(
     if not pieces:
         return x.new_empty((2, 0), dtype=torch.long)
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
-
-
-@gpu_substitute(*radius.OPS)
-def on_gpu(x: torch.Tensor, *args: Any, **kwargs: Any) -> List[Plan]:
-    """Plan the search, if x is a float matrix of (points, coordinates)."""
-    if x.dim() != 2 or not x.size(1) or x.dtype not in _DTYPES:
-        return []
-
-    def run() -> torch.Tensor:
-        if x.dtype == torch.float64 and not _addcmul_is_fused(x.device, x.dtype):
-            raise NotImplementedError("there is no wider dtype to round once in")
-        return _radius(x, *args, **kwargs)
-
-    return [run]

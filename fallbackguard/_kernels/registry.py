@@ -2,7 +2,19 @@
 
 import functools
 import re
-from typing import Any, Callable, Dict, Hashable, Iterator, List, Optional, Sequence, TypeVar, Union
+from typing import (
+    Any,
+    Callable,
+    Dict,
+    Hashable,
+    Iterator,
+    List,
+    NamedTuple,
+    Optional,
+    Sequence,
+    TypeVar,
+    Union,
+)
 
 from torch import Tensor
 
@@ -14,7 +26,6 @@ from .._model.errors import Obstacle
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
-Plan = Callable[[], Any]  # One way for a stand-in to serve a call. It returns the op's result.
 
 # A stand-in works through its output in pieces of at most this many elements.
 CHUNK = 2**22
@@ -49,14 +60,19 @@ def cached_table(make: Callable[..., T]) -> Callable[..., T]:
     return table
 
 
+class GpuSubstitute(NamedTuple):
+    """An op written in other tensor ops. Both functions take the op's own arguments."""
+
+    accepts: Callable[..., bool]  # Whether `compute` can handle the call. It launches no kernel.
+    compute: Callable[..., Any]  # Returns the op's result, for a call that `accepts` has passed.
+
+
 # `twin(device, *args)` does on the CPU what the op does on that device. It may return
 # NotImplemented, to leave this call to the op's own CPU kernel.
 CPU_SUBSTITUTES: Dict[str, Callable[..., Any]] = {}
 # `adapter(run, *args)` corrects what `run`, the op's own CPU kernel, gives.
 CPU_CORRECTIONS: Dict[str, Callable[..., Any]] = {}
-# `stand_in(*args)` lists its plans, from the quickest. The list is empty if the stand-in cannot
-# serve this call.
-GPU_SUBSTITUTES: Dict[str, Callable[..., Any]] = {}
+GPU_SUBSTITUTES: Dict[str, GpuSubstitute] = {}
 # A family is a pybind11 module that has twins. This table gives, by the namespace that we give the
 # family, how many arguments each function takes. The module's own name is often just `_ext`.
 KNOWN_EXTENSIONS: Dict[str, Dict[str, int]] = {}
@@ -89,11 +105,18 @@ def cpu_correction(*qualified: str) -> Callable[[F], F]:
     return register
 
 
-def gpu_substitute(*qualified: str) -> Callable[[F], F]:
-    """Return a decorator that registers `fn(*args)` as these ops' GPU substitute."""
+def _any_call(*args: Any, **kwargs: Any) -> bool:
+    return True
+
+
+def gpu_substitute(*qualified: str, accepts: Callable[..., bool] = _any_call) -> Callable[[F], F]:
+    """Return a decorator that registers `fn(*args)` as these ops' GPU substitute.
+
+    `fn` is given only the calls for which `accepts(*args)` is true, which by default is all.
+    """
 
     def register(fn: F) -> F:
-        _add(GPU_SUBSTITUTES, qualified, fn)
+        _add(GPU_SUBSTITUTES, qualified, GpuSubstitute(accepts, fn))
         return fn
 
     return register
@@ -128,7 +151,7 @@ def in_plain_ops(family: str, arguments: int = 0) -> Callable[[F], F]:
         qualified = f"{family}::{fn.__name__}"
         KNOWN_EXTENSIONS.setdefault(family, {})[fn.__name__] = arguments or fn.__code__.co_argcount
         cpu_substitute(qualified)(lambda device, *args: fn(*args))
-        gpu_substitute(qualified)(lambda *args: [lambda: _as_no_views(fn(*args))])
+        gpu_substitute(qualified)(lambda *args: _as_no_views(fn(*args)))
         return fn
 
     return register

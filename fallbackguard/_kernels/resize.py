@@ -17,7 +17,6 @@ from .._cuda import copies
 from .layouts import Run
 from .registry import (
     CHUNK,
-    Plan,
     cached_table,
     cpu_correction,
     cpu_substitute,
@@ -249,17 +248,29 @@ def _resize(
     return out
 
 
-@gpu_substitute(_OP)
+def _accepts(
+    input: torch.Tensor, output_size: Optional[Setting], align_corners: bool, *more: Any, **kw: Any
+) -> bool:
+    size, _ = _target(input, output_size, *more, **kw)
+    return _is_ordinary(input, size)
+
+
+@gpu_substitute(_OP, accepts=_accepts)
 def on_gpu(
     input: torch.Tensor, output_size: Optional[Setting], align_corners: bool, *more: Any, **kw: Any
-) -> List[Plan]:
+) -> torch.Tensor:
+    """Resize by gathering and blending pixels."""
     size, scales = _target(input, output_size, *more, **kw)
-    if not _is_ordinary(input, size):
-        return []
-    return [lambda: _resize(input, size, bool(align_corners), scales)]
+    return _resize(input, size, bool(align_corners), scales)
 
 
-@gpu_substitute(f"{_OP}_backward")
+def _accepts_backward(
+    gradient: torch.Tensor, after: Optional[Setting], before: Sequence[int], *more: Any, **kw: Any
+) -> bool:
+    return _accepts(gradient, after, *more, **kw)
+
+
+@gpu_substitute(f"{_OP}_backward", accepts=_accepts_backward)
 def backward_on_gpu(
     gradient: torch.Tensor,
     after: Optional[Setting],
@@ -267,28 +278,41 @@ def backward_on_gpu(
     align_corners: bool,
     *more: Any,
     **kw: Any,
-) -> List[Plan]:
-    """Plan the gradient of a resize from shape `before` to size `after`, as two scatters."""
+) -> torch.Tensor:
+    """Compute the gradient of a resize from shape `before` to size `after`, as two scatters."""
     size, scales = _target(gradient, after, *more, **kw)
-
-    def run() -> torch.Tensor:
-        if size == tuple(before[2:]):
-            return gradient.clone()
-        out = gradient.new_empty(before)
-        elements_of_a_channel = before[0] * max(before[2], size[0]) * max(before[3], size[1])
-        for some in pieces(before[1], elements_of_a_channel):
-            part = widened(gradient[:, some])
-            for axis in (0, 1):
-                old, new = before[2 + axis], size[axis]
-                taps = _taps(old, _Axis(new, align_corners, scales[axis], part.dtype, part.device))
-                part = _unblend(part, 2 + axis, taps, old)
-            out[:, some] = part
-        return like(out, gradient)
-
-    return [run] if _is_ordinary(gradient, size) else []
+    if size == tuple(before[2:]):
+        return gradient.clone()
+    out = gradient.new_empty(before)
+    elements_of_a_channel = before[0] * max(before[2], size[0]) * max(before[3], size[1])
+    for some in pieces(before[1], elements_of_a_channel):
+        part = widened(gradient[:, some])
+        for axis in (0, 1):
+            old, new = before[2 + axis], size[axis]
+            taps = _taps(old, _Axis(new, align_corners, scales[axis], part.dtype, part.device))
+            part = _unblend(part, 2 + axis, taps, old)
+        out[:, some] = part
+    return like(out, gradient)
 
 
-@gpu_substitute("aten::__interpolate")
+def _accepts_in_scripted_code(
+    input: torch.Tensor,
+    size: Optional[Setting],
+    scale_factor: object,
+    mode: str,
+    align_corners: Optional[bool],
+    *more: object,
+) -> bool:
+    """Whether the call is bilinear, and gives a size.
+
+    A scale factor is declined, because its rounding differs between versions of torch.
+    """
+    if mode != "bilinear" or size is None or any(more):
+        return False
+    return _accepts(input, size, bool(align_corners))
+
+
+@gpu_substitute("aten::__interpolate", accepts=_accepts_in_scripted_code)
 def in_scripted_code(
     input: torch.Tensor,
     size: Optional[Setting],
@@ -296,11 +320,6 @@ def in_scripted_code(
     mode: str,
     align_corners: Optional[bool],
     *more: object,
-) -> List[Plan]:
-    """Plan TorchScript's own form of `interpolate`, if the call gives a size.
-
-    A scale factor gets no plan, because its rounding differs between versions of torch.
-    """
-    if mode != "bilinear" or size is None or any(more):
-        return []
+) -> torch.Tensor:
+    """Compute TorchScript's own form of `interpolate`."""
     return on_gpu(input, size, bool(align_corners))

@@ -177,7 +177,7 @@ class Decisions:
         self.names: Set[str] = set()  # Of the ops in those two.
         # By an op's qualified name and variant, the routes that declined while a later one served.
         self.demoted: Dict[Tuple[str, Hashable], Set[str]] = {}
-        self.refused_plans: Set[Tuple[Key, int]] = set()  # Each with its place in its stand-in.
+        self.refused_gpu_substitutes: Set[Key] = set()
         self.twins_may_serve: Dict[Op, bool] = {}  # By the pybind11 function that each stands for.
         self.logged_obstacles: Set[Tuple[str, str]] = set()
         self.relaunches: Dict[Hashable, Relaunch] = {}

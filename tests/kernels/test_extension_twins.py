@@ -23,7 +23,7 @@ def both_ways(device, qualified, *args):
     there = [arg.to(device) if torch.is_tensor(arg) else arg for arg in args]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(registry, "CHUNK", 40)
-        again = GPU_SUBSTITUTES[qualified](*there)[0]()
+        again = GPU_SUBSTITUTES[qualified].compute(*there)
     for one, other in zip(*[x if isinstance(x, list) else [x] for x in (found, again)]):
         assert one.is_contiguous() and other.is_contiguous() and other._base is None
         assert_same(

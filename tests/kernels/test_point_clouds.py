@@ -85,7 +85,7 @@ def test_radius(batch, r, cap, version, tile):
         has_half = hasattr(torch, "compile")
         fused = radius_on_gpu._addcmul_is_fused(torch.device("cpu"), torch.float64)
         if {np.float16: has_half, np.float32: True, np.float64: fused}[kind]:
-            assert radius_on_gpu.on_gpu(*tensors(batch), r, cap)[0]().t().tolist() == expected
+            assert radius_on_gpu.on_gpu(*tensors(batch), r, cap).t().tolist() == expected
 
 
 @given(batches(), st.integers(1, 5), st.sampled_from([0, 2**16]))

@@ -156,8 +156,7 @@ def test_max_pooling_and_unpooling_with_ties(device, window):
 
 @pytest.mark.parametrize("shape", [(5,), (4, 5), (2, 3, 4, 5)], ids=str)
 @pytest.mark.parametrize("parameters", [0, 1, 2])
-@pytest.mark.parametrize("way", ["forced", "refused"])
-def test_layer_norm(device, shape, parameters, way):
+def test_layer_norm(device, shape, parameters):
     inputs = [
         image(device, grad=True),
         *[image(device, *shape, grad=True) for _ in range(parameters)],
@@ -166,13 +165,31 @@ def test_layer_norm(device, shape, parameters, way):
     def fn(x, *rest):
         return F.layer_norm(x, shape, *rest).exp()
 
-    if way == "forced":
-        return check("layer_norm", fn, inputs)
-    healthy = torch.autograd.grad(fn(*inputs).sum(), inputs)
+    check("layer_norm", fn, inputs)
+
+
+def test_layer_norm_s_backward_goes_to_the_cpu_if_the_input_s_kernel_is_refused_too(device):
+    inputs = [image(device, grad=True), image(device, 5, grad=True)]
+
+    def gradients():
+        return torch.autograd.grad(F.layer_norm(inputs[0], (5,), inputs[1]).exp().sum(), inputs)
+
+    healthy = gradients()
     with refuse("native_layer_norm_backward" if has_modes() else "layer_norm_backward"):
         with enabled(prefer="gpu"):
-            assert_same(torch.autograd.grad(fn(*inputs).sum(), inputs), healthy, 2e-4)
-    assert [record.route for record in fallbackguard.report()] == ["gpu"]
+            assert_same(gradients(), healthy, 2e-4)
+    # Old torch differentiates the forward op's substitute, which needs no kernel of layer norm's.
+    route = "cpu" if has_modes() else "gpu"
+    assert [record.route for record in fallbackguard.report()] == [route]
+
+
+@pytest.mark.parametrize("dilation, has_hint", [(2, True), (1, False)])
+def test_the_report_hints_at_a_gpu_substitute_only_if_it_accepts_the_call(
+    device, dilation, has_hint
+):
+    with refuse("conv2d"), enabled():
+        F.conv2d(image(device), image(device, 2, 3, 2, 2), dilation=dilation)
+    assert [(r.route, r.unused_stand_in) for r in fallbackguard.report()] == [("cpu", has_hint)]
 
 
 @given(

@@ -10,6 +10,7 @@ import pytest
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
 from fallbackguard._kernels import GPU_SUBSTITUTES
+from fallbackguard._kernels.registry import GpuSubstitute
 from fallbackguard._model import ops
 from fallbackguard._model.errors import Obstacle
 from fallbackguard._rescue import ladder
@@ -166,25 +167,24 @@ def test_an_inner_op_s_reason_comes_before_the_outer_guard_s(device):
     assert [(each.op, each.calls) for each in fallbackguard.report().failures] == [("inner", 1)]
 
 
-@pytest.mark.parametrize("when", ["planning", "running", "before another plan"])
-def test_a_stand_in_that_raises_is_logged_once(device, monkeypatch, log, when):
+@pytest.mark.parametrize("part", ["accepts", "compute"])
+def test_a_gpu_substitute_that_raises_is_logged_once(device, monkeypatch, log, part):
     def broken(x):
-        if when == "planning":
-            raise TypeError("a bug")
-        plans = [lambda: [][0], lambda: x * -1]
-        return plans[:1] if when == "running" else plans
+        raise TypeError("a bug")
 
-    monkeypatch.setitem(GPU_SUBSTITUTES, "aten::neg", broken)
+    substitute = GpuSubstitute(accepts=lambda x: True, compute=lambda x: x * -1)
+    monkeypatch.setitem(GPU_SUBSTITUTES, "aten::neg", substitute._replace(**{part: broken}))
     x = image(device)
     with enabled(force=["neg"], prefer="gpu"):
         assert_same([x.neg(), x.neg()], [x * -1] * 2)
     (event,) = [e for e in log if e["extra"]["fallbackguard"]["event"] == "route_failed"]
     assert "neg" in event["message"] and "Error: " in event["message"]
-    assert fallbackguard.report()[0].route == ("gpu" if "another" in when else "cpu")
+    assert fallbackguard.report()[0].route == "cpu"
 
 
-def test_a_mistake_in_the_arguments_is_not_logged_as_the_stand_in_s(device, monkeypatch, log):
-    monkeypatch.setitem(GPU_SUBSTITUTES, "aten::flip", lambda x, dim: [lambda: x.size(dim)])
+def test_a_mistake_in_the_arguments_is_not_blamed_on_the_gpu_substitute(device, monkeypatch, log):
+    substitute = GpuSubstitute(accepts=lambda x, dim: True, compute=lambda x, dim: x.size(dim))
+    monkeypatch.setitem(GPU_SUBSTITUTES, "aten::flip", substitute)
     with enabled(force=["flip"], prefer="gpu"), pytest.raises(IndexError):
         image(device).flip(9)
     assert not log

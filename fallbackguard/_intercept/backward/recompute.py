@@ -16,7 +16,6 @@ from ..._compat.tensors import (
     standalone,
     version,
 )
-from ..._kernels.registry import Plan
 from ..._kernels.same_gradient import remake_for
 from ..._model import containers, cures
 from ..._model.errors import Obstacle
@@ -189,8 +188,8 @@ class Recomputation:
         op.lacks_inputs = self.lacks_inputs
         if self._op.stand_in is not None:
             op.stand_in = functools.partial(self._differentiate, self._op.stand_in)
-        elif self._op.is_torchs and stand_in.stand_in_of(self._op) is not None:
-            op.plans = self._plans
+        elif self._op.is_torchs and stand_in.substitute_of(self._op) is not None:
+            op.gpu_substitute = (self._gpu_substitute_accepts, self._differentiate_gpu_substitute)
         kwargs = self._kwargs_with(gradients)
         return thread.call(lambda: pipeline.run(op, self._args, kwargs), guard=self._guard)
 
@@ -205,18 +204,19 @@ class Recomputation:
     def _compute_on_cpu(self, *args: Any, **kwargs: Any) -> Any:
         return cpu.compute(self._op, args, kwargs, self._inputs[0].device)
 
-    def _plans(self, *given: Any, _step: Any, **named: Any) -> List[Plan]:
-        """Each plan of the forward op's stand-in, differentiated."""
+    def _gpu_substitute_accepts(self, *args: Any, _step: Any, **kwargs: Any) -> bool:
+        return stand_in.accepts(self._op, args, kwargs)
 
-        def forward(place: int, *args: Any, **kwargs: Any) -> Any:
-            return stand_in.plans_for(self._op, args, kwargs)[place]()
+    def _differentiate_gpu_substitute(self, *given: Any, **named: Any) -> Gradients:
+        """Return the inputs' gradients through the forward op's GPU substitute."""
 
-        def run(place: int) -> Gradients:
-            plan = functools.partial(forward, place)
-            return self._differentiate(plan, *given, _step=_step, **named)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            # The copies of the arguments may differ from them, in layout or in `requires_grad`.
+            if not stand_in.accepts(self._op, args, kwargs):
+                raise Obstacle("its GPU substitute cannot handle this call")
+            return stand_in.compute(self._op, args, kwargs)
 
-        count = len(stand_in.plans_for(self._op, given, named))
-        return [functools.partial(run, place) for place in range(count)]
+        return self._differentiate(forward, *given, **named)
 
     def _differentiate(
         self, _forward: Function, *args: Any, _step: Any, **kwargs: Any
