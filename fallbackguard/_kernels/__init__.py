@@ -8,18 +8,13 @@ corrects its answer. A stand-in does the job on the GPU in other tensor ops. Imp
 import importlib.util
 
 from . import (  # noqa: F401
-    channel_norms,
     convolution,
+    corrections,
     dcn,
     decompositions,
     deformable_attention,
-    details,
-    empty_windows,
-    fft,
     grid_sample,
-    layer_norm,
-    layouts,
-    nms,
+    norms,
     pointnet2,
     pooling,
     resize,

@@ -26,6 +26,7 @@ from .._model.errors import Obstacle
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
+Run = Callable[..., T]  # The op's own CPU kernel, as a CPU correction is given it.
 
 # A stand-in works through its output in pieces of at most this many elements.
 CHUNK = 2**22

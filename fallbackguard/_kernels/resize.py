@@ -14,9 +14,9 @@ from .._compat.devices import CPU, is_discrete_gpu
 from .._compat.modes import is_transformed, outside_inference_mode
 from .._compat.tensors import HALVES, is_channels_last, is_subclass, standalone
 from .._cuda import copies
-from .layouts import Run
 from .registry import (
     CHUNK,
+    Run,
     cached_table,
     cpu_correction,
     cpu_substitute,
