@@ -10,9 +10,8 @@ import importlib.util
 from . import (  # noqa: F401
     convolution,
     corrections,
-    dcn,
     decompositions,
-    deformable_attention,
+    deformable,
     grid_sample,
     norms,
     pointnet2,
@@ -24,6 +23,6 @@ from .registry import CPU_CORRECTIONS, CPU_SUBSTITUTES, GPU_SUBSTITUTES
 # The point-cloud twins use numpy, whose small ops are several times quicker than torch's. Every
 # package that has these ops requires it.
 if importlib.util.find_spec("numpy"):
-    from . import fps, grid, knn, radius, radius_on_gpu, random_walk  # noqa: F401
+    from . import cluster_sampling, knn, radius  # noqa: F401
 
 __all__ = ["CPU_CORRECTIONS", "CPU_SUBSTITUTES", "GPU_SUBSTITUTES"]

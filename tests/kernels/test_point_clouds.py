@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._kernels import CPU_SUBSTITUTES, clouds, fps, knn, radius, radius_on_gpu
+from fallbackguard._kernels import CPU_SUBSTITUTES, clouds, cluster_sampling, knn, radius
 from fallbackguard.testing import refuse
 
 from ..support import REFUSED, assert_same, fallen, needs, needs_second_device
@@ -77,15 +77,15 @@ def test_radius(batch, r, cap, version, tile):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(clouds, "cluster_version", lambda: version)
         patch.setattr(radius, "_PAIRS", tile)
-        patch.setattr(radius_on_gpu, "_SMALL_TILE_BYTES", 8 * tile)
-        patch.setattr(radius_on_gpu, "_MOST_HITS", tile // 3)
-        for route in (radius, radius_on_gpu):
-            patch.setattr(route, "_FEWEST_QUERIES", 2)
+        patch.setattr(radius, "_SMALL_TILE_BYTES", 8 * tile)
+        patch.setattr(radius, "_MOST_HITS", tile // 3)
+        patch.setattr(radius, "_FEWEST_QUERIES", 2)
+        patch.setattr(radius, "_FEWEST_QUERIES_ON_GPU", 2)
         assert radius.radius(CPU, *tensors(batch), r, cap).t().tolist() == expected
         has_half = hasattr(torch, "compile")
-        fused = radius_on_gpu._addcmul_is_fused(torch.device("cpu"), torch.float64)
+        fused = radius._addcmul_is_fused(torch.device("cpu"), torch.float64)
         if {np.float16: has_half, np.float32: True, np.float64: fused}[kind]:
-            assert radius_on_gpu.on_gpu(*tensors(batch), r, cap).t().tolist() == expected
+            assert radius.on_gpu(*tensors(batch), r, cap).t().tolist() == expected
 
 
 @given(batches(), st.integers(1, 5), st.sampled_from([0, 2**16]))
@@ -117,9 +117,12 @@ def test_fps(batch, ratio, table):
             pick = max(best, key=lambda n, best=best: (best[n], -((n - start) % 4), -n))
     x, ptr = tensors([x, ptr])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fps, "_THREADS", 4)
-        patch.setattr(fps, "_TABLE_PAIRS", table)
-        assert fps.fps(CPU, x, ptr, torch.tensor(ratio).to(x.dtype), False).tolist() == expected
+        patch.setattr(cluster_sampling, "_THREADS", 4)
+        patch.setattr(cluster_sampling, "_TABLE_PAIRS", table)
+        assert (
+            cluster_sampling.fps(CPU, x, ptr, torch.tensor(ratio).to(x.dtype), False).tolist()
+            == expected
+        )
 
 
 def test_points_that_are_not_finite_match_nothing():
@@ -243,7 +246,12 @@ def test_knn_measures_few_pairs_of_a_large_cloud(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
 def test_fps_skips_no_point_that_a_pick_brings_nearer(monkeypatch, scale, shift, dtype):
     x, ptr = (torch.rand(600, 3).double() * scale + shift).to(dtype), torch.tensor([0, 200, 600])
-    monkeypatch.setattr(fps, "_TABLE_PAIRS", 0)
-    found, floors = fps.fps(CPU, x, ptr, torch.tensor(0.5), False), fps._floors
-    monkeypatch.setattr(fps, "_floors", lambda points: [each * np.nan for each in floors(points)])
-    assert torch.equal(found, fps.fps(CPU, x, ptr, torch.tensor(0.5), False))
+    monkeypatch.setattr(cluster_sampling, "_TABLE_PAIRS", 0)
+    found, floors = (
+        cluster_sampling.fps(CPU, x, ptr, torch.tensor(0.5), False),
+        cluster_sampling._floors,
+    )
+    monkeypatch.setattr(
+        cluster_sampling, "_floors", lambda points: [each * np.nan for each in floors(points)]
+    )
+    assert torch.equal(found, cluster_sampling.fps(CPU, x, ptr, torch.tensor(0.5), False))

@@ -1,13 +1,16 @@
-"""Farthest point sampling as CUDA does it: the same random starts, roundings and ties.
+"""torch_cluster's `fps`, `grid_cluster` and `random_walk` on the CPU, with CUDA's results.
 
-The CPU op draws its starts from libc's `rand()`, which no torch seed reaches.
+The ops' own CPU kernels give other results. `fps` takes its starts from libc's `rand()`, which no
+torch seed reaches, and rounds and breaks ties in another way. `grid_cluster` divides integers as
+floats. `random_walk` must use the GPU's random numbers, in the order in which CUDA does.
 """
 
-from typing import Optional, Sequence, Tuple, Union
+from typing import Any, Optional, Sequence, Tuple, Union
 
 import numpy as np
 import torch
 
+from .._compat.devices import CPU
 from . import clouds
 from .clouds import Array
 from .registry import cpu_substitute
@@ -160,3 +163,62 @@ def pyg_fps(
     random_start: bool = True,
 ) -> torch.Tensor:
     return _fps(device, src, ptr, np.asarray(ratio, np.float32), random_start, 5e4)
+
+
+@cpu_substitute("torch_cluster::grid")
+@clouds.quietly
+def grid(
+    device: torch.device,
+    pos: torch.Tensor,
+    size: torch.Tensor,
+    start: Optional[torch.Tensor],
+    end: Optional[torch.Tensor],
+) -> torch.Tensor:
+    """Return the number of the voxel that each point lies in."""
+    points = clouds.points_of(pos)
+    sizes = size.detach().numpy().reshape(-1)
+    if len(sizes) != points.shape[1] or sizes.dtype != points.dtype:
+        raise ValueError("size must have pos's dtype, and one entry for each of its dimensions")
+    low = points.min(0) if start is None else start.detach().numpy()
+    high = points.max(0) if end is None else end.detach().numpy()
+
+    def cells(offsets: Array) -> Array:
+        """Return how many whole voxels fit in each offset."""
+        if points.dtype.kind == "f":
+            quotients = offsets / sizes
+        else:  # C's division rounds towards zero.
+            quotients = (offsets - np.fmod(offsets, sizes)) // sizes
+        return np.asarray(quotients, np.int64)
+
+    strides = np.append(1, (cells(high - low) + 1).cumprod()[:-1])
+    return torch.from_numpy((cells(points - low) * strides).sum(1))
+
+
+@cpu_substitute("torch_cluster::random_walk")
+def random_walk(
+    device: torch.device,
+    rowptr: torch.Tensor,
+    col: torch.Tensor,
+    start: torch.Tensor,
+    walk_length: int,
+    p: float,
+    q: float,
+) -> Any:
+    """Return the nodes and the edges of each walk, or NotImplemented if CUDA cannot be matched."""
+    # For biased walks CUDA seeds itself from the clock, so there is nothing to match.
+    if (p, q) != (1, 1) or clouds.cluster_version() < (1, 5, 8):
+        return NotImplemented
+    shape = (len(start), walk_length)
+    draws = torch.rand(shape, dtype=torch.float32, device=device).to(CPU)
+    nodes = start.new_empty((len(start), walk_length + 1))
+    edges = start.new_empty(shape)
+    nodes[:, 0] = here = start
+    targets = torch.cat([col, col.new_zeros(1)])  # Edge -1, from a dead end, must index something.
+    for step, draw in enumerate(draws.view(walk_length, len(start))):
+        first = rowptr[here]
+        degree = rowptr[here + 1] - rowptr[here]
+        edge = (first + (draw * degree.float()).long()).masked_fill_(degree == 0, -1)
+        here = torch.where(degree == 0, here, targets[edge])
+        nodes[:, step + 1] = here
+        edges[:, step] = edge
+    return nodes, edges
