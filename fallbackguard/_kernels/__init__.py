@@ -1,8 +1,7 @@
-"""Twins, adapters and stand-ins, with a file for each family of ops.
+"""Substitutes for ops whose CUDA kernel is refused, with a file for each subject.
 
-A twin does an op's job on the CPU. An adapter is a twin that calls the op's own CPU kernel and
-corrects its answer. A stand-in does the job on the GPU in other tensor ops. Importing
- a file registers what it defines.
+Importing a file registers what it defines. `registry.py` explains the three kinds of substitute,
+and how to add one.
 """
 
 import importlib.util
@@ -20,8 +19,8 @@ from . import (  # noqa: F401
 )
 from .registry import CPU_CORRECTIONS, CPU_SUBSTITUTES, GPU_SUBSTITUTES
 
-# The point-cloud twins use numpy, whose small ops are several times quicker than torch's. Every
-# package that has these ops requires it.
+# The point-cloud substitutes use numpy, whose small ops are several times quicker than torch's.
+# Every package that has these ops requires numpy.
 if importlib.util.find_spec("numpy"):
     from . import cluster_sampling, knn, radius  # noqa: F401
 

@@ -82,7 +82,7 @@ class Samples:
             image_gradient.scatter_add_(1, corner.pixel.expand_as(shares), shares)
 
     def slopes(self, image: Tensor, gradient: Tensor) -> List[Tensor]:
-        """The sum over channels of gradient times sample, and its derivatives by y and by x."""
+        """Return the sum over channels of gradient times sample, and its slopes by y and by x."""
         totals: List[Tensor] = []
         for pixel, missing, y_weight, x_weight, y_sign, x_sign in self._corners:
             product = torch.sum(self._pick(image, pixel, missing).mul_(gradient), 2, keepdim=True)

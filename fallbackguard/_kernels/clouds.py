@@ -46,7 +46,7 @@ def cluster_version() -> Tuple[int, ...]:
     return tuple(map(int, numbers))
 
 
-def quietly(fn: F) -> F:
+def without_numpy_warnings(fn: F) -> F:
     """Make a function run without numpy's warnings.
 
     Overflows and NaNs are part of the kernels' arithmetic.
@@ -109,14 +109,14 @@ def dot(a: Array, b: Array) -> Array:
 
 
 def squared_distance(a: Array, b: Array) -> Array:
-    """The kernels' squared distance between points whose first axis holds the coordinates."""
+    """Return the kernels' squared distance of points whose first axis holds the coordinates."""
     difference = a - b
     return dot(difference, difference)
 
 
 @functools.lru_cache(maxsize=None)
 def rounding_error(dtype: "np.dtype[Any]", dims: int) -> Tuple[float, float]:
-    """Bounds, relative and absolute, on how far `squared_distance` is from the truth."""
+    """Return bounds, relative and absolute, on how far `squared_distance` is from the truth."""
     step = float(np.finfo(dtype).eps)
     smallest = float(np.finfo(dtype).tiny)
     return (1 + step) ** (dims + 4) - 1, dims * step * smallest
@@ -167,7 +167,7 @@ def is_regular(spans: Sequence[range]) -> bool:
 
 
 def padded(spans: Sequence[range]) -> Array:
-    """One row of indices for each span, filled up with -1."""
+    """Return one row of indices for each span, filled up with -1."""
     width = max(map(len, spans))
     if is_regular(spans):
         return np.arange(spans[0].start, spans[-1].stop).reshape(len(spans), width)
@@ -226,7 +226,7 @@ def in_threads(fn: Callable[[Item], Array], items: List[Item]) -> List[Array]:
 
 
 def pairs_at(flat: Array, queries: Array, points: Array) -> Array:
-    """The (query, point) edges at these places of a flattened (clouds, m, n) tile."""
+    """Return the (query, point) edges at these places of a flattened (clouds, m, n) tile."""
     clouds, height = queries.shape
     width = points.shape[1]
     # `local` indexes the flattened queries, and `places` the flattened points.

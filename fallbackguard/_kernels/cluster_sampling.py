@@ -48,7 +48,7 @@ def _exactly(src: Array, index: Array, best: Array, first: Array, steps: int) ->
     points = src.T.take(index, 1)
     flat = points.reshape(len(points), -1)
     rows = np.arange(count) * width
-    nearest = best.reshape(-1)  # This is a view, so writing to it updates `best`.
+    nearest = best.reshape(-1)  # `nearest` is a view, so writing to it updates `best`.
     left, right = _floors(points)
     picks = [first + rows]
     floor = np.empty((count, 1, width), np.float32)
@@ -109,7 +109,7 @@ def _sample(src: Array, spans: Sequence[range], starts: Array, counts: Array, fa
     return wanted
 
 
-@clouds.quietly
+@clouds.without_numpy_warnings
 def _fps(
     device: torch.device,
     src: torch.Tensor,
@@ -125,8 +125,8 @@ def _fps(
     counts = np.ceil(sizes.astype(ratio.dtype) * ratio).astype(np.int64)
     starts = np.zeros_like(counts)
     if random:
-        draws = torch.rand(len(sizes), dtype=src.dtype, device=device)
-        scaled = draws.cpu().numpy() * sizes.astype(ratio.dtype)
+        uniform = torch.rand(len(sizes), dtype=src.dtype, device=device)
+        scaled = uniform.cpu().numpy() * sizes.astype(ratio.dtype)
         starts = np.minimum(scaled.astype(np.int64), sizes - 1)
 
     wanted = np.flatnonzero(counts)
@@ -162,11 +162,12 @@ def pyg_fps(
     ratio: float = 0.5,
     random_start: bool = True,
 ) -> torch.Tensor:
+    """Sample as pyg-lib does."""
     return _fps(device, src, ptr, np.asarray(ratio, np.float32), random_start, 5e4)
 
 
 @cpu_substitute("torch_cluster::grid")
-@clouds.quietly
+@clouds.without_numpy_warnings
 def grid(
     device: torch.device,
     pos: torch.Tensor,
@@ -209,15 +210,15 @@ def random_walk(
     if (p, q) != (1, 1) or clouds.cluster_version() < (1, 5, 8):
         return NotImplemented
     shape = (len(start), walk_length)
-    draws = torch.rand(shape, dtype=torch.float32, device=device).to(CPU)
+    uniform = torch.rand(shape, dtype=torch.float32, device=device).to(CPU)
     nodes = start.new_empty((len(start), walk_length + 1))
     edges = start.new_empty(shape)
     nodes[:, 0] = here = start
     targets = torch.cat([col, col.new_zeros(1)])  # Edge -1, from a dead end, must index something.
-    for step, draw in enumerate(draws.view(walk_length, len(start))):
+    for step, fractions in enumerate(uniform.view(walk_length, len(start))):
         first = rowptr[here]
         degree = rowptr[here + 1] - rowptr[here]
-        edge = (first + (draw * degree.float()).long()).masked_fill_(degree == 0, -1)
+        edge = (first + (fractions * degree.float()).long()).masked_fill_(degree == 0, -1)
         here = torch.where(degree == 0, here, targets[edge])
         nodes[:, step + 1] = here
         edges[:, step] = edge

@@ -1,4 +1,4 @@
-"""Stand-ins for `unfold`, and for the dilated and depthwise convolutions that skip cuDNN."""
+"""GPU substitutes for `unfold`, and for the dilated and depthwise convolutions that skip cuDNN."""
 
 from typing import Any, Optional, Sequence
 

@@ -30,12 +30,12 @@ def _by_columns(matrices: Tensor) -> Tensor:
 
 
 def _with_layout(place: Optional[int], layout: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
-    """Return an adapter that lays out the part of a result at `place`, or for None the whole."""
+    """Return a correction that lays out the part of a result at `place`, or for None the whole."""
 
     def part_of(result: Any) -> Any:
         return result if place is None else result[place]
 
-    def adapter(run: Run[Any], *args: Any, **kwargs: Any) -> Any:
+    def correction(run: Run[Any], *args: Any, **kwargs: Any) -> Any:
         out = kwargs.get("out")
         shape_before = None if out is None else part_of(out).shape
         result = run(*args, **kwargs)
@@ -43,7 +43,7 @@ def _with_layout(place: Optional[int], layout: Callable[[Tensor], Tensor]) -> Ca
         if part.shape == shape_before or part.dim() < 2:  # An `out=` that fits keeps its layout.
             return result
         if out is not None:
-            adopt(part, layout(part).clone())
+            copy_with_layout(part, layout(part).clone())
             return result
         if place is None:
             return layout(part)
@@ -51,10 +51,10 @@ def _with_layout(place: Optional[int], layout: Callable[[Tensor], Tensor]) -> Ca
         parts[place] = layout(part)
         return type(result)(parts)
 
-    return adapter
+    return correction
 
 
-def adopt(out: Tensor, result: Tensor) -> Tensor:
+def copy_with_layout(out: Tensor, result: Tensor) -> Tensor:
     """Give `out` the result's layout and values, and return `out`."""
     return take_layout(out, result).copy_(result)
 
@@ -129,9 +129,9 @@ def _fft(name: str, run: Run[Tensor], input: Tensor, *args: Any, **kwargs: Any) 
         result = laid_out(result, order)
     if out is None:
         return result
-    # This second run makes torch's checks of `out`, and shows whether this form leaves it empty.
+    # A second run makes torch's checks of `out`, and shows whether this form leaves it empty.
     run(input, *args, out=out, **kwargs)
-    return adopt(out, result) if out.numel() else out
+    return copy_with_layout(out, result) if out.numel() else out
 
 
 for _kind in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"):

@@ -1,7 +1,7 @@
-"""torch 2's own decompositions, as stand-ins for backward ops that have kernels of their own.
+"""torch 2's own decompositions, as substitutes for backward ops that have kernels of their own.
 
-Only those that the conformance run proves are listed. They are imported on first use, which takes
-a second or so.
+Only those that the conformance run proves are listed. torch's decompositions are imported on first
+use, which takes a second or so.
 """
 
 import functools
@@ -39,7 +39,7 @@ def _decomposed(name: str, *args: Any, **kwargs: Any) -> Any:
     return decomposition(*args, **kwargs)
 
 
-def _twin(name: str, device: torch.device, *args: Any, **kwargs: Any) -> Any:
+def _decomposed_on_cpu(name: str, device: torch.device, *args: Any, **kwargs: Any) -> Any:
     return _decomposed(name, *args, **kwargs)
 
 
@@ -47,4 +47,4 @@ if dispatch.has_modes:
     for _name in PROVEN:
         gpu_substitute(f"aten::{_name}")(functools.partial(_decomposed, _name))
     for _name in WITHOUT_CPU_KERNEL:
-        cpu_substitute(f"aten::{_name}")(functools.partial(_twin, _name))
+        cpu_substitute(f"aten::{_name}")(functools.partial(_decomposed_on_cpu, _name))

@@ -12,12 +12,12 @@ from torch import Tensor
 from .bilinear import Samples
 from .registry import KNOWN_EXTENSIONS, in_plain_ops, pieces
 
-# DCNv2's pooling has no twin. The numbers are how many arguments each function takes.
+# DCNv2's pooling has no substitute. The numbers are how many arguments each function takes.
 KNOWN_EXTENSIONS["DCNv2"] = {
     "dcn_v2_psroi_pooling_forward": 11,
     "dcn_v2_psroi_pooling_backward": 13,
 }
-_plain = in_plain_ops("MultiScaleDeformableAttention")
+_attention = in_plain_ops("MultiScaleDeformableAttention")
 
 
 class _Layer:
@@ -174,7 +174,7 @@ def _parts(shapes: Tensor, starts: Tensor, places: Tensor, channels: int) -> Ite
             yield _Part((slice(None), some, level), pixels, samples, (width, height))
 
 
-@_plain
+@_attention
 def ms_deform_attn_forward(
     value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor, step: int
 ) -> Tensor:
@@ -188,7 +188,7 @@ def ms_deform_attn_forward(
     return _by_batch(out, value).flatten(2)
 
 
-@_plain
+@_attention
 def ms_deform_attn_backward(
     value: Tensor,
     shapes: Tensor,

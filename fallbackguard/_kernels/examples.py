@@ -1,7 +1,7 @@
-"""A tiny call of each extension's function that has a twin, which shows the quirks that we know.
+"""A tiny call of each pybind11 function that has a substitute, showing the quirks that we know.
 
-A fork may keep the names and change the kernels, so the twin and the function are compared on it.
-The values are exact in float32, and no generator is drawn from.
+A fork of an extension may keep the names and change the kernels, so the substitute and the function
+are compared on this call. The values are exact in float32, and leave the RNG state alone.
 """
 
 from typing import Any, Callable, Dict, List, Sequence
@@ -19,7 +19,7 @@ def _floats(values: Sequence[Any]) -> Tensor:
 
 
 def _mixed(*shape: int) -> Tensor:
-    """Values between -1 and 1 in no order. They are odd sixteenths, so none lies on a pixel."""
+    """Return odd sixteenths between -1 and 1, in no order. None of them lies on a pixel."""
     count = torch.Size(shape).numel()
     return _floats([(7 * place % 13 - 6) / 8 + 1 / 16 for place in range(count)]).view(shape)
 
@@ -29,13 +29,13 @@ def _index(rows: Sequence[Any]) -> Tensor:
 
 
 def _cloud() -> Tensor:
-    """Eight points. The fourth is the farthest, and near the origin. The first has six ties."""
+    """Return eight points. The fourth is the farthest, near the origin. The first has six ties."""
     round_the_first = [[5, 4, 4], [3, 4, 4], [4, 5, 4], [4, 3, 4], [4, 4, 5], [4, 4, 3]]
     return _floats([[[4, 4, 4], *round_the_first[:2], [1 / 64, 0, 0], *round_the_first[2:]]])
 
 
 def _queries() -> Tensor:
-    """Within 1.5 of these lie seven points, none, one and none. The last two have one at 1.5."""
+    """Return queries with 7, 0, 1 and 0 points within 1.5. The last two have a point at 1.5."""
     return _floats([[[4, 4, 4], [9, 9, 9], [5.5, 4, 4], [4, 4, 6.5]]])
 
 
@@ -84,7 +84,7 @@ _DCN_SETTINGS = (2, 2, 1, 1, 1, 0, 1, 1, 2)
 
 
 def _dcn_tensors() -> Arguments:
-    """The input, the weight, the bias, the offset and the mask."""
+    """Return the input, the weight, the bias, the offset and the mask."""
     shapes = [(1, 4, 3, 4), (2, 4, 2, 2), (2,), (1, 16, 4, 3), (1, 8, 4, 3)]
     return [_mixed(*shape) for shape in shapes]
 
@@ -98,7 +98,7 @@ def _dcn_gradients() -> Arguments:
 
 
 def _attention_tensors() -> Arguments:
-    """The value, the levels' shapes and starts, the locations, some outside, and the weights."""
+    """Return the value, the levels' shapes and starts, locations (some outside) and weights."""
     shapes, starts = torch.tensor([[2, 3], [1, 2]], device=CPU), torch.tensor([0, 6], device=CPU)
     locations = _mixed(1, 3, 2, 2, 2, 2) + 0.375
     return [_mixed(1, 8, 2, 4), shapes, starts, locations, _mixed(1, 3, 2, 2, 2)]

@@ -1,4 +1,4 @@
-"""Stand-ins for `grid_sample` on images, bilinear and nearest."""
+"""Substitutes for `grid_sample` on images, bilinear and nearest."""
 
 from typing import Any, Optional, Tuple, Union
 
@@ -45,7 +45,7 @@ def _pixel_places(places: Tensor, size: int, padding: int, aligned: bool) -> Tup
 def _samples(
     input: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool
 ) -> Tuple[Samples, Tuple[Slope, Slope]]:
-    """For a grid of (images, places, 2), its samples and their derivatives by x and y."""
+    """Return the samples of a grid of (images, places, 2), and their derivatives by x and y."""
     x, y = widened(grid.detach()).unbind(2)
     x, by_x = _pixel_places(x, input.size(3), padding, aligned)
     y, by_y = _pixel_places(y, input.size(2), padding, aligned)
@@ -78,7 +78,7 @@ def _gradients(
 def _gradients_with_a_graph(
     gradient: Tensor, input: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool
 ) -> Tuple[Tensor, Tensor]:
-    """Return the same gradients from the CPU's own kernel, so that torch can differentiate them."""
+    """Return both gradients from the CPU's own kernel, so that torch can differentiate them."""
     hosts = []
     for tensor in (input, grid):
         if not tensor.requires_grad:

@@ -21,7 +21,7 @@ _MOST_TREE_DIMS = 8
 
 
 def _cosine_distance(a: Array, b: Array) -> Array:
-    """The kernel's cosine distance between points whose first axis holds the coordinates."""
+    """Return the kernel's cosine distance of points whose first axis holds the coordinates."""
     similarity: Array = clouds.dot(a, b) / (np.sqrt(clouds.dot(a, a)) * np.sqrt(clouds.dot(b, b)))
     return (1 - similarity.astype(np.float64)).astype(a.dtype)
 
@@ -65,7 +65,7 @@ class _Search:
             self.absolute = 8 * self.relative
 
     def _reach(self, squared: Array, error: float = 0.0) -> Array:
-        """The squared distance beyond which a point surely ranks after one at `squared`."""
+        """Return the squared distance beyond which a point surely ranks after one at `squared`."""
         return squared * (1 + 3 * self.relative + 1e-14) + 3 * (self.absolute + error)
 
     def _nearest_of(self, edges: Array, places: Array) -> Array:
@@ -116,7 +116,7 @@ class _Search:
         is_spare = (points[order[self.k :]] == points[order[: -self.k]]).all(1)
         return np.delete(places, order[self.k :][is_spare])
 
-    @clouds.quietly
+    @clouds.without_numpy_warnings
     def by_tree(self, cloud: Cloud) -> Array:
         """Return one cloud's edges, from the candidates that a k-d tree gives."""
         from scipy.spatial import cKDTree
@@ -159,7 +159,7 @@ class _Search:
         return edges if found.min() >= 0 else edges.compress(edges[1] >= 0, 1)
 
 
-@clouds.quietly
+@clouds.without_numpy_warnings
 def _search(
     x: torch.Tensor,
     y: torch.Tensor,
@@ -213,6 +213,7 @@ def pyg_knn(
     cosine: bool = False,
     num_workers: int = 1,
 ) -> torch.Tensor:
+    """Search as pyg-lib does."""
     if not k:
         return clouds.joined([])
     return _search(x, y, ptr_x, ptr_y, k, cosine, 1e10)

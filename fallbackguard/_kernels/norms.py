@@ -21,17 +21,17 @@ from torch import Tensor
 from .._compat.cpython import native
 from .._compat.dispatch import cpp_function, has_modes
 from .._compat.tensors import is_subclass
-from .corrections import adopt, laid_out
+from .corrections import copy_with_layout, laid_out
 from .registry import Run, cpu_correction, cpu_substitute, gpu_substitute
 from .windows import Gradients, widened
 
-_layer_norm = native(torch.layer_norm)
+_layer_norm_op = native(torch.layer_norm)
 _FEW_ROWS = 256  # A sum of no more rows than this is accurate as it is.
-_IS_TRAINING = 5  # Its place among a batch norm's arguments.
+_IS_TRAINING = 5  # The place of `training` among a batch norm's arguments.
 _batch_norm_op = native(torch.batch_norm)
 
 
-def _is_ordinary(input: Tensor, shape: Sequence[int]) -> bool:
+def _has_ordinary_rows(input: Tensor, shape: Sequence[int]) -> bool:
     """Whether the input is a plain, non-empty float tensor whose last dimensions are `shape`."""
     fits = 0 < len(shape) <= input.dim() and list(input.shape[-len(shape) :]) == list(shape)
     return fits and input.numel() > 0 and input.is_floating_point() and not is_subclass(input)
@@ -42,7 +42,7 @@ def _widened_if_given(parameter: Optional[Tensor]) -> Optional[Tensor]:
 
 
 @cpu_substitute("aten::layer_norm")
-def on_cpu(
+def layer_norm_on_cpu(
     device: torch.device,
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -57,20 +57,22 @@ def on_cpu(
     """
     if not (input.requires_grad and torch.is_grad_enabled()):
         return NotImplemented
-    if not isinstance(normalized_shape, (list, tuple)) or not _is_ordinary(input, normalized_shape):
+    if not isinstance(normalized_shape, (list, tuple)) or not _has_ordinary_rows(
+        input, normalized_shape
+    ):
         return NotImplemented
     rows = widened(input)
     centred = rows - rows.detach().mean(list(range(-len(normalized_shape), 0)), keepdim=True)
     parameters = map(_widened_if_given, (weight, bias))
-    return _layer_norm(centred, normalized_shape, *parameters, eps, cudnn_enable).to(input.dtype)
+    return _layer_norm_op(centred, normalized_shape, *parameters, eps, cudnn_enable).to(input.dtype)
 
 
-def _backward_on_cpu(run: Run[Gradients], *args: Any, **kwargs: Any) -> Gradients:
+def _layer_norm_backward_on_cpu(run: Run[Gradients], *args: Any, **kwargs: Any) -> Gradients:
     """Run the CPU's backward kernel on centred rows, in at least float32."""
     if kwargs:  # Autograd passes no keywords, and the `out=` form must write to its own tensors.
         return run(*args, **kwargs)
     gradient, input, shape, mean, scale, weight, bias, wanted = args
-    if not _is_ordinary(input, shape):
+    if not _has_ordinary_rows(input, shape):
         return run(*args)
     one_for_each_row = [*input.shape[: -len(shape)], *[1] * len(shape)]
     centred = widened(input) - widened(mean).detach().reshape(one_for_each_row)
@@ -84,7 +86,7 @@ def _backward_on_cpu(run: Run[Gradients], *args: Any, **kwargs: Any) -> Gradient
 
 
 if has_modes:  # Only then is a backward op rerun alone. Old torch's has other arguments.
-    cpu_correction("aten::native_layer_norm_backward")(_backward_on_cpu)
+    cpu_correction("aten::native_layer_norm_backward")(_layer_norm_backward_on_cpu)
 
 
 def _accepts_layer_norm(
@@ -98,7 +100,7 @@ def _accepts_layer_norm(
     for parameter in (weight, bias):
         if parameter is not None and list(parameter.shape) != list(normalized_shape):
             return False
-    return _is_ordinary(input, normalized_shape)
+    return _has_ordinary_rows(input, normalized_shape)
 
 
 @gpu_substitute("aten::layer_norm", accepts=_accepts_layer_norm)
@@ -123,11 +125,11 @@ def layer_norm(
 
 def _accepts_layer_norm_backward(gradient: Tensor, input: Tensor, *saved: Any) -> bool:
     shape, mean = saved[:2]
-    return _is_ordinary(input, shape) and mean.dim() == input.dim()
+    return _has_ordinary_rows(input, shape) and mean.dim() == input.dim()
 
 
 @gpu_substitute("aten::native_layer_norm_backward", accepts=_accepts_layer_norm_backward)
-def backward(gradient: Tensor, input: Tensor, *saved: Any) -> Gradients:
+def layer_norm_backward(gradient: Tensor, input: Tensor, *saved: Any) -> Gradients:
     """Compute the parameters' gradients as sums, and the input's with the op's own kernel.
 
     The input's kernel is a small one, and is seldom the one refused. torch's own decomposition of
@@ -156,7 +158,7 @@ def _channels_last(input: Tensor) -> List[int]:
 
 @functools.lru_cache(maxsize=None)
 def _has_channels_last_kernel(dimensions: int) -> bool:
-    """Whether the CPU's batch norm keeps that layout. It does for images, from about torch 1.10."""
+    """Whether the CPU's batch norm keeps channels last, as for images from about torch 1.10."""
     sample = torch.ones([2] * dimensions, dtype=torch.float32, device="cpu")
     sample = laid_out(sample, _channels_last(sample))
     return not _batch_norm_op(sample, None, None, None, None, True, 0.1, 1.0, False).is_contiguous()
@@ -204,7 +206,11 @@ def _batch_norm(run: Run[Tuple[Tensor, ...]], *args: Any, **kwargs: Any) -> Tupl
     mean = running_mean.detach().to(dtype).clone()
     inverse_deviation = (running_variance.detach().to(dtype) + eps).rsqrt()
     if "out" in kwargs:
-        return result[0], adopt(result[1], mean), adopt(result[2], inverse_deviation)
+        return (
+            result[0],
+            copy_with_layout(result[1], mean),
+            copy_with_layout(result[2], inverse_deviation),
+        )
     return result[0], mean, inverse_deviation
 
 

@@ -1,4 +1,4 @@
-"""Twins and stand-ins for pointnet2_ops, with its kernels' roundings and ties.
+"""CPU and GPU substitutes for pointnet2_ops, with its kernels' roundings and ties.
 
 Points are (batch, n, 3) and features are (batch, channels, n), in float32.
 """
@@ -33,7 +33,7 @@ def _squared_distances(queries: Tensor, points: Tensor) -> Tensor:
 
 
 def _first(chosen: Tensor, places: Tensor) -> Tensor:
-    """The first chosen place in the last dimension. Old torch's `argmax` may pick any of a tie."""
+    """Return the first chosen place of each row. Old torch's `argmax` may pick any of a tie."""
     return places.expand_as(chosen).masked_fill(~chosen, len(places) - 1).min(-1, keepdim=True)[0]
 
 

@@ -198,7 +198,7 @@ def unpool(
     return out
 
 
-def _pool(dims: int, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _max_pool(dims: int, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Return the maxima and their places, with no history."""
     pool = getattr(F, f"max_pool{dims}d_with_indices")
     return pool(widened(input.detach()), *args, **kwargs)
@@ -206,24 +206,24 @@ def _pool(dims: int, input: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 def _is_empty(dims: int, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Return whether each window meets no pixel."""
-    largest: Tensor = _pool(dims, torch.zeros_like(input), *args, **kwargs)[0]
+    largest: Tensor = _max_pool(dims, torch.zeros_like(input), *args, **kwargs)[0]
     return largest != 0
 
 
-def _forward(dims: int, run: Run[Any], input: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _max_pool_on_cpu(dims: int, run: Run[Any], input: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Give the maxima a history that leaves empty windows out."""
     result = run(input, *args, **kwargs)
     values = result if isinstance(result, Tensor) else result[0]
     if not values.requires_grad or not (widened(values.detach()) == -math.inf).any():
         return result
     is_empty = _is_empty(dims, input, *args, **kwargs)
-    places = _pool(dims, input, *args, **kwargs)[1].masked_fill(is_empty, 0)
+    places = _max_pool(dims, input, *args, **kwargs)[1].masked_fill(is_empty, 0)
     picked = widened(input).flatten(-dims).gather(-1, places.flatten(-dims)).view(places.shape)
     safe = torch.empty_like(values).copy_(picked.masked_fill(is_empty, -math.inf))
     return safe if values is result else (safe, result[1])
 
 
-def _backward(
+def _max_pool_backward_on_cpu(
     dims: int, run: Run[Tensor], gradient: Tensor, input: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
     """Send an empty window's gradient, as a zero, to the first pixel."""
@@ -238,6 +238,8 @@ def _backward(
 
 for _dims in (1, 2, 3):
     _name = f"aten::max_pool{_dims}d"
-    cpu_correction(_name, f"{_name}_with_indices")(functools.partial(_forward, _dims))
+    cpu_correction(_name, f"{_name}_with_indices")(functools.partial(_max_pool_on_cpu, _dims))
     if _dims > 1:
-        cpu_correction(f"{_name}_with_indices_backward")(functools.partial(_backward, _dims))
+        cpu_correction(f"{_name}_with_indices_backward")(
+            functools.partial(_max_pool_backward_on_cpu, _dims)
+        )

@@ -1,7 +1,7 @@
 """`radius` as CUDA computes it: for each query, the lowest-numbered points in range, in order.
 
-The op's own CPU kernel keeps whichever points its k-d tree meets first. The CPU substitute comes
-first here. The GPU substitute does the CUDA kernel's arithmetic for all pairs at once.
+The op's own CPU kernel keeps whichever points its k-d tree meets first. The CPU substitute narrows
+the field with true distances. The GPU substitute does the kernel's arithmetic for every pair.
 """
 
 import functools
@@ -36,7 +36,7 @@ _FEWEST_QUERIES_ON_GPU = 4096  # A region with so few queries is not halved agai
 class Rule(NamedTuple):
     """A pair is in range if the kernel's squared distance is under `limit`.
 
-    That is certain if the true one is under `sure`, and impossible if it is over `maybe`.
+    A pair whose true squared distance is under `sure` is in range, and one over `maybe` is not.
     """
 
     limit: "np.floating[Any]"
@@ -57,7 +57,7 @@ def rule_for(
 
 
 @functools.lru_cache(maxsize=64)
-@clouds.quietly
+@clouds.without_numpy_warnings
 def _rule(r: float, dtype: "np.dtype[Any]", dims: int, version: Tuple[int, ...]) -> Rule:
     """Express a version's test as a limit on the squared distance.
 
@@ -135,7 +135,7 @@ def big_cloud(
 
 
 @cpu_substitute(*OPS)
-@clouds.quietly
+@clouds.without_numpy_warnings
 def radius(
     device: torch.device,
     x: torch.Tensor,
@@ -154,7 +154,7 @@ def radius(
     rule = rule_for(r, xs.dtype, xs.shape[1], ignore_same_index)
     product = clouds.Product(xs, ys)
 
-    @clouds.quietly
+    @clouds.without_numpy_warnings
     def tile(queries: Array, points: Array) -> Array:
         """Find edges by true distances, and measure as the kernel does those near the radius."""
         near = product(queries, points).reshape(-1)

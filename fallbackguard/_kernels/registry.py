@@ -1,4 +1,63 @@
-"""Twins, adapters and stand-ins, by their op's qualified name. Each is a pure function."""
+"""The tables of substitutes, by the op's qualified name, and the decorators that fill them.
+
+A qualified name is "namespace::name", with no overload: "aten::relu", "torch_cluster::knn". An op
+has at most one entry in each table.
+
+To add an entry, write a pure function in the file of this folder that has the op's subject. A new
+file must be added to the imports in `__init__.py`, or nothing in it is registered. The function is
+given the op's arguments just as the caller passed them, so give its parameters the op's own names
+and defaults.
+
+A GPU substitute computes the op on the GPU in other tensor ops. It is used with `prefer="gpu"`, or
+where the op cannot run on the CPU.
+
+    from .registry import gpu_substitute
+
+    def _accepts_relu(input: Tensor) -> bool:
+        return input.is_floating_point()
+
+    @gpu_substitute("aten::relu", accepts=_accepts_relu)
+    def relu(input: Tensor) -> Tensor:
+        return input.clamp(min=0)
+
+`accepts` declines a call by returning False. It takes the same arguments, must launch no kernel,
+and may be left out. A call with `out=` is declined for you. If the substitute raises, or its own
+kernels are refused, the CPU takes over. Write a forward op in differentiable ops: on old torch its
+gradient is the backward step's substitute. Work in `pieces` where temporaries would be far larger
+than the result. Test it in tests/kernels/test_gpu_substitutes.py, with `check`, and add the op to
+`HAS_STAND_IN` in tests/conformance/cases.py.
+
+A CPU substitute runs in place of the op's CPU kernel, where there is none or its answer is not
+CUDA's. The tensors are on the CPU already, and `device` is the GPU that they came from.
+
+    from .registry import cpu_substitute
+
+    @cpu_substitute("aten::relu")
+    def relu_on_cpu(device: torch.device, input: Tensor) -> Any:
+        if not input.is_floating_point():
+            return NotImplemented
+        return input.clamp(min=0)
+
+Returning NotImplemented declines the call, and leaves it to the op's own CPU kernel. Test it
+against a plain loop that follows the CUDA kernel, as tests/kernels/test_point_clouds.py does.
+
+A CPU correction wraps the op's own CPU kernel, `run`, to change its arguments or its result. It is
+used if the call came from a CUDA device, and no CPU substitute has handled it.
+
+    from .registry import Run, cpu_correction
+
+    @cpu_correction("aten::relu")
+    def _relu(run: Run[Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        return run(*args, **kwargs).contiguous()
+
+A correction declines by returning `run(*args, **kwargs)` as it is, and raises if the CPU cannot
+give CUDA's answer. Test it in tests/kernels/test_cpu_corrections.py, with `as_cuda_would`.
+
+A pybind11 function has no qualified name of its own. Write it in tensor ops that work on any
+device, and register it with `in_plain_ops`, which makes it both a CPU and a GPU substitute.
+`KNOWN_EXTENSIONS` must list every function of its module, or `recognise` will not know the module.
+Add a tiny call to `examples.py`, and a test to tests/kernels/test_known_extensions.py.
+"""
 
 import functools
 import re
@@ -28,7 +87,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 Run = Callable[..., T]  # The op's own CPU kernel, as a CPU correction is given it.
 
-# A stand-in works through its output in pieces of at most this many elements.
+# A substitute works through its output in pieces of at most this many elements.
 CHUNK = 2**22
 
 
@@ -38,16 +97,16 @@ def pieces(count: int, elements_each: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, count, step))
 
 
-_TABLES_IN_GRAPHS: Dict[int, object] = {}  # A graph reads them at each replay, so they stay.
+_TABLES_IN_GRAPHS: Dict[int, object] = {}  # Never freed: a CUDA graph reads them at each replay.
 
 
 def cached_table(make: Callable[..., T]) -> Callable[..., T]:
-    """Cache a function that works out a stand-in's table on the CPU, and copies it to the GPU."""
+    """Cache a function that works out a table on the CPU, and copies it to the GPU."""
 
     @functools.lru_cache(maxsize=64)
     def made(*key: Hashable) -> T:
         if is_thread_capturing():
-            reason = "a CUDA graph is being captured, and its stand-in has not met this size yet"
+            reason = "a CUDA graph is being captured, and its GPU substitute has not met this size"
             raise Obstacle(reason, cures.WARM_UP_ON_THE_GPU)
         return make(*key)
 
@@ -68,14 +127,13 @@ class GpuSubstitute(NamedTuple):
     compute: Callable[..., Any]  # Returns the op's result, for a call that `accepts` has passed.
 
 
-# `twin(device, *args)` does on the CPU what the op does on that device. It may return
-# NotImplemented, to leave this call to the op's own CPU kernel.
+# `fn(device, *args)` does on the CPU what the op does on that device, or returns NotImplemented.
 CPU_SUBSTITUTES: Dict[str, Callable[..., Any]] = {}
-# `adapter(run, *args)` corrects what `run`, the op's own CPU kernel, gives.
+# `fn(run, *args)` corrects what `run`, the op's own CPU kernel, gives.
 CPU_CORRECTIONS: Dict[str, Callable[..., Any]] = {}
 GPU_SUBSTITUTES: Dict[str, GpuSubstitute] = {}
-# A family is a pybind11 module that has twins. This table gives, by the namespace that we give the
-# family, how many arguments each function takes. The module's own name is often just `_ext`.
+# For each pybind11 module that has substitutes, how many arguments each of its functions takes.
+# The key is a namespace of our choosing, since the module's own name is often just `_ext`.
 KNOWN_EXTENSIONS: Dict[str, Dict[str, int]] = {}
 
 
@@ -124,12 +182,14 @@ def gpu_substitute(*qualified: str, accepts: Callable[..., bool] = _any_call) ->
 
 
 def recognise(docstrings: Dict[str, str]) -> Optional[str]:
-    """Return the family that has just these functions, or None.
+    """Return the namespace of the known extension that has just these functions, or None.
 
-    The functions' arguments are counted in their docstrings, where pybind11 lists them.
+    `docstrings` are by function name. The arguments are counted there, where pybind11 lists them.
     """
     counts = {name: len(re.findall(r"\barg\d+:", doc)) for name, doc in docstrings.items()}
-    return next((family for family, known in KNOWN_EXTENSIONS.items() if known == counts), None)
+    return next(
+        (namespace for namespace, known in KNOWN_EXTENSIONS.items() if known == counts), None
+    )
 
 
 def _as_no_views(result: Union[Tensor, List[Tensor]]) -> Union[Tensor, List[Tensor]]:
@@ -142,15 +202,18 @@ def _as_no_views(result: Union[Tensor, List[Tensor]]) -> Union[Tensor, List[Tens
     return standalone(result)
 
 
-def in_plain_ops(family: str, arguments: int = 0) -> Callable[[F], F]:
-    """Register a function of a family, which works on any device, as its twin and its stand-in.
+def in_plain_ops(namespace: str, arguments: int = 0) -> Callable[[F], F]:
+    """Return a decorator that registers a function as both a CPU and a GPU substitute.
 
-    A function that takes `*args` must say in `arguments` how many the extension's function takes.
+    The function must work on any device, and have the name of the pybind11 function that it
+    replaces. If it takes `*args`, `arguments` must say how many the pybind11 function takes.
     """
 
     def register(fn: F) -> F:
-        qualified = f"{family}::{fn.__name__}"
-        KNOWN_EXTENSIONS.setdefault(family, {})[fn.__name__] = arguments or fn.__code__.co_argcount
+        qualified = f"{namespace}::{fn.__name__}"
+        KNOWN_EXTENSIONS.setdefault(namespace, {})[fn.__name__] = (
+            arguments or fn.__code__.co_argcount
+        )
         cpu_substitute(qualified)(lambda device, *args: fn(*args))
         gpu_substitute(qualified)(lambda *args: _as_no_views(fn(*args)))
         return fn

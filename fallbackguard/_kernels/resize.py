@@ -1,6 +1,6 @@
-"""The twin and stand-ins for bilinear resizing, and an adapter for resizing by a scale.
+"""Substitutes for bilinear resizing, and a CPU correction for resizing by a scale.
 
-The twin writes straight into pinned memory, and the stand-ins gather on the GPU.
+The CPU substitute writes straight into pinned memory, and the GPU substitutes gather pixels.
 """
 
 import functools
@@ -56,7 +56,7 @@ def _target(
     scales_w: Optional[float] = None,
     scale_factors: Optional[Sequence[float]] = None,
 ) -> Tuple[Tuple[int, ...], Scales]:
-    """The output's size and the scales, from any of the op's signatures."""
+    """Return the output's size and the scales, from any of the op's signatures."""
     if isinstance(scales_h, (list, tuple)):  # One signature has both scales in this place.
         scale_factors = scales_h
         scales_h = None

@@ -25,14 +25,14 @@ _PICKS = re.compile(r"torch_scatter::(scatter|segment)_(min|max)(_coo|_csr)?$")
 
 
 def _zeros(picks: Sequence[Tensor], input: Tensor, *others: Any) -> Tensor:
-    """An op that is linear in its input has one gradient for all inputs."""
+    """Return zeros, since an op that is linear in its input has one gradient for all inputs."""
     return input.new_zeros(input.shape)
 
 
 def _only_the_picked(
     worst: float, is_scatter: bool, picks: Sequence[Tensor], input: Tensor, *others: Any
 ) -> Tensor:
-    """An input from which torch_scatter's minimum or maximum picks the same elements again."""
+    """Return an input from which torch_scatter's minimum or maximum picks the same elements."""
     dim = others[1] if is_scatter else others[0].dim() - 1
     shape = list(input.shape)
     shape[dim] += 1  # A group with nothing in it picks the place past the end.
@@ -42,7 +42,7 @@ def _only_the_picked(
 
 @functools.lru_cache(maxsize=None)
 def remake_for(qualified: str) -> Optional[Remake]:
-    """How to replace the op's first argument, or None if its gradient needs the real one."""
+    """Return how to replace the op's first argument, or None if its gradient needs the real one."""
     if _LINEAR.match(qualified):
         return _zeros
     found = _PICKS.match(qualified)

@@ -8,9 +8,8 @@ from torch import Tensor
 from .._compat.tensors import HALVES, KEEPS_WINDOW_PAST_THE_END, is_channels_last, is_subclass
 
 Pair = Tuple[int, ...]  # A number for the rows, and one for the columns.
-Setting = Union[
-    int, Sequence[int]
-]  # A Pair as torch takes it, where one number may serve for both.
+# A Pair as torch takes it, where one number may be given for both.
+Setting = Union[int, Sequence[int]]
 # The gradients of an op's input, weight and bias. One that is not wanted is None.
 Gradients = Tuple[Optional[Tensor], ...]
 
@@ -81,11 +80,11 @@ class Window(NamedTuple):
         return Window(kernel, stride, padding, dilation, tuple(image.shape[2:]), tuple(after))
 
     def _reach(self, axis: int) -> int:
-        """How many pixels one window spans along the axis, with the gaps of its dilation."""
+        """Return how many pixels one window spans along the axis, with the gaps of its dilation."""
         return self.dilation[axis] * (self.kernel[axis] - 1) + 1
 
     def padded_size(self) -> Pair:
-        """The height and width that hold the padded image and every window."""
+        """Return the height and width that hold the padded image and every window."""
         ends = [(self.after[axis] - 1) * self.stride[axis] + self._reach(axis) for axis in (0, 1)]
         return tuple(max(end, s + p) for end, s, p in zip(ends, self.before, self.padding))
 
@@ -111,7 +110,7 @@ class Window(NamedTuple):
         return padded[..., :: self.dilation[0], :: self.dilation[1]]
 
     def taps(self, padded: Tensor) -> Iterator[Tensor]:
-        """For each place in the kernel, a view of what it meets at each place of the result."""
+        """Yield, for each place in the kernel, a view of the pixels that it meets."""
         for row in range(self.kernel[0]):
             for column in range(self.kernel[1]):
                 starts = (row * self.dilation[0], column * self.dilation[1])

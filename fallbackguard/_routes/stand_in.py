@@ -48,7 +48,7 @@ def could_serve(call: Call) -> bool:
         return False
     try:
         return accepts(call.op, call.args, call.kwargs)
-    except Exception as error:  # This is only for a hint in the report.
+    except Exception as error:  # The answer is only for a hint in the report.
         pass_on_interrupt(error)
         return False
 
