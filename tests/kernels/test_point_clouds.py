@@ -1,4 +1,7 @@
-"""The twins against plain loops that follow the CUDA kernels. tests/gpu uses the kernels."""
+"""Point-cloud substitutes, against plain loops that follow the CUDA kernels.
+
+tests/gpu compares them with the kernels themselves.
+"""
 
 from fractions import Fraction
 
@@ -31,7 +34,7 @@ def squared(a, b):
 
 @st.composite
 def batches(draw):
-    """Most are on a lattice of tenths, so that ties and pairs on the very edge abound."""
+    """Draw clouds, mostly on a lattice of tenths, so that ties and pairs on the edge abound."""
     sizes = draw(st.lists(st.tuples(st.integers(0, 14), st.integers(0, 6)), min_size=1, max_size=4))
     sizes[0] = (sizes[0][0] + 1, sizes[0][1] + 1)
     random, dtype = (
@@ -63,7 +66,7 @@ def tensors(arrays):
     st.sampled_from([(1, 5, 4), (1, 5, 9), (1, 6, 3)]),
     st.sampled_from([4, 40, 2**20]),
 )
-def test_radius(batch, r, cap, version, tile):
+def test_radius_matches_a_plain_loop(batch, r, cap, version, tile):
     kind = batch[0].dtype.type
 
     def within(d):
@@ -89,7 +92,7 @@ def test_radius(batch, r, cap, version, tile):
 
 
 @given(batches(), st.integers(1, 5), st.sampled_from([0, 2**16]))
-def test_knn_and_nearest(batch, k, tree_pairs):
+def test_knn_and_nearest_match_plain_loops(batch, k, tree_pairs):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(knn, "_FEWEST_TREE_PAIRS", tree_pairs)
         check_knn_and_nearest(batch, k)
@@ -106,7 +109,7 @@ def check_knn_and_nearest(batch, k):
 
 
 @given(batches(), st.sampled_from([0.25, 0.5, 1.0]), st.sampled_from([0, 2**18]))
-def test_fps(batch, ratio, table):
+def test_fps_matches_a_plain_loop(batch, ratio, table):
     x, _, ptr, _ = batch
     expected = []
     for start, end in zip(ptr, ptr[1:]):
@@ -125,7 +128,7 @@ def test_fps(batch, ratio, table):
         )
 
 
-def test_points_that_are_not_finite_match_nothing():
+def test_radius_matches_no_point_that_is_not_finite():
     x = torch.tensor([[0.0], [float("nan")], [float("inf")], [0.1], [1e30]])
     assert radius.radius(CPU, x, x, None, None, 0.5, 8).t().tolist() == [
         [0, 0],
@@ -163,7 +166,8 @@ def test_an_unchecked_launch_is_blamed_on_its_own_op(cloud, how):
             result = (enabled() if how == "enabled" else guard)(graph)(pos, batch)
     assert_same(result, expected)
     assert fallen() == {"radius"}
-    assert_same(guard(graph, force=True)(pos, batch), expected)  # The twin serves whole reruns too.
+    # The CPU substitute is also used when the whole function runs on the CPU.
+    assert_same(guard(graph, force=True)(pos, batch), expected)
 
 
 @needs("torch_cluster")
@@ -206,7 +210,7 @@ def test_an_excluded_unchecked_op_raises_rather_than_return_garbage(cloud):
     assert not fallbackguard.report()
 
 
-def test_pyg_lib_s_kernels_are_its_own(monkeypatch):
+def test_pyg_lib_ops_do_not_follow_the_installed_torch_cluster(monkeypatch):
     monkeypatch.setattr(clouds, "cluster_version", lambda: (1, 6, 0))  # Its knn stops at 5e4.
     x, y = torch.tensor([[0.0], [float("nan")], [5.0]]), torch.tensor([[1e3], [4.0], [6.5]])
     ptr = torch.tensor([0, 1, 3])
@@ -220,7 +224,7 @@ def test_pyg_lib_s_kernels_are_its_own(monkeypatch):
 
 
 @pytest.mark.parametrize("version", [(1, 5, 7), (1, 5, 8), (1, 6, 3)], ids=str)
-def test_random_walk_s_kernel_is_the_same_from_1_5_8(version, monkeypatch):
+def test_random_walk_has_a_cpu_substitute_from_torch_cluster_1_5_8(version, monkeypatch):
     monkeypatch.setattr(clouds, "cluster_version", lambda: version)
     ring = (torch.tensor([0, 1, 2]), torch.tensor([1, 0]), torch.tensor([0]))
     walk = CPU_SUBSTITUTES["torch_cluster::random_walk"](CPU, *ring, 3, 1, 1)

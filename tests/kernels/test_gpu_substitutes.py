@@ -1,3 +1,5 @@
+"""GPU substitutes, against an unguarded run of the same op."""
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +10,7 @@ import fallbackguard
 from fallbackguard import enabled
 from fallbackguard._compat.tensors import KEEPS_WINDOW_PAST_THE_END
 from fallbackguard._kernels import registry
-from fallbackguard._kernels import resize as resize_route
+from fallbackguard._kernels import resize as resizing
 from fallbackguard._model.ops import op_for
 from fallbackguard._routes import cpu
 from fallbackguard.testing import refuse
@@ -20,6 +22,8 @@ chunks = st.sampled_from([2**22, 150, 1])
 
 
 def check(op, fn, inputs, chunk=2**22, has_backward=True):
+    """Assert that the GPU substitutes of both passes give the values of an unguarded run."""
+
     def run():
         out = fn(*inputs)
         return [out, *torch.autograd.grad(out.pow(2).sum(), inputs)]
@@ -37,7 +41,7 @@ def check(op, fn, inputs, chunk=2**22, has_backward=True):
         fallbackguard.reset()
         with pytest.MonkeyPatch.context() as patch, enabled(force=forced, prefer="gpu"):
             patch.setattr(registry, "CHUNK", chunk)
-            patch.setattr(resize_route, "CHUNK", chunk)
+            patch.setattr(resizing, "CHUNK", chunk)
             result = run()
         assert_same(result, healthy, 2e-4)
         assert result[0].is_contiguous() == healthy[0].is_contiguous()
@@ -51,11 +55,11 @@ def check(op, fn, inputs, chunk=2**22, has_backward=True):
     st.booleans(),
     chunks,
 )
-def test_resize(device, height, width, target, align, chunk):
+def test_resize_matches_torch(device, height, width, target, align, chunk):
     how = {"size": target} if isinstance(target, tuple) else {"scale_factor": target}
 
     if target == 1.3 and device.type != "cuda":
-        assume(min(height, width) > 3)  # See the next test.
+        assume(min(height, width) > 3)  # On smaller images the CPU ignores the scale.
 
     def fn(x):
         return F.interpolate(x, mode="bilinear", align_corners=align, **how)
@@ -81,7 +85,7 @@ def test_a_scale_that_leaves_one_size_unchanged_resamples_as_on_cuda(device, pre
 
 
 @given(steps, steps, steps, st.tuples(st.integers(0, 2), st.integers(0, 2)))
-def test_unfold(device, kernel, dilation, stride, padding):
+def test_unfold_matches_torch(device, kernel, dilation, stride, padding):
     def fn(x):
         return F.unfold(x, kernel, dilation, padding, stride)
 
@@ -96,7 +100,7 @@ def test_unfold(device, kernel, dilation, stride, padding):
     st.booleans(),
     chunks,
 )
-def test_dilated_convolution(device, kernel, dilation, stride, groups, bias, chunk):
+def test_dilated_convolution_matches_torch(device, kernel, dilation, stride, groups, bias, chunk):
     def fn(x, weight, bias=None):
         return F.conv2d(x, weight, bias, stride, (1, 2), dilation, groups)
 
@@ -105,7 +109,7 @@ def test_dilated_convolution(device, kernel, dilation, stride, groups, bias, chu
 
 
 @given(steps, steps, steps, st.sampled_from([1, 2]), st.booleans())
-def test_depthwise_convolution(device, kernel, dilation, stride, times, bias):
+def test_depthwise_convolution_matches_torch(device, kernel, dilation, stride, times, bias):
     def fn(x, weight, bias=None):
         return F.conv2d(x, weight, bias, stride, (1, 2), dilation, 3)
 
@@ -126,7 +130,7 @@ def windows(draw):
 
 
 @given(windows(), st.booleans(), st.sampled_from([None, 5]))
-def test_average_pooling(device, window, counts_padding, divisor):
+def test_average_pooling_matches_torch(device, window, counts_padding, divisor):
     def fn(x):
         return F.avg_pool2d(x, count_include_pad=counts_padding, divisor_override=divisor, **window)
 
@@ -134,7 +138,7 @@ def test_average_pooling(device, window, counts_padding, divisor):
 
 
 @given(windows())
-def test_max_pooling_and_unpooling_with_ties(device, window):
+def test_max_pooling_and_unpooling_match_torch_with_ties(device, window):
     x = (torch.rand(2, 3, 8, 9) * 3).floor().to(device).requires_grad_()
     check("max_pool2d", lambda x: F.max_pool2d(x, **window), [x])
 
@@ -156,7 +160,7 @@ def test_max_pooling_and_unpooling_with_ties(device, window):
 
 @pytest.mark.parametrize("shape", [(5,), (4, 5), (2, 3, 4, 5)], ids=str)
 @pytest.mark.parametrize("parameters", [0, 1, 2])
-def test_layer_norm(device, shape, parameters):
+def test_layer_norm_matches_torch(device, shape, parameters):
     inputs = [
         image(device, grad=True),
         *[image(device, *shape, grad=True) for _ in range(parameters)],
@@ -168,7 +172,7 @@ def test_layer_norm(device, shape, parameters):
     check("layer_norm", fn, inputs)
 
 
-def test_layer_norm_s_backward_goes_to_the_cpu_if_the_input_s_kernel_is_refused_too(device):
+def test_layer_norm_backward_goes_to_the_cpu_if_all_its_kernels_are_refused(device):
     inputs = [image(device, grad=True), image(device, 5, grad=True)]
 
     def gradients():
@@ -200,7 +204,7 @@ def test_the_report_hints_at_a_gpu_substitute_only_if_it_accepts_the_call(
     st.integers(0, 99),
 )
 @pytest.mark.slow
-def test_grid_sample(device, mode, padding, aligned, chunk, seed):
+def test_grid_sample_matches_torch(device, mode, padding, aligned, chunk, seed):
     torch.manual_seed(seed)
     x, grid = image(device, grad=True), (torch.rand(2, 3, 4, 2) * 6 - 3).to(device)
     inputs = [x, grid.requires_grad_()] if padding == "zeros" or hasattr(x, "as_subclass") else [x]
@@ -209,14 +213,14 @@ def test_grid_sample(device, mode, padding, aligned, chunk, seed):
     )
 
 
-def test_nearest_grid_sample_leaves_a_neighbour_s_nan_alone(device):
+def test_nearest_grid_sample_ignores_a_neighbouring_nan(device):
     x = torch.tensor([[[[1.0, float("nan")], [float("inf"), 4]]]]).to(device)
     grid = torch.tensor([[[[-1.0, -1], [1, 1]]]]).to(device)
     with enabled(force=["grid_sample"], prefer="gpu"):
         assert F.grid_sample(x, grid, "nearest", align_corners=True).tolist() == [[[[1, 4]]]]
 
 
-def test_grid_sample_s_second_derivative_is_torch_s(device):
+def test_the_second_derivative_of_grid_sample_matches_torch(device):
     x, grid = image(device, grad=True), image(device, 2, 3, 3, 2, grad=True)
 
     def run():
@@ -237,7 +241,7 @@ def test_grid_sample_s_second_derivative_is_torch_s(device):
 
 
 @needs_torch(torch, "compile")
-def test_a_decomposition_stands_in_for_a_backward_op(device):
+def test_a_decomposition_substitutes_for_a_backward_op(device):
     x = image(device, grad=True)
     healthy = torch.autograd.grad(F.group_norm(x, 3).exp().sum(), x)
     with refuse("native_group_norm_backward"), enabled(prefer="gpu"):
@@ -245,7 +249,7 @@ def test_a_decomposition_stands_in_for_a_backward_op(device):
     assert [record.route for record in fallbackguard.report()] == ["gpu"]
 
 
-def test_the_cpu_takes_over_from_a_refused_stand_in(device):
+def test_the_cpu_takes_over_from_a_refused_gpu_substitute(device):
     x = image(device)
     healthy = resize(x)
     with refuse(RESIZE, "gather") as refused, enabled(prefer="gpu"):
@@ -259,7 +263,7 @@ def test_the_cpu_takes_over_from_a_refused_stand_in(device):
 
 
 @pytest.mark.parametrize("prefer", ["cpu", "gpu"])
-def test_results_never_share_a_buffer(device, prefer):
+def test_resized_images_never_share_a_buffer(device, prefer):
     images = [image(device) for _ in range(3)]
     healthy = [resize(x) for x in images]
     with enabled(force=[RESIZE], prefer=prefer):
@@ -299,7 +303,7 @@ def layer_norm_backward_as_on_cuda(x, weight, bias, gradient, wanted):
 @needs_torch(torch, "compile")
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 @pytest.mark.parametrize("rescued", ["forward", "backward"])
-def test_layer_norm_s_gradients_survive_a_large_mean(device, dtype, rescued):
+def test_layer_norm_gradients_survive_a_large_mean(device, dtype, rescued):
     dtype = getattr(torch, dtype)
     *inputs, gradient = off_centre_rows(dtype)
     wide = [each.double().requires_grad_() for each in inputs]

@@ -1,4 +1,4 @@
-"""Adapters, with no GPU. torch's fake CUDA tensors know which layouts its kernels leave."""
+"""CPU corrections, with no GPU. torch's fake CUDA tensors know which layouts its kernels leave."""
 
 import numpy as np
 import pytest
@@ -33,7 +33,7 @@ def strides(result):
         ("fft_rfft2", (3, 4, 5), {}),
     ],
 )
-def test_layouts(name, shape, kwargs):
+def test_a_result_has_the_layout_that_cuda_gives(name, shape, kwargs):
     fn = getattr(torch._C._linalg, name, None) or getattr(torch._C._fft, name, None) or torch.svd
     x = torch.rand(shape)
     result = as_cuda_would("aten::" + name, fn, x, **kwargs)
@@ -107,7 +107,7 @@ def test_batch_norm_of_many_rows_loses_no_digits(name, shape):
 
 @needs_fake_cuda
 @pytest.mark.usefixtures("one_thread")
-def test_group_norm_of_a_channels_last_image_has_cuda_s_digits_and_layout():
+def test_group_norm_of_a_channels_last_image_matches_cuda_in_digits_and_layout():
     x = channels_last(2, 8, 150, 100)
     found = as_cuda_would("aten::group_norm", torch.group_norm, x, 2)
     assert_same(found, torch.group_norm(x.double(), 2).float(), 2e-6)
@@ -127,7 +127,7 @@ def test_integer_linspace_steps_in_float32_from_both_ends():
 
 
 @needs_fake_cuda
-def test_log_sigmoid_s_backward_needs_no_buffer():
+def test_log_sigmoid_backward_needs_no_buffer():
     x, backward = torch.randn(5), torch.ops.aten.log_sigmoid_backward
     found = as_cuda_would("aten::log_sigmoid_backward", backward, torch.ones(5), x, torch.empty(0))
     assert_same(found, torch.sigmoid(-x))

@@ -1,4 +1,4 @@
-"""The twins of pybind11 extensions, against oracles that go one number at a time."""
+"""The substitutes for pybind11 functions, against oracles that go one number at a time."""
 
 import itertools
 import math
@@ -18,7 +18,7 @@ few = settings(max_examples=12)
 
 
 def both_ways(device, qualified, *args):
-    """The twin's answer, once the stand-in has given the same in small pieces."""
+    """Return the CPU substitute's answer, once the GPU substitute agrees in small pieces."""
     found = CPU_SUBSTITUTES[qualified](device, *args)
     there = [arg.to(device) if torch.is_tensor(arg) else arg for arg in args]
     with pytest.MonkeyPatch.context() as patch:
@@ -45,7 +45,7 @@ def squared(a, b=(0, 0, 0)):
 
 
 def cloud(seed, count):
-    """Every other one is a lattice, which has ties and points at the origin."""
+    """Return two clouds. The second is a lattice, which has ties and points at the origin."""
     torch.manual_seed(seed)
     points = torch.rand(2, count, 3)
     return torch.stack([points[0], (points[1] * 3).floor() / 10])
@@ -69,7 +69,7 @@ def farthest(points, count):
 
 @few
 @given(seeds, st.sampled_from([1, 5, 37, 600]))
-def test_sampling(device, seed, count):
+def test_furthest_point_sampling_matches_a_plain_loop(device, seed, count):
     points = cloud(seed, count)
     found = both_ways(device, "pointnet2_ops::furthest_point_sampling", points, 30)
     assert found.dtype == torch.int32
@@ -78,7 +78,7 @@ def test_sampling(device, seed, count):
 
 @few
 @given(seeds, st.sampled_from([1, 2, 40]), st.sampled_from([0.1, 0.2, 0.4]))
-def test_ball_query_and_three_nn(device, seed, count, radius):
+def test_ball_query_and_three_nn_match_plain_loops(device, seed, count, radius):
     points, queries = cloud(seed, count), cloud(seed + 1, 9)
     balls = both_ways(device, "pointnet2_ops::ball_query", queries, points, radius, 4)
     squares, nearest = both_ways(device, "pointnet2_ops::three_nn", queries, points)
@@ -91,7 +91,7 @@ def test_ball_query_and_three_nn(device, seed, count, radius):
 
 
 @pytest.mark.parametrize("name", ["gather_points", "group_points", "three_interpolate"])
-def test_gathers_and_their_gradients(device, name):
+def test_pointnet2_gathers_and_their_gradients_match_indexing(device, name):
     features = torch.rand(2, 4, 6, requires_grad=True)
     index = torch.randint(6, (2, 5) if name == "gather_points" else (2, 5, 3), dtype=torch.int32)
     weights = [torch.rand(2, 5, 3)] if name == "three_interpolate" else []
@@ -116,7 +116,7 @@ def between_pixels(image, y, x):
 
 
 def places(seed, *shape):
-    """Half of them lie exactly on a pixel or an edge."""
+    """Return places, of which half lie exactly on a pixel or an edge."""
     torch.manual_seed(seed)
     values = torch.rand(*shape, dtype=torch.float64) * 4 - 2
     return torch.where(torch.rand(*shape) < 0.5, values.round(), values)
@@ -124,7 +124,7 @@ def places(seed, *shape):
 
 @settings(max_examples=4)
 @given(seeds)
-def test_deformable_attention(device, seed):
+def test_deformable_attention_and_its_gradients_match_a_plain_loop(device, seed):
     locations = (places(seed, 2, 3, 2, 2, 2, 2) / 4 + 0.625).requires_grad_()
     value, weights = (
         torch.rand(*s).double().requires_grad_() for s in [(2, 14, 2, 3), (2, 3, 2, 2, 2)]
@@ -161,7 +161,9 @@ def deformed(x, weight, bias, offset, mask, stride, padding, dilation, groups):
     "stride, padding, dilation, groups, size",
     [((1, 2), (1, 1), (2, 1), 2, (4, 3)), ((2, 1), (0, 1), (1, 1), 1, (2, 5))],
 )
-def test_dcn_v2(device, stride, padding, dilation, groups, size):
+def test_dcn_v2_and_its_gradients_match_a_plain_loop(
+    device, stride, padding, dilation, groups, size
+):
     shapes = [(2, 4, 4, 5), (3, 4, 2, 3), (3,), (2, 6 * groups, *size)]
     x, weight, bias, mask = (torch.rand(*shape).double() for shape in shapes)
     given = [x, weight, bias, places(0, 2, 12 * groups, *size), mask]
@@ -178,7 +180,7 @@ def test_dcn_v2(device, stride, padding, dilation, groups, size):
     )
 
 
-def test_a_module_is_known_only_by_all_of_its_functions():
+def test_an_extension_is_recognised_only_by_all_of_its_functions():
     docs = {
         name: "(" + "arg0: T, " * n
         for name, n in registry.KNOWN_EXTENSIONS["pointnet2_ops"].items()
