@@ -1,5 +1,6 @@
 """What convolution and pooling share: a window that slides over an image."""
 
+import functools
 from typing import Iterator, NamedTuple, Optional, Sequence, Tuple, Union
 
 import torch
@@ -63,21 +64,7 @@ class Window(NamedTuple):
         settings = [pair(each) for each in (kernel, stride or kernel, padding, dilation)]
         if not is_ordinary(image) or any(len(each) != 2 for each in settings):
             return None
-        after = []
-        for size, taps, step, pad, gap in zip(image.shape[2:], *settings):
-            room = size + 2 * pad - gap * (taps - 1) - 1
-            if min(taps, step, gap) < 1 or min(pad, room) < 0:
-                return None
-            if ceil:
-                room += step - 1
-            count = room // step + 1
-            if ceil and (count - 1) * step >= size + pad:  # The last window starts past the image.
-                if not pad and KEEPS_WINDOW_PAST_THE_END:
-                    return None
-                count -= 1
-            after.append(count)
-        kernel, stride, padding, dilation = settings
-        return Window(kernel, stride, padding, dilation, tuple(image.shape[2:]), tuple(after))
+        return _window(tuple(image.shape[2:]), tuple(settings), bool(ceil))
 
     def _reach(self, axis: int) -> int:
         """Return how many pixels one window spans along the axis, with the gaps of its dilation."""
@@ -117,3 +104,23 @@ class Window(NamedTuple):
                 spans = zip(starts, self.after, self.stride)
                 rows, columns = (slice(at, at + (n - 1) * step + 1, step) for at, n, step in spans)
                 yield padded[:, :, rows, columns]
+
+
+@functools.lru_cache(maxsize=256)
+def _window(before: Pair, settings: Tuple[Pair, ...], ceil: bool) -> Optional[Window]:
+    """Work out `Window.over`'s result, which a substitute and its `accepts` both ask for."""
+    after = []
+    for size, taps, step, pad, gap in zip(before, *settings):
+        room = size + 2 * pad - gap * (taps - 1) - 1
+        if min(taps, step, gap) < 1 or min(pad, room) < 0:
+            return None
+        if ceil:
+            room += step - 1
+        count = room // step + 1
+        if ceil and (count - 1) * step >= size + pad:  # The last window starts past the image.
+            if not pad and KEEPS_WINDOW_PAST_THE_END:
+                return None
+            count -= 1
+        after.append(count)
+    kernel, stride, padding, dilation = settings
+    return Window(kernel, stride, padding, dilation, before, tuple(after))
