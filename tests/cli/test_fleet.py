@@ -86,7 +86,7 @@ def test_the_reports_of_every_release_merge(tmp_path, made, ending):
     assert "NOT RESCUED: tanh, 2 times" in done.stdout and "saved before" in done.stdout
 
 
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0"])
 def test_a_released_report_s_json_loads_whole(release):
     data = read(os.path.join(DATA, release, "report.json"))
     pickled = pickle.loads(read(os.path.join(DATA, release, "report.pickle")))

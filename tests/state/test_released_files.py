@@ -3,6 +3,7 @@
 import json
 import pathlib
 import pickle
+import re
 import runpy
 
 import pytest
@@ -10,10 +11,9 @@ import torch
 
 import fallbackguard
 from fallbackguard import enabled, guard
-from fallbackguard._state.environment import environment
 from fallbackguard.testing import refuse
 
-from ..support import REFUSED, RESIZE, ROOT, assert_same, image, resize
+from ..support import REFUSED, RESIZE, ROOT, assert_same, image, output_of, resize
 
 REFUSAL = f"CUDA error: {REFUSED} (simulated)"
 
@@ -31,9 +31,13 @@ def stored_guard(release, name):
 
 def decisions_for_this_machine(release, device, path):
     """Copy a release's decisions to `path`. An entry holds only for its own GPU and torch."""
+    with refuse("neg"), enabled(decisions=path):
+        image(device).neg()
+    fallbackguard.reset()
+    environment = json.loads(path.read_text())["decisions"][0]["environment"]
     document = json.loads(stored(release, "decisions.json").read_text())
     for entry in document["decisions"]:
-        entry["environment"].update(environment(entry["op"], device))
+        entry["environment"].update(environment)
     path.write_text(json.dumps(document))
     return document["decisions"]
 
@@ -83,6 +87,7 @@ def test_a_report_that_0_1_0_pickled():
     assert report.to_dict()["failures"] == []
 
 
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
 @pytest.mark.parametrize(
     "name, expected, rescue",
     [
@@ -92,8 +97,8 @@ def test_a_report_that_0_1_0_pickled():
         ("version", torch.neg, ("resize", "gpu", "launch_resources")),
     ],
 )
-def test_a_callable_s_guard_that_0_2_0_pickled(device, name, expected, rescue):
-    fn = stored_guard("0.2.0", name)
+def test_a_pickled_guard_of_a_callable(device, release, name, expected, rescue):
+    fn = stored_guard(release, name)
     x = image(device) - 0.5
     healthy = expected(x)
     with refuse(RESIZE):
@@ -101,14 +106,15 @@ def test_a_callable_s_guard_that_0_2_0_pickled(device, name, expected, rescue):
     assert rescues() == [rescue]
 
 
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
 @pytest.mark.parametrize(
     "text, reason", [("CUDA out of memory. Tried to allocate 2 MiB", "oom"), ("XX", "pattern")]
 )
-def test_a_guard_that_0_2_0_pickled_keeps_also_and_exclude(device, monkeypatch, text, reason):
+def test_a_pickled_guard_keeps_also_and_exclude(device, monkeypatch, release, text, reason):
     def fail(*args, **kwargs):
         raise RuntimeError(text)
 
-    fn = stored_guard("0.2.0", "twin")
+    fn = stored_guard(release, "twin")
     x = image(device) - 0.5
     monkeypatch.setattr(torch.nn.functional, "interpolate", fail)
     assert_same(fn(x), abs(x))
@@ -116,9 +122,10 @@ def test_a_guard_that_0_2_0_pickled_keeps_also_and_exclude(device, monkeypatch, 
     assert "topk" in fallbackguard.report().unmatched
 
 
-def test_a_module_s_guard_that_0_2_0_pickled(device, tmp_path, monkeypatch):
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
+def test_a_pickled_guard_of_a_module(device, tmp_path, monkeypatch, release):
     monkeypatch.chdir(tmp_path)  # The guard's decisions file has a relative path.
-    model = stored_guard("0.2.0", "module")
+    model = stored_guard(release, "module")
     assert isinstance(model, torch.nn.Upsample)
     assert (model.scale_factor, model.mode, model.align_corners) == (2.0, "bilinear", False)
     x = image(device)
@@ -158,6 +165,39 @@ def test_every_decision_of_0_2_0_applies_and_is_kept(device, tmp_path):
     assert json.loads(path.read_text())["decisions"][: len(entries)] == entries
 
 
+def test_every_decision_of_0_3_0_applies(device, tmp_path):
+    x, path = image(device), tmp_path / "decisions.json"
+    entries = decisions_for_this_machine("0.3.0", x.device, path)
+    before = path.read_bytes()
+    options = {"decisions": path, "strict": True}
+
+    with refuse("cumsum", "conv2d[dilated]", RESIZE, "eq") as refused:
+        with enabled(**options):
+            x[:, :, 1:3].cumsum(1)
+            torch.conv2d(x, x[:, :, :2, :2].contiguous(), dilation=2)
+            resize(x)
+            x.eq(True)
+        guard(resize, cpu=resize, **options)(x, "bilinear")
+    assert refused.count == 0
+    with refuse("avg_pool2d_backward"), enabled(**options):
+        torch.nn.functional.avg_pool2d(x.requires_grad_(), 2).sum().backward()
+    ops = ["avg_pool2d_backward", "conv2d", "cumsum", "eq", "resize", RESIZE]
+    assert sorted(rescues()) == [(op, "cpu", "launch_resources") for op in ops]
+    assert len(entries) == len(ops) and path.read_bytes() == before
+
+
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0"])
+def test_a_new_decision_leaves_a_released_file_s_entries_whole(device, tmp_path, release):
+    path = tmp_path / "decisions.json"
+    path.write_bytes(stored(release, "decisions.json").read_bytes())
+    before = json.loads(path.read_text())
+    with refuse("neg"), enabled(decisions=path):
+        image(device).neg()
+    after = json.loads(path.read_text())
+    assert after["decisions"].pop()["op"] == "aten::neg"
+    assert after == before
+
+
 def assert_has(found, expected):
     """Compare an object with its JSON. The object may have fields that the JSON lacks."""
     if isinstance(expected, dict):
@@ -194,6 +234,33 @@ def test_a_report_that_0_2_0_pickled_has_every_value_of_its_json():
     assert report.unmatched == ("no_such_op",)
     for text in ("at program.py:4", "NOT RESCUED: tanh, 2 times", "'no_such_op' was forced"):
         assert text in str(report)
+
+
+def test_a_report_that_0_3_0_pickled_has_every_value_of_its_json():
+    report = pickle.loads(stored("0.3.0", "report.pickle").read_bytes())
+    document = json.loads(stored("0.3.0", "report.json").read_text())
+    assert isinstance(report, fallbackguard.Report)
+    assert_has(report.to_dict(), document)
+    assert_has(list(report), document["records"])
+    names = ("origin", "seconds", "failures", "unmatched")
+    assert_has(report, {name: document[name] for name in names})
+    assert report.origin["versions"]["fallbackguard"] == "0.3.0"
+
+
+@pytest.mark.parametrize("name", ["report.json", "report.pickle", "run-report.json"])
+def test_the_report_command_prints_a_report_of_0_3_0(name):
+    text = output_of("-m", "fallbackguard", "report", stored("0.3.0", name))
+    assert re.search(r"^cumsum +cpu +3 ", text, re.MULTILINE)
+    assert re.search(rf"^{RESIZE} +cpu +1 ", text, re.MULTILINE)
+    for words in (
+        "fallbackguard 0.3.0",
+        "from board",
+        "at program.py:8\n    in 0.0",
+        "Permanent cure for cumsum",
+        "NOT RESCUED: tanh, 2 times",
+        "'no_such_op' was forced",
+    ):
+        assert words in text
 
 
 def test_released_records_can_still_be_added_up():
