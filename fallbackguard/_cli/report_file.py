@@ -26,9 +26,11 @@ def holds_decisions(path: str) -> bool:
     The script itself may name a decisions file, where the command line cannot see the name.
     """
     try:
-        text = decision_file.read_text(path)[0]
+        data = decision_file.read_bytes(path)
     except (OSError, ValueError):
         return False
+    # A damaged decisions file counts too, so the format's name is searched for. UTF-16 has NULs.
+    text = data.replace(b"\0", b"").decode("latin-1")
     # A report may quote the format's name in a message, but then the quote is escaped.
     return re.search(rf'(?<!\\)"{decision_file.FORMAT}"', text) is not None
 

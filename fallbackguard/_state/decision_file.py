@@ -3,13 +3,10 @@
 import contextlib
 import json
 import os
-import re
 import stat
-import textwrap
-import time
-from typing import Any, Dict, Iterable, Iterator, List, Tuple
+from typing import Any, Callable, Dict, Iterable, Iterator, List, Tuple
 
-from .._compat.interrupts import pass_on_interrupt
+from .._compat.interrupts import ignoring, pass_on_interrupt
 from .._model.failures import LAUNCH, PATTERN
 
 Entry = Dict[str, Any]  # One decision: a JSON object with `_FIELDS`, and any that the user added.
@@ -17,9 +14,6 @@ Entry = Dict[str, Any]  # One decision: a JSON object with `_FIELDS`, and any th
 FORMAT = "fallbackguard-decisions"
 VERSION = 1
 MAX_BYTES = 2**20
-LOCK_SECONDS = 10
-_MARK = "\ufeff"  # The byte order mark, with which some editors begin a file.
-_EMPTY = json.dumps({"format": FORMAT, "version": VERSION, "decisions": []}, indent=1) + "\n"
 _REASONS = (LAUNCH, "no_kernel", PATTERN)
 _FIELDS = (("op", str), ("dtype", str), ("options", list), ("reason", str), ("environment", dict))
 
@@ -61,8 +55,8 @@ def _check(document: object) -> None:
             raise ValueError(f'decision {number}\'s "reason" must be one of {", ".join(_REASONS)}')
 
 
-def read_text(path: str) -> Tuple[str, str]:
-    """The file's text, with any byte order mark, and its encoding. A missing file is empty."""
+def read_bytes(path: str) -> bytes:
+    """Read a regular file of at most `MAX_BYTES`, or raise ValueError. A missing file is empty."""
     data = b""
     with contextlib.suppress(FileNotFoundError):
         if not stat.S_ISREG(os.stat(path).st_mode):
@@ -71,61 +65,40 @@ def read_text(path: str) -> Tuple[str, str]:
             data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ValueError(f"it is over the limit of {MAX_BYTES} bytes")
-    # A codec that names its byte order leaves the mark in the text, so that a rewrite keeps it.
-    encoding = json.detect_encoding(data).replace("-sig", "")
-    if encoding in ("utf-16", "utf-32"):
-        encoding += "-le" if data.startswith(b"\xff") else "-be"
-    return data.decode(encoding, "surrogatepass"), encoding
+    return data
 
 
-def _load(path: str) -> Tuple[Dict[str, Any], str, str]:
-    """The checked document, its text and its encoding. A blank file has no decisions."""
+def _exact_float(text: str) -> float:
+    """Parse a number, or raise ValueError if a rewrite would change it, as from 4.10 to 4.1."""
+    number = float(text)
+    if json.dumps(number) != text:
+        raise ValueError(
+            f'its number {text} would become {json.dumps(number)}: put it in quotes, as "{text}"'
+        )
+    return number
+
+
+def _parse(data: bytes, parse_float: Callable[[str], float] = float) -> Dict[str, Any]:
+    """Parse and check a file's contents, or raise ValueError. A blank file has no decisions."""
     try:
-        text, encoding = read_text(path)
-        if not text.strip(_MARK + " \t\r\n"):
-            text = _EMPTY
-        document = json.loads(text.lstrip(_MARK), object_pairs_hook=_without_repeats)
-        _check(document)
-        return document, text, encoding
+        document: Dict[str, Any] = json.loads(
+            data, object_pairs_hook=_without_repeats, parse_float=parse_float
+        )
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise UnusableFile(f"Cannot use {path}: it is not valid JSON ({error}).") from None
-    except (OSError, ValueError) as error:
-        pass_on_interrupt(error)
-        raise UnusableFile(f"Cannot use {path}: {error}.") from None
+        if isinstance(error, json.JSONDecodeError) and not error.doc.strip():
+            return {"format": FORMAT, "version": VERSION, "decisions": []}
+        raise ValueError(f"it is not valid JSON ({error})") from None
+    _check(document)
+    return document
 
 
 def read(path: str) -> Dict[str, Any]:
-    """The file's checked document, or `UnusableFile`."""
-    return _load(path)[0]
-
-
-def _end_of_decisions(text: str) -> int:
-    """The index of the bracket that closes the "decisions" list, in a checked document."""
-    decode = json.JSONDecoder().raw_decode
-    position = text.index("{")
-    while True:  # Each round passes one top-level field: its name, its colon and its value.
-        name, position = decode(text, text.index('"', position))
-        colon = re.split(r"[^\s:]", text[position:], maxsplit=1)[0]
-        _, position = decode(text, position + len(colon))
-        if name == "decisions":
-            return position - 1
-
-
-def _with_entries(text: str, entries: List[Entry]) -> str:
-    """The document's text, with these entries at the end of its "decisions".
-
-    The text is spliced so that the user's own spelling stays: a parser would turn 4.10 into 4.1.
-    """
-    end = _end_of_decisions(text)
-    head = text[:end].rstrip()
-    added = ""
-    if entries:
-        comma = "" if head.endswith("[") else ","
-        blocks = ",\n".join(textwrap.indent(json.dumps(entry, indent=1), "  ") for entry in entries)
-        added = f"{comma}\n{blocks}\n "
-    if "\r\n" in text:
-        added = added.replace("\n", "\r\n")
-    return head + added + text[end:]
+    """Return the file's checked document, or raise `UnusableFile`."""
+    try:
+        return _parse(read_bytes(path))
+    except (OSError, ValueError) as error:
+        pass_on_interrupt(error)
+        raise UnusableFile(f"Cannot use {path}: {error}.") from None
 
 
 @contextlib.contextmanager
@@ -138,15 +111,7 @@ def locked(folder: str) -> Iterator[int]:
 
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        deadline = time.monotonic() + LOCK_SECONDS
-        while True:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    raise TimeoutError("another process holds its folder's lock") from None
-                time.sleep(0.001)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
         try:
             yield descriptor
         finally:  # Closing is not enough if a worker was forked meanwhile.
@@ -155,71 +120,74 @@ def locked(folder: str) -> Iterator[int]:
         os.close(descriptor)
 
 
-def _keeps_owner(descriptor: int, before: os.stat_result) -> bool:
-    """Try to give an open file the owner and group of `before`, and say whether it has them."""
-    try:
-        os.fchown(descriptor, before.st_uid, before.st_gid)
-    except OSError as error:
-        pass_on_interrupt(error)
-        now = os.fstat(descriptor)
-        return (now.st_uid, now.st_gid) == (before.st_uid, before.st_gid)
-    return True
+def _copy_owner_and_mode(source: str, descriptor: int) -> bool:
+    """Give an open file the owner and mode of `source`, and return whether it has that owner."""
+    wanted = os.stat(source)
+    with ignoring(OSError):  # Only root can give a file away.
+        os.fchown(descriptor, wanted.st_uid, wanted.st_gid)
+    os.fchmod(descriptor, stat.S_IMODE(wanted.st_mode))
+    now = os.fstat(descriptor)
+    return (now.st_uid, now.st_gid) == (wanted.st_uid, wanted.st_gid)
 
 
 def replace(path: str, data: bytes, syncs: bool = True) -> None:
-    """Replace a file's contents, and keep its owner and mode.
+    """Replace a file's contents in one step, and keep its owner and mode.
 
-    A draft is renamed over the file in one step, unless only writing in place can keep the owner.
+    Another user's file is written in place, since a rename would take it from its owner.
     """
+    exists = os.path.exists(path)
+    if exists and not os.stat(path).st_mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH):
+        raise PermissionError("it is read-only")
     folder, name = os.path.split(path)
     # The draft always has the same name, so that killed processes leave no pile of drafts behind.
     draft = os.path.join(folder, f".{name}.tmp")
-    before = os.stat(path) if os.path.exists(path) else None
-    if before is not None and not before.st_mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH):
-        raise PermissionError("it is read-only")
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(draft)
     try:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(draft)
         with open(draft, "xb") as file:
-            in_place = False
-            if before is not None:
-                in_place = not _keeps_owner(file.fileno(), before)
-                os.fchmod(file.fileno(), stat.S_IMODE(before.st_mode))
+            can_rename = not exists or _copy_owner_and_mode(path, file.fileno())
             file.write(data)  # Even a draft that will not be used shows that the disk has room.
             file.flush()
             if syncs:
                 os.fsync(file.fileno())
-        if not in_place:
+        if can_rename:
             os.replace(draft, path)
             return
-        os.unlink(draft)
-        with open(path, "r+b") as file:
-            file.write(data)
-            file.truncate()
     except OSError:
         with contextlib.suppress(OSError):
             os.unlink(draft)
         raise
+    os.unlink(draft)
+    with open(path, "r+b") as file:
+        file.write(data)
+        file.truncate()
+
+
+def _with_entries(data: bytes, entries: List[Entry]) -> bytes:
+    """Return a file's contents with more entries, as UTF-8, or raise ValueError."""
+    document = _parse(data, parse_float=_exact_float)
+    document["decisions"] += entries
+    text = json.dumps(document, indent=1, ensure_ascii=False) + "\n"
+    data = text.encode(errors="backslashreplace")  # A lone surrogate gets JSON's own escape.
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"it would pass the limit of {MAX_BYTES} bytes")
+    return data
 
 
 def add(path: str, entries: Iterable[Entry]) -> None:
-    """Add the entries that the file lacks, and make the file if need be, or `UnusableFile`."""
+    """Add the entries that the file lacks, making the file if need be, or raise `UnusableFile`."""
     target = os.path.realpath(path)
     try:
         os.makedirs(os.path.dirname(target), exist_ok=True)
         with locked(os.path.dirname(target)) as folder:
-            document, text, encoding = _load(path)
+            known = read(path)["decisions"]
             new: List[Entry] = []
             for entry in entries:
-                if entry not in document["decisions"] and entry not in new:
+                if entry not in known and entry not in new:
                     new.append(entry)
-            if not new and os.path.exists(target):
-                return
-            data = _with_entries(text, new).encode(encoding, "surrogatepass")
-            if len(data) > MAX_BYTES:
-                raise OSError(f"it would pass the limit of {MAX_BYTES} bytes")
-            replace(target, data)
-            os.fsync(folder)
-    except (OSError, ImportError) as error:
+            if new or not os.path.exists(target):
+                replace(target, _with_entries(read_bytes(target), new))
+                os.fsync(folder)
+    except (OSError, ValueError, RecursionError, ImportError) as error:
         pass_on_interrupt(error)
         raise UnusableFile(f"Cannot write {path}: {error}.") from None

@@ -5,8 +5,6 @@ import os
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled
@@ -57,39 +55,78 @@ def test_a_path(device, tmp_path, name):
     assert ("but 'board.json' does" in str(caught.value)) == (name != "other")
 
 
-@given(
-    st.permutations(
-        [
-            '"format":"fallbackguard-decisions"',
-            '"version" : 1',
-            '"decisions": [%s]',
-            '"jetpack": 4.10',
-            '"note": ["é \\u00e9 \\"decisions\\": [", {"decisions": [1e3]}]',
-        ]
-    ),
-    st.sampled_from(["", " \r\n", json.dumps(dict(ENTRY, op="c::d"))]),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"]),
-)
-def test_a_rewrite_only_inserts(tmp_path_factory, fields, stored, encoding):
-    path, text = tmp_path_factory.getbasetemp() / "edited.json", "{" + ",\t".join(fields) + "}"
-    path.write_bytes((text % stored).encode(encoding))
-    expected = json.loads(text % stored)
-    expected["decisions"].append(ENTRY)
-    decision_file.add(str(path), [ENTRY, ENTRY])
-    before, after = text.split("%s")
-    found = path.read_bytes().decode(encoding)
-    assert json.loads(found) == expected
-    assert found.startswith(before + stored.strip()) and found.endswith(after)
+def with_field(text):
+    """A decisions file with no entry, and with a field of the user's own."""
+    ours = '"format": "fallbackguard-decisions", "version": 1, "decisions": []'
+    return '{"mine":\t%s,\r\n%s}' % (text, ours)
+
+
+def complaints(log):
+    return [r["message"] for r in log if r["extra"]["fallbackguard"]["event"] == "decisions_file"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_a_rewrite_keeps_the_user_s_values_and_gives_utf_8(device, tmp_path, encoding):
+    path = tmp_path / "board.json"
+    text = with_field('["é \\u00e9 \\ud800", 4.6, 123456789012345678901234567890, {"a": null}]')
+    path.write_bytes(text.encode(encoding))
+    rescue(device, path)
+    rewritten = path.read_bytes().decode("utf-8")
+    document = json.loads(rewritten)
+    assert document["decisions"].pop()["op"] == "aten::relu"
+    assert list(document.items()) == list(json.loads(text).items())
+    assert "é é" in rewritten
+
+
+@pytest.mark.parametrize("number", ["4.10", "1e999", "0.12345678901234567890123"])
+def test_a_number_that_a_rewrite_would_change_stops_only_the_rewrite(device, tmp_path, log, number):
+    path = tmp_path / "board.json"
+    rescue(device, path)
+    path.write_text(path.read_text().replace('"version"', f'"jetpack": {number}, "version"'))
+    before = path.read_bytes()
+    rescue(device, path, strict=True)
+    assert not complaints(log)
+    with refuse("neg"), enabled(decisions=path):
+        image(device).neg()
+    (message,) = complaints(log)
+    assert f'put it in quotes, as "{number}"' in message and path.read_bytes() == before
+
+
+def test_a_file_that_gains_no_entry_is_not_touched(tmp_path):
+    path = tmp_path / "board.json"
+    before = with_field("4.10").replace("[]", json.dumps([ENTRY])).encode("utf-16")
+    path.write_bytes(before)
+    decision_file.add(str(path), [ENTRY])
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("text", ["", " \r\n"])
+def test_a_blank_file_has_no_decisions_yet(device, tmp_path, text, encoding):
+    path = tmp_path / "board.json"
+    path.write_bytes(text.encode(encoding))
+    rescue(device, path)
+    assert [entry["op"] for entry in json.loads(path.read_text())["decisions"]] == ["aten::relu"]
+
+
+def test_a_file_in_another_encoding_is_explained_and_left_alone(device, tmp_path, log):
+    path, before = tmp_path / "board.json", with_field('"é"').encode("cp1252")
+    path.write_bytes(before)
+    rescue(device, path)
+    (message,) = complaints(log)
+    assert "'utf-8' codec can't decode" in message and path.read_bytes() == before
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="only root can give a file away")
 @pytest.mark.parametrize("can_give_away", [True, False])
-def test_a_rewrite_keeps_the_owner(tmp_path, monkeypatch, can_give_away):
+def test_a_rewrite_keeps_the_owner_and_mode(tmp_path, monkeypatch, can_give_away):
     path = tmp_path / "board.json"
     path.touch()
+    path.chmod(0o660)
     os.chown(str(path), 1234, 4321)
     if not can_give_away:
         monkeypatch.setattr(os, "fchown", lambda *_: os.close(-1))
     decision_file.add(str(path), [ENTRY])
     assert path.stat()[4:6] == (1234, 4321) and os.listdir(str(tmp_path)) == ["board.json"]
+    assert path.stat().st_mode & 0o777 == 0o660
     assert json.loads(path.read_text())["decisions"] == [ENTRY]
