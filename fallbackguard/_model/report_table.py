@@ -117,7 +117,10 @@ def lines_of(
         yield from _sources(sources.get(failure.key(), ()))
         yield f"  at {printable(failure.where)}"
         for line in failure.error.splitlines():
-            yield from wrapped(line.strip(), "  ")
+            if line.startswith('  {"op"'):  # An entry to paste must not break inside a string.
+                yield printable(line)
+            else:
+                yield from wrapped(line.strip(), "  ")
     for name in unmatched:
         yield from wrapped(f"{name!r} was forced or excluded, but no op of that name ran.")
         yield from _sources(sources.get((name,), ()))

@@ -1,5 +1,6 @@
 """What is known to fail: in this process's memory, and in decisions files."""
 
+import json
 import os
 from typing import (
     Any,
@@ -23,7 +24,7 @@ from .._model.ops import Op
 from .._model.options import Options
 from .._model.record import Record
 from .._model.wording import Wording, wording_of
-from . import decision_file, near_misses
+from . import decision_file
 from .counts import Row
 from .log import warn
 
@@ -43,7 +44,6 @@ class Store:
         self.path = path
         self.by_op: Dict[str, List[Dict[str, Any]]] = {}
         self._stamp: Optional[Tuple[int, ...]] = ()
-        self._entries: List[Dict[str, Any]] = []
         self._trouble = ""
         self._complaints: Set[str] = set()
 
@@ -59,11 +59,11 @@ class Store:
             return
         by_op: Dict[str, List[Dict[str, Any]]] = {}
         try:
-            self._entries, self._trouble = decision_file.read(self.path)["decisions"], ""
+            entries, self._trouble = decision_file.read(self.path)["decisions"], ""
         except decision_file.UnusableFile as error:
-            self._entries, self._trouble = [], f"that is unusable ({error})"
+            entries, self._trouble = [], str(error)
             self._complain(error)
-        for stored in self._entries:
+        for stored in entries:
             by_op.setdefault(stored["op"], []).append(stored)
             self._check_layout(stored)
         self.by_op, self._stamp = by_op, stamp
@@ -101,24 +101,18 @@ class Store:
         """Whether it has an entry for any call of this op."""
         return any(stored["environment"] == environment for stored in self.by_op.get(qualified, ()))
 
-    def why_not(
-        self, call: Wording, environment: Mapping[str, str], every_kind: bool
-    ) -> Optional[str]:
-        """Why no entry applies. Without `every_kind`, only if that looks like a mistake."""
+    def why_not(self, call: Wording, failure: Failure, environment: Mapping[str, str]) -> str:
+        """Say that the file is unusable or missing, or else which entry would allow the call."""
+        if self._trouble:
+            return f"The decisions file is unusable. {self._trouble}"
         if self._stamp is None:
-            reason = near_misses.of_path(self.path)
-            plain = "it does not exist"
-        else:
-            reason = near_misses.of_entries(self._entries, call, environment, every_kind)
-            plain = self._trouble or f"it has no entry for {call.op}"
-        if reason is None and every_kind:
-            reason = plain
-        return f"The decisions file is {self.path!r}, and {reason}." if reason else None
-
-    def tell_of_near_miss(self, call: Wording, environment: Mapping[str, str]) -> None:
-        reason = self.why_not(call, environment, every_kind=False)
-        if reason is not None:
-            self._warn_once(reason, reason)
+            return f"The decisions file is {self.path!r}, and it does not exist."
+        wanted = json.dumps(entry(call, failure, environment))
+        return (
+            f"No entry in {self.path!r} matches. This one would:\n"
+            f"  {wanted}\n"
+            '  Add it to the file\'s "decisions".'
+        )
 
     def save(self, call: Wording, failure: Failure, environment: Mapping[str, str]) -> None:
         try:

@@ -103,11 +103,11 @@ class TestStrict:
             assert forecast(tmp_path, self.SOURCE, "--strict", *flags).returncode == status
 
     @pytest.mark.slow
-    def test_a_misspelt_decisions_file_is_named(self, tmp_path):
+    def test_a_missing_decisions_file_is_named(self, tmp_path):
         board_s_decisions(tmp_path, "aten::avg_pool2d")
         done = forecast(tmp_path, self.SOURCE, "--strict", "--decisions", "board.jsn")
         assert done.returncode == 3
-        assert "it does not exist, but 'board.json' does" in " ".join(done.stderr.split())
+        assert "board.jsn', and it does not exist." in " ".join(done.stderr.split())
 
     @pytest.mark.slow
     def test_an_entry_for_a_forward_pass_that_fits_does_not_allow_the_backward(self, tmp_path):

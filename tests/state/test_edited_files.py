@@ -1,4 +1,4 @@
-"""A decisions file that nearly applies, and one that its owner has edited."""
+"""Decisions files that their owners have edited."""
 
 import json
 import os
@@ -22,37 +22,41 @@ def rescue(device, path, **options):
         image(device).relu()
 
 
+def strict_error(device, path):
+    with pytest.raises(FallbackError) as caught:
+        rescue(device, path, strict=True)
+    return str(caught.value)
+
+
 @pytest.mark.parametrize(
-    "old, new, words, is_a_slip",
+    "old, new",
     [
-        ("aten::relu", "relu", "its \"op\" is 'relu', not 'aten::relu'", True),
-        ('"float32"', '"torch.float32"', "its \"dtype\" is 'torch.float32'", True),
-        (str(torch.__version__), "0.1", "its \"torch\" is '0.1'", True),
-        ('"float32"', '"float16"', "its \"dtype\" is 'float16'", False),
-        ("[]", '["strided"]', "lacks its \"options\" ['strided'], and has ['contiguous']", False),
-        ("aten::relu", "aten:relu", "its \"op\" is 'aten:relu'", True),
-        ("aten::relu", "aten::relu_", "no entry for aten::relu", False),
-        ("aten::relu", "aten::tanh", "no entry for aten::relu", False),
+        ("aten::relu", "relu"),
+        ('"float32"', '"float16"'),
+        ("[]", '["strided"]'),
+        (str(torch.__version__), "0.1"),
     ],
 )
-def test_an_entry(device, tmp_path, log, old, new, words, is_a_slip):
+def test_strict_gives_an_entry_that_works_when_pasted(device, tmp_path, old, new):
     path = tmp_path / "board.json"
     rescue(device, path)
     path.write_text(path.read_text().replace(old, new))
-    with pytest.raises(FallbackError) as caught:
-        rescue(device, path, strict=True)
-    assert words in str(caught.value) and str(path) in str(caught.value)
-    del log[:]
-    rescue(device, path)
-    assert any(words in entry["message"] for entry in log) == is_a_slip
+    error = strict_error(device, path)
+    (line,) = [line for line in error.splitlines() if line.lstrip().startswith("{")]
+    assert str(path) in error and line in str(fallbackguard.report()).splitlines()
+    path.write_text(path.read_text().replace('"decisions": [', f'"decisions": [{line},'))
+    rescue(device, path, strict=True)
 
 
-@pytest.mark.parametrize("name", ["board.json\r", "board.json ", "baord.json", "board", "other"])
-def test_a_path(device, tmp_path, name):
-    rescue(device, tmp_path / "board.json")
-    with pytest.raises(FallbackError, match="does not exist") as caught:
-        rescue(device, tmp_path / name, strict=True)
-    assert ("but 'board.json' does" in str(caught.value)) == (name != "other")
+def test_strict_says_that_the_file_does_not_exist(device, tmp_path):
+    path = tmp_path / "board.json"
+    assert f"{str(path)!r}, and it does not exist" in strict_error(device, path)
+
+
+def test_strict_says_why_the_file_is_unusable(device, tmp_path):
+    path = tmp_path / "board.json"
+    path.write_text("{")
+    assert f"unusable. Cannot use {path}: it is not valid JSON" in strict_error(device, path)
 
 
 def with_field(text):

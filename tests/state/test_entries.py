@@ -77,7 +77,7 @@ def test_an_entry_of_an_earlier_release_keeps_its_layout_and_its_numbered_option
     assert refusals(resize, x, path, strict=True) == 0
     aligned = functools.partial(F.interpolate, size=7, mode="bilinear", align_corners=True)
     for fn, frame in ((resize, FRAMES["cropped"](x)), (aligned, x)):
-        with pytest.raises(FallbackError, match='lacks its "options"'):
+        with pytest.raises(FallbackError, match="No entry in"):
             refusals(fn, frame, path, strict=True)
 
 
@@ -88,7 +88,7 @@ def test_an_edited_option_means_what_it_says(device, path):
     edit(path, options=["align_corners=True"])
     aligned = functools.partial(F.interpolate, size=7, mode="bilinear", align_corners=True)
     assert refusals(aligned, x, path, strict=True) == 0
-    with pytest.raises(FallbackError, match="and has .'align_corners=False'"):
+    with pytest.raises(FallbackError, match='"options": ."align_corners=False"'):
         refusals(resize, x, path, strict=True)
 
 

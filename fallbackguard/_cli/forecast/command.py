@@ -8,7 +8,6 @@ from typing import Iterator, List, Optional, Tuple
 
 from ..._model.options import Options
 from ..._model.text import wrapped
-from ..._state import near_misses
 from .. import waiting
 from ..run_report import NOT_GUARDED, let_go_of_files, write_last
 from . import sightings, table
@@ -60,8 +59,7 @@ def _how_to_allow(decisions: Optional[str]) -> str:
         return "To allow them, give the board's decisions file, or --force."
     if os.path.exists(decisions):
         return f"The decisions file, {decisions!r}, does not allow them."
-    reason = near_misses.of_path(decisions) or "it does not exist"
-    return f"The decisions file is {decisions!r}, and {reason}."
+    return f"The decisions file is {decisions!r}, and it does not exist."
 
 
 def fork_for_program(board: str, torch_version: str, options: Options) -> str:
