@@ -79,13 +79,6 @@ class Record(NamedTuple):
         costs = (self.transfer_seconds, self.compute_seconds, self.bytes_moved)
         return self.sites or (Site(self.where, self.shapes, self.calls, *costs),)
 
-    def plus(self, later: "Record") -> "Record":
-        """This record, with the calls of a later record of the same op counted too."""
-        tally = Tally(self)
-        for site in (*self.sites_or_whole(), *later.sites_or_whole()):
-            tally.add(site)
-        return tally.record()
-
     def to_dict(self) -> Dict[str, Any]:
         """The fields, in the types that JSON has."""
 

@@ -261,9 +261,3 @@ def test_the_report_command_prints_a_report_of_0_3_0(name):
         "'no_such_op' was forced",
     ):
         assert words in text
-
-
-def test_released_records_can_still_be_added_up():
-    (old,) = pickle.loads(stored("0.1.0", "report.pickle").read_bytes())
-    twice = old.plus(old)
-    assert (twice.calls, twice.bytes_moved) == (2, 2 * old.bytes_moved)
