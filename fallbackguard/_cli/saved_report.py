@@ -5,6 +5,7 @@ import json
 import pickle
 from typing import Any, Dict, NamedTuple, Tuple
 
+from .._model import legacy
 from .._model.record import Record, Site, Unrescued
 from .._model.report import VERSION, Report
 from .._state.decision_file import FORMAT
@@ -17,12 +18,12 @@ _NOUNS = {str: "text", bool: "true or false", int: "a whole number", float: "a n
 
 
 class _Document(NamedTuple):
-    """The fields of a report's JSON, beside its origin. Release 0.1.0 wrote no failures."""
+    """The fields of a report's JSON, beside its origin."""
 
     seconds: float
     records: Tuple[Record, ...]
     unmatched: Tuple[str, ...]
-    failures: Tuple[Unrescued, ...] = ()
+    failures: Tuple[Unrescued, ...]
 
 
 class _Origin(NamedTuple):
@@ -105,8 +106,9 @@ def load(data: bytes) -> Report:
     version = _as(int, document["version"], "version")
     if version > VERSION:
         raise ValueError(f"it has format version {version}: upgrade fallbackguard to read it")
+    document = legacy.complete_json(document)
     body = _as(_Document, document, "the report")
-    origin = _origin(document.get("origin"))
+    origin = _origin(document["origin"])
     return Report(body.records, body.unmatched, body.seconds, body.failures, origin)
 
 

@@ -74,11 +74,6 @@ class Record(NamedTuple):
         """What the records that share a row of the printed table have in common."""
         return self.op, self.route
 
-    def sites_or_whole(self) -> Tuple[Site, ...]:
-        """The sites. Release 0.1.0 kept none, so all the calls of its record count as one."""
-        costs = (self.transfer_seconds, self.compute_seconds, self.bytes_moved)
-        return self.sites or (Site(self.where, self.shapes, self.calls, *costs),)
-
     def to_dict(self) -> Dict[str, Any]:
         """The fields, in the types that JSON has."""
 

@@ -4,8 +4,9 @@ Pickles of release 0.2.0 look for `Site` and `Unrescued` in this module.
 """
 
 import copy
-from typing import Any, Dict, Iterable, Iterator, Optional, Tuple
+from typing import Any, Dict, Iterable, Iterator, Optional
 
+from . import legacy
 from .origin import Origin
 from .record import Record, Site, Unrescued  # noqa: F401
 from .report_table import lines_of
@@ -21,9 +22,6 @@ class Report:
     """
 
     __module__ = "fallbackguard"
-    # An earlier release's pickle lacks these two.
-    failures: Tuple[Unrescued, ...] = ()
-    origin: Origin = {}
 
     def __init__(
         self,
@@ -39,6 +37,9 @@ class Report:
         self.seconds = seconds
         self.failures = tuple(failures)
         self.origin = origin or {}
+
+    def __setstate__(self, attributes: Dict[str, Any]) -> None:
+        vars(self).update(legacy.complete_pickle(attributes))
 
     def __iter__(self) -> Iterator[Record]:
         return iter(self._records)

@@ -2,6 +2,7 @@
 
 from typing import Dict, Iterable, Iterator, List, Mapping, Sequence, Tuple
 
+from . import legacy
 from .record import Record, Unrescued
 from .text import printable, some_of, wrapped
 
@@ -47,7 +48,7 @@ def _places(records: List[Record]) -> Iterator[str]:
     """The user's costliest lines, each with the layers that it reached."""
     seconds: Dict[str, float] = {}
     layers: Dict[str, List[str]] = {}
-    for site in (site for record in records for site in record.sites_or_whole()):
+    for site in (site for record in records for site in legacy.sites_of(record)):
         cost = site.transfer_seconds + site.compute_seconds
         seconds[site.where] = seconds.get(site.where, 0.0) + cost
         layers.setdefault(site.where, []).append(site.layer)

@@ -17,6 +17,7 @@ from typing import (
 )
 
 from .._compat.interrupts import pass_on_interrupt
+from .._model import legacy
 from .._model.calls import LAYOUTS, Key
 from .._model.failures import Failure
 from .._model.names import short_name
@@ -35,6 +36,12 @@ def entry(call: Wording, failure: Failure, environment: Mapping[str, str]) -> Di
     if call.layout:
         found["layout"] = call.layout
     return dict(found, reason=failure.kind, environment=dict(environment))
+
+
+def _has_options(call: Wording, options: List[str]) -> bool:
+    """Whether the call has all of an entry's options."""
+    missing = set(options) - call.options
+    return not missing or missing <= legacy.old_options(call.layout, call.positions)
 
 
 class Store:
@@ -86,7 +93,7 @@ class Store:
             stored
             for stored in self.by_op.get(call.op, ())
             if stored["dtype"] == call.dtype
-            and call.answers_to.issuperset(stored["options"])
+            and _has_options(call, stored["options"])
             and stored["environment"] == environment
         ]
 

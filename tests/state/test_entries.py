@@ -81,6 +81,23 @@ def test_an_entry_of_an_earlier_release_keeps_its_layout_and_its_numbered_option
             refusals(fn, frame, path, strict=True)
 
 
+@pytest.mark.parametrize(
+    "options, applies",
+    [
+        (["2=False"], True),
+        (["2=False", "align_corners=False", "contiguous"], True),
+        (["2=True"], False),
+        (["1=False"], False),
+        (["2=False", "strided"], False),
+        ([""], False),
+    ],
+)
+def test_a_numbered_option_must_have_the_argument_s_index_and_value(device, path, options, applies):
+    refusals(resize, image(device), path)
+    edit(path, drop="layout", options=options)
+    assert (refusals(resize, image(device), path) == 0) == applies
+
+
 def test_an_edited_option_means_what_it_says(device, path):
     x = image(device)
     refusals(resize, x, path)
