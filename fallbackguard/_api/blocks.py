@@ -6,6 +6,7 @@ from .._model.options import Options, switched_off
 from .._model.report import Report
 from .._state import escapes
 from .._state.counts import Counts
+from .._state.environment import origin_of
 from .._state.process import state
 from .._state.thread import thread
 
@@ -13,7 +14,8 @@ from .._state.thread import thread
 def report_of(counts: Counts) -> Report:
     """The report of these counts, with any error that the program has just caught."""
     escapes.count_caught(thread.attempt)
-    return state.ledger.report(counts)
+    origin = origin_of(counts.ops(), is_guarded=counts.began is not None)
+    return state.ledger.report(counts, origin)
 
 
 class Block:

@@ -14,11 +14,11 @@ import torch
 from .._api import enabled
 from .._cuda.flag import flag
 from .._model import failures
-from .._model.calls import Key
-from .._model.failures import LAUNCH, Failure
-from .._model.wording import wording_of
+from .._model.failures import LAUNCH
+from .._model.wording import Wording
 from .._rescue.blame import vague_failure
 from .._state import decisions as stored
+from .._state.counts import Row
 from .._state.environment import environment
 from .._state.process import state
 from .._state.thread import HOST, thread
@@ -115,22 +115,22 @@ def _rescue(
     from loguru import logger
 
     logger.disable("fallbackguard")
-    keys: List[Key] = []
-    state.ledger.on_call.append(lambda row, *_: keys.append(row.key))
+    rows: List[Row] = []
+    state.ledger.on_call.append(lambda row, *_: rows.append(row))
     choices: Dict[str, Any] = {"": {}, "--also no_kernel ": {"also": ["no_kernel"]}}
     for flags, options in {**choices, f"--force {probe.op} ": {"force": [probe.op]}}.items():
         state.reset()
-        keys.clear()
+        rows.clear()
         try:
             with enabled(**options):
                 if not right():
                     continue
         except Exception:
             continue
-        failure = Failure("no_kernel" if "also" in options else LAUNCH, "")
+        reason = "no_kernel" if "also" in options else LAUNCH
         # The kernel fails whatever the call's other options are, so these decisions name none.
-        wide = [wording_of(key._replace(options=key.options & _KERNEL_WORDS), None) for key in keys]
-        return flags, [stored.entry(each, failure, environment(each.op, device)) for each in wide]
+        wide = [Wording(row.op, row.dtype, row.options & _KERNEL_WORDS) for row in rows]
+        return flags, [stored.entry(each, reason, environment(each.op, device)) for each in wide]
     return None, []
 
 

@@ -91,9 +91,9 @@ def follow(folder: str) -> None:
     ops: Set[str] = set()
 
     def note_new_package(row: Row, first: Record, site: Site) -> None:
-        if row.key.op not in ops:
-            ops.add(row.key.op)
-            writer.origin(origin_of([row.key], is_guarded=True))
+        if row.op not in ops:
+            ops.add(row.op)
+            writer.origin(origin_of([row.op], is_guarded=True))
 
     writer.origin(origin_of([], is_guarded=True))
     when_cuda_starts(lambda: writer.origin({"gpu": running_gpu(), "versions": {}}))

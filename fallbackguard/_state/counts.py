@@ -1,9 +1,8 @@
 """What one stretch of time has seen: the whole process's, or one `with` block's."""
 
 import time
-from typing import Dict, Hashable, Iterable, NamedTuple, Optional, Tuple
+from typing import Dict, FrozenSet, Hashable, Iterable, List, NamedTuple, Optional, Tuple
 
-from .._model.calls import Key
 from .._model.origin import Origin
 from .._model.record import Record, Site, Tally, Unrescued
 from .._model.report import Report
@@ -12,8 +11,11 @@ from .._model.report import Report
 class Row(NamedTuple):
     """What tells one record of the report from another."""
 
-    key: Key
-    name: str
+    op: str  # With its namespace: "torch_cluster::radius".
+    device: str
+    dtype: str
+    options: FrozenSet[str]
+    name: str  # What the report calls the op.
     route: str
     detail: Hashable  # The kind of failure or, for a relaunch, the library and the cap.
 
@@ -42,6 +44,10 @@ class Counts:
             self.tallies[row] = Tally(first)
         self.tallies[row].add(site)
         return self.tallies[row]
+
+    def ops(self) -> List[str]:
+        """Return the qualified names of the ops that were rescued."""
+        return [row.op for row in list(self.tallies)]
 
     def report(self, origin: Origin) -> Report:
         seconds = 0.0

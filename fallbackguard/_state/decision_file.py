@@ -7,14 +7,13 @@ import stat
 from typing import Any, Callable, Dict, Iterable, Iterator, List, Tuple
 
 from .._compat.interrupts import ignoring, pass_on_interrupt
-from .._model.failures import LAUNCH, PATTERN
 
 Entry = Dict[str, Any]  # One decision: a JSON object with `_FIELDS`, and any that the user added.
 
 FORMAT = "fallbackguard-decisions"
 VERSION = 1
 MAX_BYTES = 2**20
-_REASONS = (LAUNCH, "no_kernel", PATTERN)
+_REASONS = ("launch_resources", "no_kernel", "pattern")
 _FIELDS = (("op", str), ("dtype", str), ("options", list), ("reason", str), ("environment", dict))
 
 

@@ -20,7 +20,6 @@ from .._compat.interrupts import pass_on_interrupt
 from .._model import legacy
 from .._model.calls import LAYOUTS, Key
 from .._model.failures import Failure
-from .._model.names import short_name
 from .._model.ops import Op
 from .._model.options import Options
 from .._model.record import Record
@@ -30,12 +29,12 @@ from .counts import Row
 from .log import warn
 
 
-def entry(call: Wording, failure: Failure, environment: Mapping[str, str]) -> Dict[str, Any]:
+def entry(call: Wording, reason: str, environment: Mapping[str, str]) -> Dict[str, Any]:
     """A decision, as a file holds it."""
     found: Dict[str, Any] = {"op": call.op, "dtype": call.dtype, "options": sorted(call.options)}
     if call.layout:
         found["layout"] = call.layout
-    return dict(found, reason=failure.kind, environment=dict(environment))
+    return dict(found, reason=reason, environment=dict(environment))
 
 
 def _has_options(call: Wording, options: List[str]) -> bool:
@@ -49,7 +48,7 @@ class Store:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self.by_op: Dict[str, List[Dict[str, Any]]] = {}
+        self._by_op: Dict[str, List[Dict[str, Any]]] = {}
         self._stamp: Optional[Tuple[int, ...]] = ()
         self._trouble = ""
         self._complaints: Set[str] = set()
@@ -73,7 +72,7 @@ class Store:
         for stored in entries:
             by_op.setdefault(stored["op"], []).append(stored)
             self._check_layout(stored)
-        self.by_op, self._stamp = by_op, stamp
+        self._by_op, self._stamp = by_op, stamp
 
     def _check_layout(self, stored: Dict[str, Any]) -> None:
         """Warn of an unknown layout. It is no error, since an older file may use that field."""
@@ -84,46 +83,49 @@ class Store:
             )
             self._warn_once(message, message)
 
-    def names(self) -> Set[str]:
-        return set(map(short_name, self.by_op))
+    def ops(self) -> List[str]:
+        """Return the qualified names of the ops that have entries."""
+        return list(self._by_op)
 
     def covering(self, call: Wording, environment: Mapping[str, str]) -> List[Dict[str, Any]]:
         """The entries that allow this call's rescue, whichever layout they were recorded on."""
         return [
             stored
-            for stored in self.by_op.get(call.op, ())
+            for stored in self._by_op.get(call.op, ())
             if stored["dtype"] == call.dtype
             and _has_options(call, stored["options"])
             and stored["environment"] == environment
         ]
 
-    def find(self, call: Wording, environment: Mapping[str, str]) -> Optional[Failure]:
-        """The failure that an entry foretells for this call. Another layout may be healthy."""
+    def find(self, call: Wording, environment: Mapping[str, str]) -> Optional[str]:
+        """Return the "reason" of an entry for this call in this layout. Another may be healthy."""
         for stored in self.covering(call, environment):
             if stored.get("layout") == call.layout or stored.get("layout") not in LAYOUTS:
-                return Failure(stored["reason"], f"listed in {self.path}")
+                return str(stored["reason"])
         return None
 
     def lists(self, qualified: str, environment: Mapping[str, str]) -> bool:
         """Whether it has an entry for any call of this op."""
-        return any(stored["environment"] == environment for stored in self.by_op.get(qualified, ()))
+        return any(
+            stored["environment"] == environment for stored in self._by_op.get(qualified, ())
+        )
 
-    def why_not(self, call: Wording, failure: Failure, environment: Mapping[str, str]) -> str:
+    def why_not(self, call: Wording, reason: str, environment: Mapping[str, str]) -> str:
         """Say that the file is unusable or missing, or else which entry would allow the call."""
         if self._trouble:
             return f"The decisions file is unusable. {self._trouble}"
         if self._stamp is None:
             return f"The decisions file is {self.path!r}, and it does not exist."
-        wanted = json.dumps(entry(call, failure, environment))
+        wanted = json.dumps(entry(call, reason, environment))
         return (
             f"No entry in {self.path!r} matches. This one would:\n"
             f"  {wanted}\n"
             '  Add it to the file\'s "decisions".'
         )
 
-    def save(self, call: Wording, failure: Failure, environment: Mapping[str, str]) -> None:
+    def save(self, call: Wording, reason: str, environment: Mapping[str, str]) -> None:
         try:
-            decision_file.add(self.path, [entry(call, failure, environment)])
+            decision_file.add(self.path, [entry(call, reason, environment)])
         except decision_file.UnusableFile as error:
             self._complain(error)
 

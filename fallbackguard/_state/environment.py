@@ -10,7 +10,6 @@ import torch
 from .._compat.devices import cuda_started
 from .._compat.interrupts import ignoring
 from .._model import origin
-from .._model.calls import Key
 
 _PACKAGE_OF = {"pyg": "pyg_lib"}  # The op namespaces that are not named after their packages.
 
@@ -49,8 +48,8 @@ def running_gpu() -> str:
     return ""
 
 
-def origin_of(keys: Iterable[Key], is_guarded: bool) -> origin.Origin:
-    """The origin of a report on the calls with these keys. CUDA is never started for its sake."""
+def origin_of(ops: Iterable[str], is_guarded: bool) -> origin.Origin:
+    """The origin of a report on the ops with these qualified names. CUDA is not started."""
     gpu = running_gpu() if cuda_started() else ""
     versions = {
         "fallbackguard": version_of("fallbackguard"),
@@ -58,8 +57,8 @@ def origin_of(keys: Iterable[Key], is_guarded: bool) -> origin.Origin:
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda or "",
     }
-    for key in keys:
-        package = package_of(key.op)
+    for op in ops:
+        package = package_of(op)
         if version_of(package) != "unknown":
             versions[package] = version_of(package)
     return origin.here(is_guarded, gpu, versions)

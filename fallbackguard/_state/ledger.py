@@ -5,10 +5,10 @@ import weakref
 from typing import Callable, Dict, List
 
 from .._compat.interrupts import ProcessLock
+from .._model.origin import Origin
 from .._model.record import Record, Site, Unrescued, shapes_text
 from .._model.report import Report
 from .counts import Counts, Row
-from .environment import origin_of
 from .log import warn
 
 _ROUTES = {
@@ -101,9 +101,8 @@ class Ledger:
             message = f"{failure.op} was not rescued, at {failure.where}: {error}"
             warn("not_rescued", message, **failure._asdict())
 
-    def report(self, counts: Counts) -> Report:
+    def report(self, counts: Counts, origin: Origin) -> Report:
         """The report of the whole process's counts, or of a block's."""
-        origin = origin_of([row.key for row in list(counts.tallies)], counts.began is not None)
         with self._lock():
             return counts.report(origin)
 

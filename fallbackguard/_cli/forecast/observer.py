@@ -14,6 +14,7 @@ from ..._compat.tensors import base_of
 from ..._cuda.watch import watched
 from ..._intercept import wiring
 from ..._model import containers
+from ..._model.names import short_name
 from ..._model.ops import Args, Function, Kwargs, Op
 from ..._state.process import state
 from ..._state.thread import BARE, HOST, thread
@@ -43,8 +44,8 @@ def _sighting(passes: Dict[str, List[Row]], direction: str, is_on_host: bool) ->
     names = {op, *(each.kernel for each in rows)}
     if "forward" in passes:  # Once that has moved to the CPU, its backward pass follows.
         names.add(row.op)
-    listed = state.decisions.store(options.decisions).names() if options.decisions else set()
-    is_allowed = not names.isdisjoint({*options.force, *listed})
+    listed = state.decisions.store(options.decisions).ops() if options.decisions else []
+    is_allowed = not names.isdisjoint({*options.force, *map(short_name, listed)})
     function = None if guard is None else guard.function
     is_in_forced_guard = function is not None and (
         function.is_forced or function.name in options.force
