@@ -15,12 +15,11 @@ from .._api import enabled
 from .._cuda.flag import flag
 from .._model import failures
 from .._model.failures import LAUNCH
-from .._model.wording import Wording
 from .._rescue.blame import vague_failure
-from .._state import decisions as stored
 from .._state.counts import Row
 from .._state.environment import environment
 from .._state.process import state
+from .._state.store import EntryKey, entry
 from .._state.thread import HOST, thread
 from .probes import Probe
 
@@ -129,8 +128,8 @@ def _rescue(
             continue
         reason = "no_kernel" if "also" in options else LAUNCH
         # The kernel fails whatever the call's other options are, so these decisions name none.
-        wide = [Wording(row.op, row.dtype, row.options & _KERNEL_WORDS) for row in rows]
-        return flags, [stored.entry(each, reason, environment(each.op, device)) for each in wide]
+        wide = [EntryKey(row.op, row.dtype, row.options & _KERNEL_WORDS) for row in rows]
+        return flags, [entry(each, reason, environment(each.op, device)) for each in wide]
     return None, []
 
 

@@ -26,7 +26,6 @@ from . import containers
 from .ops import Args, Kwargs, Op
 
 _WORD = re.compile(r"[A-Za-z_-]{1,24}$")
-LAYOUTS = ("contiguous", "strided")  # A call of one of torch's ops has one of these words.
 
 
 class Key(NamedTuple):

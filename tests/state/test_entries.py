@@ -11,7 +11,7 @@ import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
 from fallbackguard._model.calls import describe
 from fallbackguard._model.ops import op_for
-from fallbackguard._model.wording import wording_of
+from fallbackguard._state.wording import wording_of
 from fallbackguard.testing import refuse
 
 from ..support import RESIZE, assert_same, image, resize

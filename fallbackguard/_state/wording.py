@@ -1,23 +1,13 @@
-"""A call in the words of a decisions file, which people read and edit."""
+"""Naming a call's arguments for a decisions file, which people read and edit."""
 
 import inspect
-from typing import FrozenSet, NamedTuple, Optional, Tuple
+from typing import Optional
 
 from .._compat.interrupts import ignoring
-from . import facts
-from .calls import LAYOUTS, Key
-from .ops import BackwardStep, Function, Op, PythonOp
-
-
-class Wording(NamedTuple):
-    """A call, as an entry of a decisions file describes it."""
-
-    op: str
-    dtype: str
-    options: FrozenSet[str]  # With each argument by its name: "align_corners=False".
-    layout: str = ""  # One of `LAYOUTS`, or "" for an op that is not torch's.
-    # Each option that is a positional argument, with its index. Only `legacy` needs these.
-    positions: FrozenSet[Tuple[int, str]] = frozenset()
+from .._model import facts
+from .._model.calls import Key
+from .._model.ops import BackwardStep, Function, Op, PythonOp
+from .store import LAYOUTS, EntryKey
 
 
 def _name_in_signature(fn: Function, place: int) -> Optional[str]:
@@ -57,7 +47,7 @@ def _argument_name(op: Optional[Op], index: int, value: str) -> str:
     return name or f"args[{index}]"
 
 
-def wording_of(key: Key, op: Optional[Op]) -> Wording:
+def wording_of(key: Key, op: Optional[Op]) -> EntryKey:
     """Describe a call with this key as a decisions file does. A kernel's key has no op."""
     options, positions = set(), set()
     for option in key.options.difference(LAYOUTS):
@@ -67,4 +57,4 @@ def wording_of(key: Key, op: Optional[Op]) -> Wording:
             positions.add((int(index), option))
         options.add(option)
     layout = "".join(key.options.intersection(LAYOUTS))
-    return Wording(key.op, key.dtype, frozenset(options), layout, frozenset(positions))
+    return EntryKey(key.op, key.dtype, frozenset(options), layout, frozenset(positions))
