@@ -5,8 +5,8 @@ from typing import Optional
 from .._model.options import Options, switched_off
 from .._model.report import Report
 from .._state import escapes
-from .._state.counts import Counts
 from .._state.environment import origin_of
+from .._state.ledger import Counts
 from .._state.process import state
 from .._state.thread import thread
 

@@ -16,8 +16,8 @@ from .._cuda.flag import flag
 from .._model import failures
 from .._model.failures import LAUNCH
 from .._rescue.blame import vague_failure
-from .._state.counts import Row
 from .._state.environment import environment
+from .._state.ledger import Row
 from .._state.process import state
 from .._state.store import EntryKey, entry
 from .._state.thread import HOST, thread

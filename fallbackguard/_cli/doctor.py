@@ -9,7 +9,7 @@ from typing import Any, Dict, Iterator, List, Optional, Tuple
 import torch
 
 from .._model.options import PREFIX
-from .._model.text import wrapped
+from .._model.report_table import wrapped
 from .._state import decision_file
 from . import board, checkup
 from .checkup import Finding

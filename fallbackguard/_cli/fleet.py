@@ -6,11 +6,9 @@ import signal
 import sys
 from typing import Dict, Iterator, List, Tuple
 
-from .._model.origin import Origin
 from .._model.record import Unrescued
-from .._model.report import Report
-from .._model.report_table import lines_of
-from .._model.text import printable, some_of, wrapped
+from .._model.report import Origin, Report
+from .._model.report_table import lines_of, printable, some_of, wrapped
 from . import saved_report
 
 

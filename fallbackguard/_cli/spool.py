@@ -7,9 +7,8 @@ import time
 from typing import Any, Dict, Hashable, Iterator, Mapping, Set, Tuple
 
 from .._compat.interrupts import ignoring, pass_on_interrupt
-from .._model import origin
 from .._model.record import Record, Site, Tally, Unrescued
-from .._model.report import Report
+from .._model.report import Origin, Report, origin_here
 
 
 class _Writer:
@@ -69,7 +68,7 @@ class _Writer:
         failure.count_in(self._failures)
         self._write(("failure", failure.key()), {"failure": self._failures[failure.key()]})
 
-    def origin(self, known: origin.Origin) -> None:
+    def origin(self, known: Origin) -> None:
         """Note that this process is guarded, with what it knows of its GPU and versions."""
         self._start_afresh_if_forked()
         self._write("origin", {"origin": known}, os.O_APPEND)
@@ -83,8 +82,8 @@ class _Writer:
 def follow(folder: str) -> None:
     """Note this process's rescues and failures in the folder from now on."""
     from .._compat.devices import when_cuda_starts
-    from .._state.counts import Row
     from .._state.environment import origin_of, running_gpu
+    from .._state.ledger import Row
     from .._state.process import state
 
     writer = _Writer(folder)
@@ -146,5 +145,5 @@ def collect(folder: str, seconds: float) -> Report:
             versions.update(note["origin"]["versions"])
     records = [tally.record() for tally in tallies.values()]
     unmatched = [name for name in matched if not matched[name]]
-    here = origin.here(bool(versions or records or failures), gpu, versions)
+    here = origin_here(bool(versions or records or failures), gpu, versions)
     return Report(records, unmatched, seconds, failures.values(), here)

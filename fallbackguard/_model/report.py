@@ -4,14 +4,27 @@ Pickles of release 0.2.0 look for `Site` and `Unrescued` in this module.
 """
 
 import copy
-from typing import Any, Dict, Iterable, Iterator, Optional
+import platform
+import time
+from typing import Any, Dict, Iterable, Iterator, Mapping, Optional
 
 from . import legacy
-from .origin import Origin
 from .record import Record, Site, Unrescued  # noqa: F401
 from .report_table import lines_of
 
 VERSION = 1  # Of the JSON. A new field needs no new version, since readers pass over it.
+Origin = Dict[str, Any]  # What `origin_here` gives, or {} in a report from before 0.3.0.
+
+
+def origin_here(is_guarded: bool, gpu: str, versions: Mapping[str, str]) -> Origin:
+    """The origin of a report that is made now, on this host."""
+    return {
+        "host": platform.node(),
+        "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+        "guarded": is_guarded,
+        "gpu": gpu,
+        "versions": dict(versions),
+    }
 
 
 class Report:

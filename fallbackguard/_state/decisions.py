@@ -17,7 +17,7 @@ from .._model.failures import Failure
 from .._model.ops import Op
 from .._model.options import Options
 from .._model.record import Record
-from .counts import Row
+from .ledger import Row
 from .store import EntryKey, Store
 from .wording import wording_of
 

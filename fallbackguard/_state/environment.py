@@ -9,7 +9,7 @@ import torch
 
 from .._compat.devices import cuda_started
 from .._compat.interrupts import ignoring
-from .._model import origin
+from .._model.report import Origin, origin_here
 
 _PACKAGE_OF = {"pyg": "pyg_lib"}  # The op namespaces that are not named after their packages.
 
@@ -48,7 +48,7 @@ def running_gpu() -> str:
     return ""
 
 
-def origin_of(ops: Iterable[str], is_guarded: bool) -> origin.Origin:
+def origin_of(ops: Iterable[str], is_guarded: bool) -> Origin:
     """The origin of a report on the ops with these qualified names. CUDA is not started."""
     gpu = running_gpu() if cuda_started() else ""
     versions = {
@@ -61,4 +61,4 @@ def origin_of(ops: Iterable[str], is_guarded: bool) -> origin.Origin:
         package = package_of(op)
         if version_of(package) != "unknown":
             versions[package] = version_of(package)
-    return origin.here(is_guarded, gpu, versions)
+    return origin_here(is_guarded, gpu, versions)

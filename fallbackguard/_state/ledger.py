@@ -2,13 +2,11 @@
 
 import time
 import weakref
-from typing import Callable, Dict, List
+from typing import Callable, Dict, FrozenSet, Hashable, Iterable, List, NamedTuple, Optional, Tuple
 
 from .._compat.interrupts import ProcessLock
-from .._model.origin import Origin
-from .._model.record import Record, Site, Unrescued, shapes_text
-from .._model.report import Report
-from .counts import Counts, Row
+from .._model.record import Record, Site, Tally, Unrescued, shapes_text
+from .._model.report import Origin, Report
 from .log import warn
 
 _ROUTES = {
@@ -18,18 +16,68 @@ _ROUTES = {
 }
 
 
+class Row(NamedTuple):
+    """What tells one record of the report from another."""
+
+    op: str  # With its namespace: "torch_cluster::radius".
+    device: str
+    dtype: str
+    options: FrozenSet[str]
+    name: str  # What the report calls the op.
+    route: str
+    detail: Hashable  # The kind of failure or, for a relaunch, the library and the cap.
+
+
+class Counts:
+    """The counts of the whole process, or of one `with` block. The ledger's lock covers them."""
+
+    def __init__(self) -> None:
+        self.tallies: Dict[Row, Tally] = {}
+        self.failures: Dict[Tuple[str, ...], Unrescued] = {}
+        self.matched: Dict[str, bool] = {}  # By a `force` or `exclude` name, whether an op had it.
+        self.began: Optional[float] = None  # None while nothing has been guarded.
+        self.ended: Optional[float] = None
+
+    def begin(self, spellings: Iterable[str]) -> None:
+        """Note that guarding is on, with these `force` and `exclude` names."""
+        if self.began is None:
+            self.began = time.perf_counter()
+        for spelling in spellings:
+            self.matched.setdefault(spelling, False)
+
+    def count(self, row: Row, record: Record, site: Site) -> Tally:
+        """Count a rescued call. `record` describes its row."""
+        if row not in self.tallies:
+            first = record._replace(where=site.where, shapes=site.shapes, layer=site.layer)
+            self.tallies[row] = Tally(first)
+        self.tallies[row].add(site)
+        return self.tallies[row]
+
+    def ops(self) -> List[str]:
+        """Return the qualified names of the ops that were rescued."""
+        return [row.op for row in list(self.tallies)]
+
+    def report(self, origin: Origin) -> Report:
+        seconds = 0.0
+        if self.began is not None:
+            seconds = (self.ended or time.perf_counter()) - self.began
+        unmatched = [name for name, matched in self.matched.items() if not matched]
+        records = [tally.record() for tally in self.tallies.values()]
+        return Report(records, unmatched, seconds, self.failures.values(), origin)
+
+
 class Ledger:
     """The counts that reports are made from: the whole process's, and each open block's."""
 
     def __init__(self) -> None:
         self._lock = ProcessLock()
         self.whole = Counts()
-        # By a weak reference to what can report on it. A block is counted only while that lives.
+        # Each block's counts, by a weak reference to their owner. Counting ends with the owner.
         self._blocks: Dict[object, Counts] = {}
-        # Each hears of every rescued call: its row, its first record, and that one call's cost.
+        # Callbacks for each rescued call, given its row, its first record and the call's cost.
         self.on_call: List[Callable[[Row, Record, Site], None]] = []
         self.on_failure: List[Callable[[Unrescued], None]] = []
-        # Each hears when a `force` or `exclude` name is given or first matches.
+        # Callbacks for when a `force` or `exclude` name is given or first matches.
         self.on_names: List[Callable[[Dict[str, bool]], None]] = []
 
     def begin(self, spellings: List[str]) -> None:

@@ -8,7 +8,7 @@ from typing import Optional
 
 import loguru
 
-from .._model.text import printable
+from .._model.report_table import printable
 
 _NOT_THE_USER = frozenset(
     "fallbackguard wrapt torch torchvision torch_cluster torch_scatter torch_sparse "

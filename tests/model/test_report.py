@@ -7,7 +7,7 @@ import torch
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._model.text import wrapped
+from fallbackguard._model.report_table import wrapped
 from fallbackguard.testing import refuse
 
 from ..support import REFUSED, RESIZE, image, output_of, python, resize
@@ -74,6 +74,11 @@ def test_importing_loads_neither_torch_nor_loguru():
         "import sys, fallbackguard; print(sorted({'torch', 'loguru', 'wrapt'} & set(sys.modules)))"
     )
     assert output_of("-c", source).strip() == "[]"
+
+
+def test_decisions_and_reports_need_no_torch():
+    modules = "fallbackguard._state.store, fallbackguard._state.ledger"
+    assert output_of("-c", f"import sys, {modules}; print('torch' in sys.modules)") == "False\n"
 
 
 def test_each_call_site_has_its_own_cost(device):

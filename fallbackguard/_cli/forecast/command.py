@@ -7,7 +7,7 @@ import tempfile
 from typing import Iterator, List, Optional, Tuple
 
 from ..._model.options import Options
-from ..._model.text import wrapped
+from ..._model.report_table import wrapped
 from .. import waiting
 from ..run_report import NOT_GUARDED, let_go_of_files, write_last
 from . import sightings, table
