@@ -1,6 +1,5 @@
 """Options: checking them, reading them from the environment, and layering them."""
 
-import difflib
 import functools
 import os
 import re
@@ -49,12 +48,9 @@ class Options(NamedTuple):
 NO_OPTIONS = Options()
 
 
-def unknown(what: str, given: object, known: Iterable[str]) -> str:
-    """The message for a value that is not among the known ones, with the nearest of those."""
-    known = list(known)
-    nearest = difflib.get_close_matches(str(given), known, n=1, cutoff=0.5)
-    guess = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    return f"unknown {what} {given!r}.{guess} Known: {', '.join(known)}."
+def _unknown(what: str, given: object, known: Iterable[str]) -> str:
+    """Make the message for a value that is not among the known ones."""
+    return f"unknown {what} {given!r}. Known: {', '.join(known)}."
 
 
 def _is_one_op(value: object) -> bool:
@@ -92,7 +88,7 @@ def _kinds(value: Any) -> Tuple[Any, ...]:
     kinds = tuple(_listed("also", value))
     for kind in kinds:
         if kind not in OPTIONAL_KINDS and not isinstance(getattr(kind, "pattern", None), str):
-            raise ValueError(unknown("kind of failure", kind, OPTIONAL_KINDS))
+            raise ValueError(_unknown("kind of failure", kind, OPTIONAL_KINDS))
     return kinds
 
 
@@ -107,7 +103,7 @@ def parse(given: Mapping[str, Any]) -> Options:
     if strict not in (None, True, False):
         raise TypeError(f"strict= takes True or False, not {strict!r}")
     if prefer not in (None, "cpu", "gpu"):
-        raise ValueError(unknown("route for prefer=", prefer, ("cpu", "gpu")))
+        raise ValueError(_unknown("route for prefer=", prefer, ("cpu", "gpu")))
     if path is not None:
         if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
             raise TypeError(f"decisions= takes a file's path, not {path!r}")

@@ -274,7 +274,7 @@ def test_the_failed_attempt_s_tensors_are_freed_before_the_rerun(device):
         (lambda: guard(Holder), TypeError, "no class but"),
         (lambda: guard(resize, cpu=3), TypeError, "cpu="),
         (lambda: guard(Net(), force=True), TypeError, "describe one op"),
-        (lambda: guard(resize, froce=True), TypeError, "Did you mean 'force'"),
+        (lambda: guard(resize, froce=True), TypeError, "unexpected keyword argument 'froce'"),
         (lambda: guard(torch.distributed.all_reduce), TypeError, "collective"),
     ],
 )

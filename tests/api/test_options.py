@@ -99,10 +99,10 @@ def test_an_opt_in_decision_applies_only_where_it_is_opted_into(device):
 @pytest.mark.parametrize(
     "options, kind, words",
     [
-        ({"exlude": []}, TypeError, "Did you mean 'exclude'"),
-        ({"also": ["ooom"]}, ValueError, "Did you mean 'oom'"),
+        ({"exlude": []}, TypeError, "unexpected keyword argument 'exlude'"),
+        ({"also": ["ooom"]}, ValueError, "'ooom'. Known: oom, no_kernel, launch_config"),
         ({"also": ["fatal"]}, ValueError, "unknown kind"),
-        ({"prefer": "gpus"}, ValueError, "Did you mean 'gpu'"),
+        ({"prefer": "gpus"}, ValueError, "'gpus'. Known: cpu, gpu"),
         ({"force": True}, TypeError, "takes a list"),
         ({"force": [3]}, TypeError, "op names"),
         ({"force": ["a"], "exclude": ["a"]}, ValueError, "both"),

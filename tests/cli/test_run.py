@@ -137,7 +137,7 @@ def test_an_existing_sitecustomize_still_runs(tmp_path):
     "arguments, words",
     [
         (["run"], "needs a script"),
-        (["run", "--also", "ooom", "a.py"], "Did you mean 'oom'"),
+        (["run", "--also", "ooom", "a.py"], "Known: oom, no_kernel"),
         (["run", "--report", "/no/such/folder/r.json", "a.py"], "its folder is missing"),
         (["run", "--report", "d.json", "--decisions", "d.json", "a.py"], "would overwrite"),
         (["run", "no_such_script.py"], "can't open file"),
