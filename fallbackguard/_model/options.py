@@ -132,11 +132,10 @@ def _from_text(option: str, text: str) -> object:
 
 
 @functools.lru_cache(maxsize=8)
-def _parse_variables(texts: Tuple[Any, ...]) -> Options:
+def _parse_variables(texts: Tuple[Optional[str], ...]) -> Options:
     given = {}
     for option, text in zip(Options._fields, texts):
         if text:
-            text = os.fsdecode(text)
             try:
                 given[option] = _from_text(option, text)
                 parse(given)
@@ -145,24 +144,15 @@ def _parse_variables(texts: Tuple[Any, ...]) -> Options:
     return parse(given)
 
 
-_VARIABLES = [os.fsencode(PREFIX + option.upper()) for option in Options._fields]
-_DISABLE = os.fsencode(PREFIX + "DISABLE")
-
-
-def _stored(name: bytes) -> Any:
-    """A variable's text or bytes, or None.
-
-    A guarded model reads every variable at each call, and `os.environ.get` is slow to miss.
-    """
-    data = getattr(os.environ, "_data", None) if os.name == "posix" else None
-    return os.environ.get(os.fsdecode(name)) if data is None else data.get(name)
+_VARIABLES = [PREFIX + option.upper() for option in Options._fields]
+_DISABLE = PREFIX + "DISABLE"
 
 
 def from_environment() -> Options:
-    return _parse_variables(tuple(map(_stored, _VARIABLES)))
+    """Return the options that the FALLBACKGUARD_ variables give now."""
+    return _parse_variables(tuple(map(os.environ.get, _VARIABLES)))
 
 
 def switched_off() -> bool:
     """Whether FALLBACKGUARD_DISABLE is set."""
-    text = _stored(_DISABLE)
-    return text is not None and _truth(PREFIX + "DISABLE", os.fsdecode(text))
+    return _truth(_DISABLE, os.environ.get(_DISABLE, ""))
