@@ -13,9 +13,9 @@ from .._model.failures import Kernel
 from . import driver, ptx
 from .binary import LAUNCHERS, Binary, Image, Unreadable, images
 from .hook import Launcher
-from .libraries import Library, address_of, permissions, real_path, symbol_at
+from .libraries import Library, address_of, permissions, symbol_at
 
-_TORCH = real_path(os.path.dirname(torch.__file__)) + os.sep
+_TORCH = os.path.realpath(os.path.dirname(torch.__file__)) + os.sep
 # These packages check their own launches, and raise their own errors.
 _FRAMEWORKS = (
     "cupy cupy_backends mxnet tensorflow tensorflow_core jaxlib onnxruntime triton".split()
@@ -48,7 +48,7 @@ _P = ctypes.c_void_p
 
 def may_be_an_extension(path: str) -> bool:
     """Whether a library is other than torch's, NVIDIA's or another framework's."""
-    is_torchs = real_path(path).startswith(_TORCH)
+    is_torchs = os.path.realpath(path).startswith(_TORCH)
     return not (is_torchs or _NOT_EXTENSIONS.search(path) or package_of(path) in _FRAMEWORKS)
 
 
@@ -98,7 +98,7 @@ class Extension:
 
     def __init__(self, library: Library) -> None:
         self.path = os.path.abspath(library.path)
-        self.real_path = real_path(self.path)
+        self.real_path = os.path.realpath(self.path)
         self.is_torchs = self.real_path.startswith(_TORCH)
         self.package = "torch" if self.is_torchs else package_of(library.path)
         self.file = os.path.basename(self.path)

@@ -87,7 +87,7 @@ def _loader() -> ctypes.PyDLL:
 @functools.lru_cache(maxsize=None)
 def libc() -> ctypes.PyDLL:
     library = ctypes.PyDLL(None, use_errno=True)
-    library.memmem.restype = library.realpath.restype = _P
+    library.memmem.restype = _P
     return library
 
 
@@ -104,14 +104,6 @@ def symbol_at(address: int) -> Tuple[str, Optional[bytes]]:
     _loader().dladdr(_P(address), ctypes.byref(info))
     name = info.name if info.start == address else None
     return os.fsdecode(info.path or b""), name
-
-
-def real_path(path: str) -> str:
-    """`os.path.realpath`, which would swallow a timeout's exception, as it does any OSError."""
-    found = ctypes.create_string_buffer(PATH_MAX)
-    if libc().realpath(os.fsencode(path), found):
-        return os.fsdecode(found.value)
-    return os.path.abspath(path)
 
 
 def permissions(start: int, size: int) -> str:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.machinery
+import os
 import sys
 import types
 from typing import Any, Dict, Iterator, List, Tuple
@@ -11,7 +12,6 @@ from .._compat import cpython
 from .._compat.interrupts import patch_lock
 from .._compat.objects import instances_of
 from .._cuda.extension import Extension
-from .._cuda.libraries import real_path
 from .._cuda.loads import loads
 from .._cuda.watch import Watch, watched
 from .._kernels.registry import CPU_SUBSTITUTES, recognise
@@ -82,8 +82,8 @@ class Loading:
             waiting = self._waiting()
             for each in candidates if waiting else ():
                 path = vars(each).get("__file__") if type(each) is types.ModuleType else None
-                if isinstance(path, str) and real_path(path) in waiting:
-                    self._adopt(each, waiting[real_path(path)])
+                if isinstance(path, str) and os.path.realpath(path) in waiting:
+                    self._adopt(each, waiting[os.path.realpath(path)])
 
     def _adopt(self, module: types.ModuleType, extension: Extension) -> None:
         """Make an op of each pybind11 function in the module."""
