@@ -10,7 +10,7 @@ from .support import use_old_torch_path
 
 try:
     from hypothesis import settings
-except ImportError:  # The torch 1.1 environment has no property tests.
+except ImportError:  # The environments of torch 1.7 and 1.8 run no property tests.
     pass
 else:
     settings.register_profile(

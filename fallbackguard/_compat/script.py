@@ -20,13 +20,13 @@ _owners: MutableMapping[Script, Any] = weakref.WeakKeyDictionary()
 def script_builtins() -> Dict[int, str]:
     """TorchScript's table from a function's id to its op."""
     home = _jit._builtins if has("jit._builtins._get_builtin_table") else _jit
-    table: Dict[int, str] = getattr(home, "_get_builtin_table", dict)()
+    table: Dict[int, str] = home._get_builtin_table()
     return table
 
 
 def script_classes() -> List[type]:
-    """The classes whose instances run scripted code. Before torch 1.4 we leave them alone."""
-    return [_C.ScriptFunction, _C.ScriptMethod] if has("_C.ScriptFunction") else []
+    """The classes whose instances run scripted code."""
+    return [_C.ScriptFunction, _C.ScriptMethod]
 
 
 _UNPATCHED_CALLS = [kind.__call__ for kind in script_classes()]

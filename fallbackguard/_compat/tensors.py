@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .probes import has, probe
 
-HALVES = tuple(getattr(torch, name) for name in ("float16", "bfloat16") if hasattr(torch, name))
+HALVES = (torch.float16, torch.bfloat16)
 
 # A tensor class with this as its `__torch_function__` takes no part in ops.
 NO_TORCH_FUNCTION = probe("_C._disabled_torch_function_impl")
