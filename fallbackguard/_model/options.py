@@ -28,7 +28,7 @@ class Options(NamedTuple):
         return [*self.force.values(), *self.exclude.values()]
 
     def under(self, inner: "Options") -> "Options":
-        """These options with `inner` on top: lists add up, and `inner` wins any conflict."""
+        """Put `inner` on top of these options: lists add up, and `inner` wins any conflict."""
         if inner == NO_OPTIONS:
             return self
 

@@ -37,7 +37,7 @@ def _name_in_schemas(qualified: str, place: int, value: str) -> Optional[str]:
 
 def _argument_name(op: Optional[Op], index: int, value: str) -> str:
     """Name a positional argument: "align_corners" or, if it has no name, "args[2]"."""
-    if isinstance(op, BackwardStep):  # It is called with its forward op's arguments.
+    if isinstance(op, BackwardStep):  # A backward step gets its forward op's arguments.
         op = op.forward
     name = None
     if isinstance(op, PythonOp):
