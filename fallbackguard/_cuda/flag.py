@@ -15,7 +15,9 @@ from .._compat.devices import cuda_started, was_cuda_started
 from .._compat.interrupts import ProcessLock, pass_on_interrupt
 from .._model import failures
 from .._model.failures import Failure, Kinds
-from .._model.ops import Op
+from .._model.ops import (
+    Op,
+)
 from .._state.thread import thread
 
 # The watch tells of an extension's own threads by a pending call, which Python may put off while
@@ -142,7 +144,7 @@ class Flag:
 
     def may_be_set_around(self, op: Op) -> object:
         """The test that is worth its cost before and after this op."""
-        if op.is_torchs:
+        if op.is_builtin:
             return self.is_set
         return self.may_be_set_anywhere()
 

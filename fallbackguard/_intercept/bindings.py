@@ -15,7 +15,11 @@ from .._cuda.extension import Extension
 from .._cuda.loads import loads
 from .._cuda.watch import Watch, watched
 from .._kernels.registry import CPU_SUBSTITUTES, recognise
-from .._model.ops import BindingOp, Function
+from .._model.ops import (
+    PYBIND11,
+    Function,
+    Op,
+)
 from .attribute import Attribute, Patch
 from .builtins import Builtins
 
@@ -95,7 +99,8 @@ class Loading:
                 family is None and qualified in CPU_SUBSTITUTES
             ):  # A fork under the same name may differ.
                 qualified += "@unknown"
-            op = BindingOp(qualified, cpython.native(function), name)
+            native = cpython.native(function)
+            op = Op(PYBIND11, qualified, name, native, native)
             self._builtins.add_op(function, name, home, op)
         self._adopted.append(extension)
 

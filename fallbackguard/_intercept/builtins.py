@@ -15,7 +15,11 @@ from .._compat.interrupts import patch_lock
 from .._compat.script import script_builtins
 from .._model.facts import launches_nothing
 from .._model.names import OPERATOR_METHODS, op_name
-from .._model.ops import Function, Op, TorchOp, op_for
+from .._model.ops import (
+    Function,
+    Op,
+    op_for,
+)
 from .._state.log import warn
 from .attribute import Attribute
 from .table import Handlers, Table
@@ -172,7 +176,7 @@ class Builtins:
         if isinstance(home, OpNamespace):
             op = op_for(f"{vars(home)['name']}::{name}", fn)
         elif name in OPERATOR_METHODS or not (name.startswith("__") or launches_nothing(name)):
-            op = TorchOp(f"aten::{op_name(name)}", fn)
+            op = op_for(f"aten::{op_name(name)}", fn)
         self.add_op(builtin, name, home, op)
 
     def add_op(self, builtin: Any, name: str, home: Any, op: Optional[Op]) -> None:

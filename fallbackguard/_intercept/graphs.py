@@ -7,7 +7,9 @@ from .._compat.devices import GRAPH_CLASS, is_thread_capturing
 from .._compat.interrupts import bracket
 from .._cuda.captures import captures
 from .._cuda.lost import lost_launches
-from .._model.ops import Function
+from .._model.ops import (
+    Function,
+)
 from .._rescue.launches import check_flag
 from .attribute import Attribute, Patch
 

@@ -23,10 +23,15 @@ from .._compat.script import (
 from .._compat.tensors import is_plain_memory, storage_key, version
 from .._model import containers, cures, facts
 from .._model.errors import Obstacle
-from .._model.ops import Args, Kwargs, Op, Place, op_for
+from .._model.ops import (
+    Args,
+    Kwargs,
+    Op,
+    Place,
+    op_for,
+)
 from .._state.process import state
 from .._state.thread import thread
-from .script_writes import leaves_changes
 from .table import Table
 
 _UNSUPPORTED = {
@@ -140,14 +145,6 @@ class Program:
 
     def can_run(self, script: Script) -> bool:
         return self._why_not(script) is None
-
-    def can_rerun(self, script: Script) -> bool:
-        """Whether it could probably be interpreted after a failed attempt."""
-        if not self.can_run(script):
-            return False
-        owner = script_owner(script) if is_method(script) else None
-        is_training = owner is not None and owner.hasattr("training") and owner.getattr("training")
-        return not leaves_changes(self._graph, is_training)
 
     def _why_not(self, script: Script) -> Optional[str]:
         """Why this call cannot be interpreted, if it cannot."""
@@ -336,6 +333,6 @@ class _NodeOp:
         result = self._table.careful_handler(op)(*args)
         if any(version(tensor) != before for tensor, before in versions):
             raise _cannot_rerun(wrote)
-        if op.is_torchs and not was_known and op.name in state.decisions.names:
+        if op.is_builtin and not was_known and op.name in state.decisions.names:
             frame.is_repeating = False  # This is where the attempt failed.
         return result

@@ -23,7 +23,11 @@ from .._compat.devices import is_accelerator, is_cudnn_enabled, with_index
 from .._compat.modes import autocast_dtype
 from .._compat.tensors import shape, without_subclasses
 from . import containers
-from .ops import Args, Kwargs, Op
+from .ops import (
+    Args,
+    Kwargs,
+    Op,
+)
 
 _WORD = re.compile(r"[A-Za-z_-]{1,24}$")
 
@@ -87,7 +91,7 @@ def _named_target(op: Op, args: Args, kwargs: Kwargs, has_tensors: bool) -> Opti
     """The device that the call asks for, if it does."""
     if kwargs.get("device") is not None:
         return _as_device(kwargs["device"])
-    if not op.is_torchs:
+    if not op.is_builtin:
         return None
     if op.name in ("cpu", "cuda"):
         has_index = op.name == "cuda" and len(args) > 1
@@ -153,7 +157,7 @@ def describe(op: Op, args: Args, kwargs: Kwargs) -> Call:
     A decided op pays for this at each call, so calls of one form share most of the work.
     """
     signature = None
-    if not (kwargs or op.twin or op.runs_users_code or op.facts.is_conversion):
+    if not (kwargs or op.cpu_substitute or op.runs_users_code or op.facts.is_conversion):
         signature = _signature(op, args)
     if signature in _remembered:
         with contextlib.suppress(KeyError):  # Another thread has just made room.
@@ -175,12 +179,12 @@ def _words(op: Op, args: Args, kwargs: Kwargs, on_gpu: List[torch.Tensor]) -> It
     if op.runs_users_code:  # A function's strings may be data, such as labels.
         settings = [(place, value) for place, value in settings if not isinstance(value, str)]
     yield from option_words(settings)
-    if op.is_torchs and op.facts.is_convolution:
+    if op.is_builtin and op.facts.is_convolution:
         yield from _convolution_words(op, args, kwargs)
     for tensor in on_gpu:
         if tensor.dtype != on_gpu[0].dtype:
             yield f"with-{_dtype_name(tensor.dtype)}"
-    if op.is_torchs and on_gpu:
+    if op.is_builtin and on_gpu:
         is_contiguous = all([t.layout == torch.strided and t.is_contiguous() for t in on_gpu])
         yield "contiguous" if is_contiguous else "strided"
     narrow = autocast_dtype()
@@ -206,7 +210,7 @@ def _describe(op: Op, args: Args, kwargs: Kwargs, tensors: List[torch.Tensor]) -
     if strays and device is not None:
         words.add("two-devices")
         are_indices = not any(t.dtype == dtype or t.is_floating_point() for t in strays)
-        mixes_devices = not op.takes_two_devices() and not are_indices
+        mixes_devices = not op.takes_two_devices and not are_indices
     key = Key(
         op.qualified, str(device or "the GPU"), _dtype_name(dtype), frozenset(words), op.variant
     )

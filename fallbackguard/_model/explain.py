@@ -1,10 +1,15 @@
 """The one place where a `FallbackError` for the program is made."""
 
-from typing import List, Sequence
+from typing import List, Sequence, Set
 
 from . import cures
 from .errors import FallbackError, Obstacle
-from .failures import OPTIONAL_KINDS, Failure, Kernel, Note, attach
+from .failures import OPTIONAL_KINDS, Failure, Inner, Kernel, Note, attach
+from .ops import (
+    BACKWARD_STEP,
+    FUNCTION,
+    Op,
+)
 
 
 def _sentences(obstacle: Obstacle) -> str:
@@ -28,19 +33,50 @@ def error_for(
         lines = [f"{name} cannot be rescued: {_sentences(obstacles[0])}"]
         if failure.text:
             lines.append(f"  CUDA said: {failure.text}")
-        said = list(dict.fromkeys(map(_sentences, obstacles)))  # Two routes may have one reason.
+        said = list(dict.fromkeys(map(_sentences, obstacles)))  # Two may have one reason.
         lines += [f"  Next, {sentences}" for sentences in said[1:]]
     else:
         lines = [failure.inner.message]
         lines += [f"  For {name} as a whole, {_sentences(obstacle)}" for obstacle in obstacles]
         name, is_builtin = failure.inner.name, failure.inner.is_builtin
     error = FallbackError("\n".join(lines))
-    attach(error, Note(name, failure.inside(name, str(error), is_builtin), is_open))
+    inner = Inner(name, str(error), is_builtin)
+    attach(error, Note(name, failure._replace(inner=inner), is_open))
     return error
 
 
+def force_option(op: Op) -> str:
+    """The option that keeps the op off the GPU, as the user would type it."""
+    return "force=True" if op.kind is FUNCTION else f"force=[{op.name!r}]"
+
+
+def cure_for_cpu(op: Op, ops_seen: Set[str]) -> str:
+    """What the user can do when the op fails on the CPU too."""
+    if op.forward is not None:
+        is_step = op.kind is BACKWARD_STEP
+        return cures.force_both_passes(force_option(op.forward)) if is_step else cures.GIVE_A_TWIN
+    if op.kind is FUNCTION:
+        return cures.MEND_THE_TWIN if op.has_users_substitute else cures.GIVE_A_TWIN_OR_UNFORCE
+    return cures.for_backward_op(op.name, ops_seen) if op.is_in_backward else cures.WRAP_THE_CALL
+
+
+def cure_for_capture(op: Op) -> str:
+    """What the user can do when the op fails in a CUDA graph."""
+    has_only_cpu = op.has_users_substitute and op.users_gpu is None
+    return cures.GIVE_A_STAND_IN if has_only_cpu else cures.WARM_UP_ON_THE_GPU
+
+
+def changed_its_input(op: Op) -> Obstacle:
+    """The obstacle for a call whose failed try may have written to an argument."""
+    reason = (
+        "it changes its input, and may have done so before it failed. A second run could then "
+        "give a wrong answer"
+    )
+    return Obstacle(reason, cures.never_start(force_option(op)), is_final=True)
+
+
 def not_relaunched(failure: Failure) -> Obstacle:
-    """The obstacle for an extension's kernel that the relaunch could not serve."""
+    """The obstacle for an extension's kernel that could not be relaunched."""
     cure = cures.WRAP_THE_CALL
     if "no PTX" in failure.not_relaunched:
         cure += f" {cures.REBUILD_WITH_PTX}"
@@ -66,7 +102,7 @@ def unanswered(name: str, failure: Failure, obstacle: Obstacle) -> FallbackError
 
 
 def leftover(name: str, failure: Failure, when: str) -> FallbackError:
-    """The error for a launch that was found in the flag. It names the kernel, if it can."""
+    """The error for a refusal that was found in CUDA's last error, with its kernel if known."""
     if failure.kernel is None:
         return unanswered(name, failure, unchecked(when))
     obstacle = Obstacle(f"its launch was refused {when}", cures.WRAP_THE_CALL)

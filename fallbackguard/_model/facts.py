@@ -97,11 +97,6 @@ def facts_of(name: str) -> Facts:
     return Facts(**{fact: bool(re.search(pattern, name)) for fact, pattern in _TABLE.items()})
 
 
-def is_random(name: str) -> bool:
-    """That one fact, which every op needs before its first call."""
-    return bool(re.search(_TABLE["is_random"], name))
-
-
 def is_op_name(name: str) -> bool:
     """Whether a function, a method or an operator of torch's is reported under this name."""
     return is_function_name(name) or name in map(op_name, OPERATOR_METHODS)

@@ -60,10 +60,6 @@ class Failure(NamedTuple):
         """Whether the kernel that could be relaunched is torch's own, which no failure names."""
         return self.can_relaunch and self.kernel is None
 
-    def inside(self, name: str, message: str, is_builtin: bool) -> "Failure":
-        """The failure as the next guard outward sees it, once the op `name` has given up."""
-        return self._replace(inner=Inner(name, message, is_builtin))
-
 
 FORCED = Failure("forced", "")
 

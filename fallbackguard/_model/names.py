@@ -90,7 +90,7 @@ class Name(NamedTuple):
     def backward(self) -> "Name":
         """The names of this op's whole backward step."""
         before, at, where = self.qualified.partition("@")
-        return Name(f"{self.name}_backward", f"{before}_backward{at}{where}")
+        return Name(f"{self.name}_backward", f"{before}_backward{at}{where.rstrip('()')}")
 
 
 def of_function(fn: Any, name: Optional[str]) -> Name:

@@ -13,7 +13,10 @@ from .._cuda.flag import flag
 from .._model import containers, explain
 from .._model.calls import Call
 from .._model.failures import PATTERN, Failure, rescuable
-from .._model.ops import Args, Kwargs
+from .._model.ops import (
+    Args,
+    Kwargs,
+)
 from .._routes.arguments import HostArguments, HostCopy, geometry
 from .._routes.route import Changes
 from .._state.process import state
@@ -44,7 +47,7 @@ class Replay(Changes):
         self._written: Optional[Set[int]] = None
         # Running out of memory is never another op's fault, and a pattern's errors set no flag.
         is_certain = call.key in state.decisions.failures or failure.kind in ("oom", PATTERN)
-        if call.op.is_torchs and not is_certain:
+        if call.op.is_builtin and not is_certain:
             self._written_by_attempt()
 
     def still_to_write(
@@ -53,10 +56,10 @@ class Replay(Changes):
         if not changed:
             return changed
         op, written = self._call.op, self._written_by_attempt()
-        if op.is_torchs and op.facts.keeps_statistics:  # Their update had finished.
+        if op.is_builtin and op.facts.keeps_statistics:  # Their update had finished.
             return [copy for copy in changed if id(copy.original) not in written]
         if written - self._pure_outputs():
-            raise op.changed_its_input()
+            raise explain.changed_its_input(op)
         return changed
 
     def wrote_nothing(self) -> bool:
@@ -80,16 +83,16 @@ class Replay(Changes):
         )
         before, layouts = _contents(scratch), list(map(geometry, scratch))
         fails = self._fails(*given)
-        if not fails and op.is_torchs and self._failure.kind != "oom":
+        if not fails and op.is_builtin and self._failure.kind != "oom":
             raise explain.unchecked(f"before or in {op.name}, which works when tried again")
         if fails and list(map(geometry, scratch)) != layouts:  # As `svd` leaves its V transposed.
-            raise op.changed_its_input()
+            raise explain.changed_its_input(op)
         return {id(t) for t, old, new in zip(originals, before, _contents(scratch)) if old != new}
 
     def _fails(self, args: Args, kwargs: Kwargs) -> bool:
         """Whether the op fails on these arguments too. Nothing in it is rescued or relaunched."""
         op, also = self._call.op, state.options().also
-        draws = generators.save(op, args, kwargs) if op.may_draw else None
+        draws = generators.save(op, args, kwargs) if op.may_use_rng else None
         attempt = Attempt(op)
         attempt.relaunches = False
         try:

@@ -8,7 +8,11 @@ from .._compat.dispatch import has_autocast_rule
 from .._compat.modes import autocast_dtype
 from .._model import containers, cures
 from .._model.errors import Obstacle
-from .._model.ops import Args, Kwargs, Op
+from .._model.ops import (
+    Args,
+    Kwargs,
+    Op,
+)
 
 # These run in the narrow dtype. The next run in the widest among their inputs'. Any other op that
 # has a rule runs in float32.
@@ -41,7 +45,7 @@ def is_special(name: str) -> bool:
 def cast(op: Op, args: Args, kwargs: Kwargs) -> Tuple[Args, Kwargs]:
     """The arguments, in the dtype that autocast would give the op."""
     narrow = autocast_dtype()
-    if narrow is None or not op.is_torchs or op.is_below_autograd or kwargs.get("out") is not None:
+    if narrow is None or not op.is_builtin or op.is_below_autograd or kwargs.get("out") is not None:
         return args, kwargs
     if op.name in _UNPREDICTABLE:
         raise Obstacle("its dtype under autocast cannot be known", cures.WITHOUT_AUTOCAST)

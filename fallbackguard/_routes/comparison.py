@@ -12,7 +12,10 @@ from .._kernels import CPU_SUBSTITUTES
 from .._kernels.examples import EXAMPLES
 from .._model import cures
 from .._model.errors import Obstacle, in_one_line
-from .._model.ops import BindingOp, Op
+from .._model.ops import (
+    PYBIND11,
+    Op,
+)
 from .._state.log import warn
 from .._state.process import state
 from .._state.thread import BARE, HOST, Attempt, thread
@@ -84,13 +87,13 @@ def _may_serve(op: Op, device: torch.device) -> bool:
 
 def require_no_fork(op: Op, device: Optional[torch.device]) -> None:
     """Raise `Obstacle` if the op is a pybind11 function that is seen to differ from our twin."""
-    if not isinstance(op, BindingOp) or op.qualified not in CPU_SUBSTITUTES:
+    if op.kind is not PYBIND11 or op.qualified not in CPU_SUBSTITUTES:
         return
     if device is None or device.type == "cpu":
         return  # Such a function may exit if it is given CPU tensors.
     known = state.decisions.twins_may_serve
-    if op not in known:
-        known[op] = _may_serve(op, device)
-    if not known[op]:
+    if op.native not in known:
+        known[op.native] = _may_serve(op, device)
+    if not known[op.native]:
         reason = "on a tiny input it gives another answer than our twin, so it may be a fork's"
         raise Obstacle(reason, cures.WRAP_THE_CALL)

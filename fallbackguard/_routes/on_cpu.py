@@ -4,16 +4,17 @@ from .._compat.modes import is_under_tracer
 from .._kernels import CPU_SUBSTITUTES
 from .._model import cures
 from .._model.errors import Obstacle
-from .._model.ops import BindingOp, Op
+from .._model.ops import (
+    PYBIND11,
+    Op,
+)
 from .._state.thread import Attempt
 from . import comparison, cpu, under_autocast
 from .route import Outcome, Rescue, Route
 
 
 def has_cpu_route(op: Op) -> bool:
-    return (
-        op.qualified in CPU_SUBSTITUTES if isinstance(op, BindingOp) else not op.has_users_version
-    )
+    return op.qualified in CPU_SUBSTITUTES if op.kind is PYBIND11 else not op.has_users_substitute
 
 
 class OnCpu(Route):
@@ -30,7 +31,7 @@ class OnCpu(Route):
     def serve(self, rescue: Rescue) -> Outcome:
         call = rescue.call
         cpu.require_no_capture(call)
-        if call.device is None and call.op.twin is None:
+        if call.device is None and call.op.cpu_substitute is None:
             raise Obstacle("none of its arguments is a tensor on the GPU", cures.WRAP_THE_CALL)
         if call.op.runs_users_code and rescue.failure.is_on_own_thread:
             reason = "it launches from a thread of its own, where a rerun's launches cannot be held"
@@ -40,6 +41,6 @@ class OnCpu(Route):
         return outcome or cpu.rerun(call, rescue.changes)
 
     def is_sure(self, attempt: Attempt, op: Op) -> bool:
-        if attempt.has_written is not None and attempt.has_written():
+        if op.writes:
             return False
-        return has_cpu_route(op) and not op.lacks_inputs and not is_under_tracer()
+        return has_cpu_route(op) and not is_under_tracer()

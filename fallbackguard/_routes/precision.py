@@ -14,7 +14,12 @@ from .._compat.tensors import HALVES, version
 from .._cuda import copies
 from .._model import containers
 from .._model.errors import Obstacle
-from .._model.ops import Args, Function, Kwargs, Op
+from .._model.ops import (
+    Args,
+    Function,
+    Kwargs,
+    Op,
+)
 
 _WIDER = dict.fromkeys(HALVES, torch.float32)
 if hasattr(torch, "chalf"):
@@ -33,7 +38,7 @@ def run(
 
     `untouched()` says whether a failed first try left the arguments as they were.
     """
-    if op.runs_users_code or op.twin is not None or not op.facts.rounds_every_step:
+    if op.runs_users_code or op.cpu_substitute is not None or not op.facts.rounds_every_step:
         try:
             return fn(*args, **kwargs)
         except (RuntimeError, TypeError) as error:

@@ -26,7 +26,7 @@ class Relaunch(Route):
         if not rescue.failure.can_relaunch:
             raise explain.not_relaunched(rescue.failure)
         if not rescue.changes.wrote_nothing():
-            raise call.op.changed_its_input()
+            raise explain.changed_its_input(call.op)
         attempt = Attempt(call.op)
         attempt.relaunches = True
 

@@ -11,7 +11,11 @@ from .._kernels.registry import GpuSubstitute
 from .._model import failures
 from .._model.calls import Call
 from .._model.errors import Obstacle, in_one_line
-from .._model.ops import Args, Kwargs, Op
+from .._model.ops import (
+    Args,
+    Kwargs,
+    Op,
+)
 from .._state.process import state
 from .._state.thread import thread
 from . import autocast, comparison

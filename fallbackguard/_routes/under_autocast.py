@@ -13,7 +13,12 @@ from .._compat.modes import autocast_dtype
 from .._kernels import CPU_CORRECTIONS
 from .._model.calls import Call, describe
 from .._model.errors import Obstacle
-from .._model.ops import Args, Kwargs, Place, op_for
+from .._model.ops import (
+    Args,
+    Kwargs,
+    Place,
+    op_for,
+)
 from .._state.thread import thread
 from . import autocast, cpu
 from .route import Changes, Outcome
@@ -21,7 +26,7 @@ from .route import Changes, Outcome
 
 def applies(call: Call) -> bool:
     op = call.op
-    if not dispatch.has_modes or not op.is_torchs or op.is_below_autograd:
+    if not dispatch.has_modes or not op.is_builtin or op.is_below_autograd:
         return False
     if autocast_dtype() is None or op.may_write(call.kwargs):
         return False

@@ -7,7 +7,9 @@ import time
 
 from .._model import cures, failures
 from .._model.errors import Obstacle
-from .._model.ops import Op
+from .._model.ops import (
+    Op,
+)
 from .._state.thread import Attempt
 from . import cpu
 from .route import Outcome, Rescue, Route
@@ -19,15 +21,15 @@ class UsersStandIn(Route):
     title = "your `gpu=`"
 
     def applies(self, rescue: Rescue) -> bool:
-        if rescue.call.op.stand_in is None or rescue.call.device is None:
+        if rescue.call.op.users_gpu is None or rescue.call.device is None:
             return False
         return rescue.failure.kind != "oom" and rescue.options.prefer != "cpu"
 
     def serve(self, rescue: Rescue) -> Outcome:
         call, began = rescue.call, time.perf_counter()
-        assert call.op.stand_in is not None
+        assert call.op.users_gpu is not None
         try:
-            result = call.op.stand_in(*call.args, **call.kwargs)
+            result = call.op.users_gpu(*call.args, **call.kwargs)
         except Exception as error:
             failure = failures.rescuable(error, rescue.options.also)
             if failure is None:
@@ -44,11 +46,11 @@ class UsersTwin(Route):
     title = "your `cpu=`"
 
     def applies(self, rescue: Rescue) -> bool:
-        return rescue.call.op.has_users_version
+        return rescue.call.op.has_users_substitute
 
     def serve(self, rescue: Rescue) -> Outcome:
         cpu.require_no_capture(rescue.call)
         return cpu.rerun(rescue.call, rescue.changes)
 
     def is_sure(self, attempt: Attempt, op: Op) -> bool:
-        return op.has_users_version
+        return op.has_users_substitute

@@ -14,7 +14,10 @@ from typing import (
 
 from .._model.calls import Key
 from .._model.failures import Failure
-from .._model.ops import Op
+from .._model.ops import (
+    Function,
+    Op,
+)
 from .._model.options import Options
 from .._model.record import Record
 from .ledger import Row
@@ -64,7 +67,7 @@ class Decisions:
         # By an op's qualified name and variant, the routes that declined while a later one served.
         self.demoted: Dict[Tuple[str, Hashable], Set[str]] = {}
         self.refused_gpu_substitutes: Set[Key] = set()
-        self.twins_may_serve: Dict[Op, bool] = {}  # By the pybind11 function that each stands for.
+        self.twins_may_serve: Dict[Function, bool] = {}
         self.logged_obstacles: Set[Tuple[str, str]] = set()
         self.relaunches: Dict[Hashable, Relaunch] = {}
         # By context, kernel and block size: the kernel's second copy, or why there can be none.

@@ -6,7 +6,10 @@ from typing import Optional
 from .._compat.interrupts import ignoring
 from .._model import facts
 from .._model.calls import Key
-from .._model.ops import BackwardStep, Function, Op, PythonOp
+from .._model.ops import (
+    Function,
+    Op,
+)
 from .store import LAYOUTS, EntryKey
 
 
@@ -37,10 +40,12 @@ def _name_in_schemas(qualified: str, place: int, value: str) -> Optional[str]:
 
 def _argument_name(op: Optional[Op], index: int, value: str) -> str:
     """Name a positional argument: "align_corners" or, if it has no name, "args[2]"."""
-    if isinstance(op, BackwardStep):  # A backward step gets its forward op's arguments.
+    if (
+        op is not None and op.forward is not None
+    ):  # A backward step gets its forward op's arguments.
         op = op.forward
     name = None
-    if isinstance(op, PythonOp):
+    if op is not None and op.runs_users_code:
         name = _name_in_signature(op.native, index)
     elif op is not None:
         name = _name_in_schemas(op.qualified, index, value)

@@ -12,7 +12,12 @@ from .._intercept.attribute import Attribute
 from .._intercept.wiring import table
 from .._model import containers
 from .._model.calls import describe
-from .._model.ops import Args, Op, ScriptOp, op_for
+from .._model.ops import (
+    SCRIPT,
+    Args,
+    Op,
+    op_for,
+)
 from .._model.options import op_names
 from .._state.log import warn
 from .._state.patching import FAST_PATH, OFF, patching
@@ -41,15 +46,15 @@ def _launch(__op: Op, *args: Any, **kwargs: Any) -> Any:
     """Call the op, or fail as it would if its launch were refused."""
     op = __op
     named = {name.partition("[")[0] for refusal in active for name in refusal.names}
-    is_script, backward = isinstance(op, ScriptOp), f"{op.name}_backward"
+    is_script, backward = op.kind is SCRIPT, f"{op.name}_backward"
     matters = is_script or runtime.pending or not named.isdisjoint((op.name, backward, "*"))
     if not matters or thread.is_on_host or is_symbolic():
         return op.fn(*args, **kwargs)
     call = describe(op, args, kwargs)
     if call.device is None:
         return op.fn(*args, **kwargs)
-    if isinstance(op, ScriptOp):  # Up front, since TorchScript would drop an exception's text.
-        check_launch(list(op.node_names))
+    if op.script is not None:  # Up front, since TorchScript would drop an exception's text.
+        check_launch(list(op.script.node_names))
     elif op.qualified.startswith(("aten::", "torchvision::")):
         names = [op.name, *(f"{op.name}[{option}]" for option in call.key.options)]
         check_launch(names, reads_the_flag=op.name not in _COPIES)
@@ -64,7 +69,7 @@ def _launch(__op: Op, *args: Any, **kwargs: Any) -> Any:
 
 def _refusable(op: Op) -> Op:
     """The op with a simulated launch underneath. In a backward pass, `_Engine` sees to that."""
-    return op if op.is_in_backward else op.launching_through(functools.partial(_launch, op))
+    return op if op.is_in_backward else op._replace(fn=functools.partial(_launch, op))
 
 
 def _each_op(mode: Any, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:

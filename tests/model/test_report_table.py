@@ -11,7 +11,7 @@ from torch import nn
 import fallbackguard
 from fallbackguard import enabled, guard
 from fallbackguard._model.failures import LAUNCH, Failure, Kernel
-from fallbackguard._model.ops import BindingOp
+from fallbackguard._model.ops import PYBIND11, Op
 from fallbackguard._model.record import Record
 from fallbackguard._rescue import ladder, permanent
 from fallbackguard.testing import refuse
@@ -149,7 +149,7 @@ def test_a_cap_that_took_no_register_away_is_not_mentioned(wanted, cap):
 
 
 def test_an_extension_s_function_named_forward_does_not_read_as_the_pass():
-    op = BindingOp("my_ext::forward", len, "forward")
+    op = Op(PYBIND11, "my_ext::forward", "forward", len, len)
     error = ladder.error_for(op, Failure(LAUNCH, REFUSED), [])
     assert "refused in a call of my_ext.forward()" in str(error)
 

@@ -9,7 +9,7 @@ from fallbackguard import FallbackError, enabled, guard
 from fallbackguard._cuda import generators
 from fallbackguard._cuda.flag import flag
 from fallbackguard._intercept.wiring import table
-from fallbackguard._model.ops import TorchOp
+from fallbackguard._model.ops import op_for
 from fallbackguard._routes import cpu
 from fallbackguard.testing import _launches, refuse
 
@@ -28,7 +28,7 @@ def kernel(long_way):
             def fn(*args, **kwargs):
                 return behave(lambda: op.fn(*args, **kwargs), *args)
 
-            return op.launching_through(fn) if op.name == name else op
+            return op._replace(fn=fn) if op.name == name else op
 
         if long_way:
             with enabled(exclude=[name]):
@@ -138,7 +138,7 @@ def test_the_generator_is_that_of_the_call_s_own_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(generators, "_HAS_OFFSET", False)
     for device, generator in (("cuda:1", every[1]), ("cuda", every[0])):
-        setter, _ = generators.save(TorchOp("aten::rand", torch.rand), (3,), {"device": device})
+        setter, _ = generators.save(op_for("aten::rand", torch.rand), (3,), {"device": device})
         assert setter.__self__ is generator
 
 

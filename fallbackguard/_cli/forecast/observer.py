@@ -15,7 +15,12 @@ from ..._cuda.watch import watched
 from ..._intercept import wiring
 from ..._model import containers
 from ..._model.names import short_name
-from ..._model.ops import Args, Function, Kwargs, Op
+from ..._model.ops import (
+    Args,
+    Function,
+    Kwargs,
+    Op,
+)
 from ..._state.process import state
 from ..._state.thread import BARE, HOST, thread
 from . import sightings, table
@@ -88,7 +93,7 @@ class Observer:
         if op.is_in_backward:
             return handler
         if op.name not in self.names or package not in _SAME_NAMES:
-            if not op.is_torchs and package not in table.KNOWN_PACKAGES:
+            if not op.is_builtin and package not in table.KNOWN_PACKAGES:
                 self._notes.add(sightings.UNKNOWN, package)
             return handler
 

@@ -15,7 +15,11 @@ from ..._compat import dispatch
 from ..._compat.autograd import Node
 from ..._compat.tensors import placeholder, version, weakly
 from ..._kernels.same_gradient import remake_for
-from ..._model.ops import Args, ExtensionOp, Op
+from ..._model.ops import (
+    EXTENSION,
+    Args,
+    Op,
+)
 from .recompute import new_node
 
 
@@ -33,7 +37,7 @@ def _hold_for(op: Op, tensor: torch.Tensor, args: Args) -> Hold:
     if args and tensor is args[0] and remake_for(op.qualified) is not None:
         return Hold.REMAKE
     # Only torch 2 can do without the input, by rescuing each op inside the backward step.
-    if dispatch.has_modes and isinstance(op, ExtensionOp):
+    if dispatch.has_modes and op.kind is EXTENSION:
         return Hold.WEAK
     return Hold.KEEP
 

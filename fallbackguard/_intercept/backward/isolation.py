@@ -21,7 +21,11 @@ from ..._compat.tensors import base_of
 from ..._cuda.copies import view_like
 from ..._cuda.lost import lost_launches
 from ..._model import containers
-from ..._model.ops import Args, Kwargs, Op
+from ..._model.ops import (
+    Args,
+    Kwargs,
+    Op,
+)
 from ..._rescue import pipeline
 from ..._state.process import state
 from ..._state.thread import GUARDED, thread
@@ -36,7 +40,7 @@ def applies_to(op: Op) -> bool:
     """Whether the op is isolated when it is given a tensor that needs a gradient."""
     if op.is_below_autograd or op.facts.is_in_place:
         return False
-    return not op.is_torchs or (not dispatch.has_modes and op.facts.has_large_backward)
+    return not op.is_builtin or (not dispatch.has_modes and op.facts.has_large_backward)
 
 
 def _inputs_to_alias(op: Op, args: Args, kwargs: Kwargs) -> List[torch.Tensor]:
@@ -89,7 +93,7 @@ def _behind_our_node(
     edges = [each.entry for each in used]
     if len(nodes) == 1:
         edges = [earlier for earlier, _ in nodes[0].next_functions]
-    if not op.is_torchs:
+    if not op.is_builtin:
         for node in nodes:
             node.register_hook(_stop_if_lost)
     ends = {edges.index(each.entry): each for each in used}

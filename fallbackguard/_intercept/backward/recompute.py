@@ -17,9 +17,17 @@ from ..._compat.tensors import (
     version,
 )
 from ..._kernels.same_gradient import remake_for
-from ..._model import containers, cures
+from ..._model import containers, cures, explain
 from ..._model.errors import Obstacle
-from ..._model.ops import Args, BackwardStep, Function, Kwargs, Op
+from ..._model.ops import (
+    BACKWARD_STEP,
+    Args,
+    Function,
+    Kind,
+    Kwargs,
+    Op,
+    Place,
+)
 from ..._rescue import pipeline
 from ..._routes import cpu, stand_in
 from ..._state.guards import Guard
@@ -121,9 +129,14 @@ def without_code(op: Op) -> Op:
 
     The callable may own its result, and Python cannot collect a cycle through the graph.
     """
-    other = op.calling(_gone)
-    other.bound = ()
-    return other
+    return op._replace(fn=_gone, native=_gone, bound=())
+
+
+def backward_of(forward: Op, kind: Kind, fn: Function) -> Op:
+    """The op for the backward step of another op."""
+    name, qualified = forward.names.backward()
+    op = Op(kind, qualified, name, fn, fn, Place.BACKWARD, variant=forward.variant, forward=forward)
+    return op._replace(has_users_substitute=forward.has_users_substitute)
 
 
 class Recomputation:
@@ -183,13 +196,15 @@ class Recomputation:
     def backward(self, on_device: Callable[[], Any], gradients: Gradients) -> Any:
         """What `on_device()` gives or, if that is refused, the inputs' gradients by a route."""
         self.was_recomputed = False
-        on_cpu = functools.partial(self._differentiate, self._compute_on_cpu)
-        op = BackwardStep(self._op, lambda *args, **kwargs: on_device(), twin=on_cpu)
-        op.lacks_inputs = self.lacks_inputs
-        if self._op.stand_in is not None:
-            op.stand_in = functools.partial(self._differentiate, self._op.stand_in)
-        elif self._op.is_torchs and stand_in.substitute_of(self._op) is not None:
-            op.gpu_substitute = (self._gpu_substitute_accepts, self._differentiate_gpu_substitute)
+        op = backward_of(self._op, BACKWARD_STEP, lambda *args, **kwargs: on_device())
+        op = op._replace(
+            cpu_substitute=functools.partial(self._differentiate, self._compute_on_cpu)
+        )
+        if self._op.users_gpu is not None:
+            op = op._replace(users_gpu=functools.partial(self._differentiate, self._op.users_gpu))
+        elif self._op.is_builtin and stand_in.substitute_of(self._op) is not None:
+            pair = (self._gpu_substitute_accepts, self._differentiate_gpu_substitute)
+            op = op._replace(gpu_substitute=pair)
         kwargs = self._kwargs_with(gradients)
         return thread.call(lambda: pipeline.run(op, self._args, kwargs), guard=self._guard)
 
@@ -223,7 +238,7 @@ class Recomputation:
     ) -> Gradients:
         """Run some version of the forward op again, and give the inputs' gradients."""
         self.was_recomputed = True
-        cure = cures.force_both_passes(self._op.force_option())
+        cure = cures.force_both_passes(explain.force_option(self._op))
         if self._read_versions() != self._versions:
             raise Obstacle("its input was changed after the forward pass", cure, is_final=True)
         if self.lacks_inputs:
