@@ -4,16 +4,15 @@ from typing import Optional
 
 from .._model.options import Options, switched_off
 from .._model.report import Report
-from .._state import escapes
+from .._rescue.blame import count_waiting_error
 from .._state.environment import origin_of
 from .._state.ledger import Counts
 from .._state.process import state
-from .._state.thread import thread
 
 
 def report_of(counts: Counts) -> Report:
     """The report of these counts, with any error that the program has just caught."""
-    escapes.count_caught(thread.attempt)
+    count_waiting_error()
     origin = origin_of(counts.ops(), is_guarded=counts.began is not None)
     return state.ledger.report(counts, origin)
 

@@ -129,7 +129,7 @@ def _rescue(
         reason = "no_kernel" if "also" in options else LAUNCH
         # The kernel fails whatever the call's other options are, so these decisions name none.
         wide = [EntryKey(row.op, row.dtype, row.options & _KERNEL_WORDS) for row in rows]
-        return flags, [entry(each, reason, environment(each.op, device)) for each in wide]
+        return flags, [entry(each, reason, environment(each.op, str(device))) for each in wide]
     return None, []
 
 

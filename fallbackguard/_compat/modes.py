@@ -78,11 +78,6 @@ def unseen_by_hooks() -> ContextManager[Any]:
     return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
 
 
-def is_control_flow(error: BaseException) -> bool:
-    """Whether it is what checkpointing raises from inside an op, to stop a recomputation."""
-    return type(error).__name__ == "_StopRecomputationError"
-
-
 def autocast_dtype() -> Optional[torch.dtype]:
     """The narrow dtype of CUDA's autocast, or None if that is off."""
     if not _is_autocasting():

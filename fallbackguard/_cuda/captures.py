@@ -8,7 +8,7 @@ from typing import Set
 
 from .._compat.interrupts import ProcessLock
 from .hook import Shared
-from .lost import lost_launches
+from .pending import pending
 
 
 class Captures:
@@ -30,7 +30,7 @@ class Captures:
     def _update(self) -> None:
         with self._lock():
             self.switch_of_torch.is_holding = bool(self.running)
-            lost_launches.hold_for(self, bool(self.running))
+            pending.block_for(self, bool(self.running))
 
 
 captures = Captures()

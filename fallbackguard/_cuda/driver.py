@@ -8,7 +8,6 @@ import functools
 from typing import Optional, Sequence
 
 from .._compat.interrupts import pass_on_interrupt
-from .._model import cures
 
 _P = ctypes.c_void_p
 
@@ -26,6 +25,10 @@ DYNAMIC_SHARED_BYTES = 8
 _JIT_MAX_REGISTERS = 0  # A value of CUjit_option.
 PER_THREAD_STREAM = 2  # The handle that means the calling thread's own default stream.
 _NO_COMPILER = 221  # CUDA_ERROR_JIT_COMPILER_NOT_FOUND
+_INSTALL_THE_COMPILER = (
+    "Install libnvidia-ptxjitcompiler.so.1, or mount it in the container. On a Jetson, the package "
+    "nvidia-l4t-3d-core has it"
+)
 
 
 class DriverError(Exception):
@@ -47,7 +50,7 @@ def _call(name: str, *args: object) -> None:
         pass_on_interrupt(error)
         raise DriverError(f"the driver has no {name}") from None
     if code == _NO_COMPILER:
-        raise DriverError(f"the driver's PTX compiler is missing. {cures.INSTALL_THE_COMPILER}")
+        raise DriverError(f"the driver's PTX compiler is missing. {_INSTALL_THE_COMPILER}")
     if code:
         raise DriverError(f"{name} gave error {code}")
 

@@ -2,20 +2,21 @@
 
 import contextlib
 import ctypes
+import functools
+import importlib.util
 import os
 import re
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
-
-import torch
 
 from .._compat.interrupts import ignoring
 from .._model.failures import Kernel
 from . import driver, ptx
 from .binary import LAUNCHERS, Binary, Image, Unreadable, images
-from .hook import Launcher
-from .libraries import Library, address_of, permissions, symbol_at
+from .hook import Hook, Launcher
+from .libraries import Library, Slot, address_of, permissions, symbol_at
 
-_TORCH = os.path.realpath(os.path.dirname(torch.__file__)) + os.sep
+# torch 1.4 has one library for everything, and some later builds have two for CUDA.
+_TORCH_LIBRARIES = ("libtorch_cuda.so", "libtorch_cuda_cu.so", "libtorch.so")
 # These packages check their own launches, and raise their own errors.
 _FRAMEWORKS = (
     "cupy cupy_backends mxnet tensorflow tensorflow_core jaxlib onnxruntime triton".split()
@@ -46,10 +47,29 @@ _LOW_HALF = 0xFFFFFFFF  # Of a 64-bit word.
 _P = ctypes.c_void_p
 
 
+@functools.lru_cache(maxsize=None)
+def _torch_folder() -> Optional[str]:
+    """Where torch is installed, if it is. This does not import it."""
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        return None
+    return os.path.realpath(os.path.dirname(spec.origin))
+
+
+def _is_in_torch(path: str) -> bool:
+    folder = _torch_folder()
+    return folder is not None and os.path.realpath(path).startswith(folder + os.sep)
+
+
+def holds_torch_kernels(path: str) -> bool:
+    return os.path.basename(path) in _TORCH_LIBRARIES and _is_in_torch(path)
+
+
 def may_be_an_extension(path: str) -> bool:
     """Whether a library is other than torch's, NVIDIA's or another framework's."""
-    is_torchs = os.path.realpath(path).startswith(_TORCH)
-    return not (is_torchs or _NOT_EXTENSIONS.search(path) or package_of(path) in _FRAMEWORKS)
+    if _is_in_torch(path) or _NOT_EXTENSIONS.search(path):
+        return False
+    return package_of(path) not in _FRAMEWORKS
 
 
 def package_of(path: str) -> str:
@@ -99,7 +119,7 @@ class Extension:
     def __init__(self, library: Library) -> None:
         self.path = os.path.abspath(library.path)
         self.real_path = os.path.realpath(self.path)
-        self.is_torchs = self.real_path.startswith(_TORCH)
+        self.is_torchs = _is_in_torch(self.path)
         self.package = "torch" if self.is_torchs else package_of(library.path)
         self.file = os.path.basename(self.path)
         self._library = library
@@ -107,6 +127,10 @@ class Extension:
         # Each launcher that the library imports, and the address of its slot.
         self.launchers = [(name, slot) for name, slot in imports if name in LAUNCHERS]
         self.request_slots = [slot for name, slot in imports if name == REQUEST]
+        if self.is_torchs:  # torch checks its own launches, so we need only those that we narrow.
+            self.launchers = [each for each in self.launchers if is_plain_launcher(each[0])]
+            self.request_slots = []
+        self.hooks: Dict[Slot, Hook] = {}
         names = [name for name, _ in imports]
         self._may_exit = _may_exit_by_imports(names)
         self.starts_threads = any(name.startswith("_ZNSt6thread") for name in names)
@@ -120,7 +144,7 @@ class Extension:
 
     def keep_loaded(self, stack: contextlib.ExitStack) -> bool:
         """Keep the library loaded until the stack ends. False if the program has closed it."""
-        if self.is_module or self.real_path in torch.ops.loaded_libraries:
+        if self.is_module or self.is_torchs:
             return True  # Python and torch never close these.
         library = Library.if_loaded(self._library.path)
         if library is not None:
@@ -178,7 +202,8 @@ class Extension:
     def device(self) -> int:
         """The index of this thread's current GPU."""
         index = ctypes.c_int()
-        self._call("cudaGetDevice", ctypes.byref(index))
+        with contextlib.suppress(OSError):
+            self._call("cudaGetDevice", ctypes.byref(index))
         return index.value
 
     def launch(self, launcher: str, words: Sequence[int]) -> int:
@@ -199,13 +224,11 @@ class Extension:
                 return True
         return False
 
-    def describe(self, kernel: int) -> Tuple[str, int]:
-        """The kernel's mangled name or "", and the registers that it wants or 0."""
-        if not kernel:  # The hook could not tell which kernel it was.
-            return "", 0
-        if kernel not in self._names:
-            self._names[kernel] = self._name_of(kernel)
-        return self._names[kernel], self.attributes(kernel).registers
+    def mangled_name(self, kernel: int) -> str:
+        """The kernel's mangled name, or "" if it cannot be found."""
+        if kernel not in self._names:  # With 0, the hook could not tell which kernel it was.
+            self._names[kernel] = self._name_of(kernel) if kernel else ""
+        return self._names[kernel]
 
     def attributes(self, kernel: int) -> Attributes:
         """What the runtime knows of a kernel. If it will not say, every field is 0."""
@@ -244,14 +267,6 @@ class Extension:
             self._images = list(images(data))
         return self._images
 
-    def has_ptx(self) -> bool:
-        """Whether the library has any PTX. An unreadable one has no images from then on."""
-        try:
-            return any(image.is_ptx for image in self.images())
-        except Unreadable:
-            self._images = []
-            return False
-
 
 def is_plain_launcher(name: str) -> bool:
     """Whether its launches have no settings but a grid, a block, shared memory and a stream."""
@@ -268,6 +283,17 @@ class Launch(NamedTuple):
     extension: Extension
     launcher: str
     words: List[int]
+
+    @staticmethod
+    def of_kernel(extension: Extension, kernel: int) -> "Launch":
+        """A launch of which only the kernel is known."""
+        return Launch(extension, "cudaLaunchKernel", [kernel] + [0] * 7)
+
+    @property
+    def name(self) -> str:
+        """The kernel's bare name."""
+        mangled = self.extension.mangled_name(self.handle)
+        return ptx.short_name(mangled) if mangled else "unnamed_kernel"
 
     @property
     def handle(self) -> int:
@@ -319,14 +345,14 @@ class Launch(NamedTuple):
 
     def kernel(self) -> Kernel:
         """Describe the kernel for messages and the report."""
-        mangled, registers = self.extension.describe(self.handle)
+        registers = self.extension.attributes(self.handle).registers if self.handle else 0
         if "ExC" in self.launcher:  # This launcher's sizes are in a structure that we do not read.
             threads = 0
         else:
             width, height, depth = self.block
             threads = width * height * depth
         return Kernel(
-            name=ptx.short_name(mangled) if mangled else "unnamed_kernel",
+            name=self.name,
             library=self.extension.path,
             threads=threads,
             registers=registers,

@@ -18,7 +18,8 @@ from .._model.failures import Failure, Kinds
 from .._model.ops import (
     Op,
 )
-from .._state.thread import thread
+from .._state.thread import HOST, thread
+from .pending import pending
 
 # The watch tells of an extension's own threads by a pending call, which Python may put off while
 # one thread keeps the GIL. Testing this object for truth makes those calls, and gives False.
@@ -42,10 +43,6 @@ class ErrorSource:
         if failure is not None:
             self.clear()
         return failure
-
-    def take_after_error(self, also: Kinds) -> Optional[Failure]:
-        """The same, when the call that may have left the error has raised."""
-        return self.take(also)
 
 
 class Runtime(ErrorSource):
@@ -95,6 +92,7 @@ class Flag:
         self._runtimes: List[Runtime] = []
         self._libraries: Optional[int] = None  # How many were loaded when we last looked.
         self._choose_tests()
+        pending.on_change = self._choose_tests
 
     def include(self, other: ErrorSource, is_wanted: bool) -> None:
         """Read another flag too, or stop. Each makes every op a little slower."""
@@ -107,16 +105,19 @@ class Flag:
 
     def _choose_tests(self) -> None:
         """Make `is_set` and `may_be_set` the quickest objects that can give their answers."""
-        if self._libraries is None:
-            self.is_set = self.may_be_set = self._or_others(Truth(self._has_just_started))
-        elif self._torch is None:
-            self.is_set = self._or_others(False)
-            self.may_be_set = True
-        else:
-            self.is_set = self.may_be_set = self._or_others(self._torch.is_set)
+        with self._lock():
+            if self._libraries is None:
+                self.is_set = self.may_be_set = self._or_others(Truth(self._has_just_started))
+            elif self._torch is None:
+                self.is_set = self._or_others(False)
+                self.may_be_set = True
+            else:
+                self.is_set = self.may_be_set = self._or_others(self._torch.is_set)
 
     def _or_others(self, truth: object) -> object:
         others = [source.is_set for source in self._others]
+        if pending.by_thread:
+            others.append(pending.by_thread)
         return Truth(lambda: any(others) or truth) if others else truth
 
     def _has_just_started(self) -> bool:
@@ -148,7 +149,7 @@ class Flag:
             return self.is_set
         return self.may_be_set_anywhere()
 
-    def take(self, also: Kinds, after_error: bool = False) -> Optional[Failure]:
+    def take(self, also: Kinds, has_raised: bool = False) -> Optional[Failure]:
         """Clear and return a pending failure of a kind that we rescue. Others are left to torch."""
         sources = list(self._others)
         started = cuda_started()
@@ -159,10 +160,10 @@ class Flag:
         found = None
         for source in sources:
             if source.is_set:
-                take = source.take_after_error if after_error else source.take
-                found = take(also) or found
+                found = source.take(also) or found
+        found = pending.take(has_failed=has_raised or found is not None) or found
         if found is None and started and self._torch is None:
-            return thread.call_unguarded(lambda: _take_through_a_kernel(also))
+            return thread.call(lambda: _take_through_a_kernel(also), mode=HOST)
         return found
 
 

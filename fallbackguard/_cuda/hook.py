@@ -47,6 +47,7 @@ from .libraries import protect
 if TYPE_CHECKING:
     from _ctypes import CFuncPtr
 
+OK = 0
 THROW = -1  # The listener's answer that ends the extension's call with a C++ exception.
 HELD = -2  # The code that the listener is given for a launch that was not made.
 REFUSED = (7, 701)  # CUDA's code for a refusal. CUDA 10.1 renumbered it.

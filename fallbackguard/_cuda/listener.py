@@ -1,4 +1,4 @@
-"""The launch watch's listener: what an extension is told when one of its launches fails."""
+"""The hook's listener: what a library is told when one of its launches fails or is blocked."""
 
 import contextlib
 import ctypes
@@ -7,19 +7,18 @@ import sys
 import threading
 import time
 from types import FrameType
-from typing import Any, Callable, Dict, NamedTuple, Optional
+from typing import Any, Callable, NamedTuple, Optional
 
-from .._compat.interrupts import is_interrupt
-from .._model.failures import Failure
-from . import hook
+from .._model.failures import Failure, is_interrupt
+from . import hook, relaunch
+from .captures import captures
 from .extension import Extension, Launch
-from .hook import HELD, REFUSED, THROW, TRIES, Frame, Hook
-from .libraries import Slot
-from .lost import NOBODY, Lost, lost_launches
+from .hook import HELD, OK, REFUSED, THROW, TRIES, Frame
+from .pending import NOBODY, PendingError, pending
 
 # Code that has made this many launches in vain may be waiting for a kernel, and is told of the
 # error. If it goes on for these seconds, its call is ended or, if that cannot be done, the process.
-MOST_HELD = 1000
+MOST_BLOCKED = 1000
 SECONDS_TO_THROW = 1.0
 MOST_SECONDS = 30.0
 _BLOCK = 3  # Among a plain launch's words: the block's width and height. No block is 0 wide.
@@ -32,154 +31,154 @@ class FailedLaunch(NamedTuple):
 
     launch: Launch
     code: int  # CUDA's, or `HELD` for a launch that has not been made.
-    caller: Optional[FrameType]  # The Python code whose call led to it, if there is any.
-    may_relaunch: bool
-    is_on_own_thread: bool = False  # The extension started the thread that made it.
-    denied_bytes: int = 0  # If what failed is the kernel's request for so much shared memory.
+    caller: Optional[FrameType] = None  # The Python code whose call led to it, if there is any.
+    interrupt: Optional[BaseException] = None  # See `Hook`.
+    can_be_repeated: bool = False
+    is_predicted: bool = False  # A capture would accept the launch, and fail at its end.
+    is_on_own_thread: bool = False  # The library started the thread that made the launch.
+    shared_bytes: int = 0  # If what failed is the kernel's request for so much shared memory.
 
 
-class Verdict(NamedTuple):
-    """What becomes of a launch that failed."""
+class Callbacks(NamedTuple):
+    """What the listener asks of the code that knows about ops and options."""
 
-    failure: Optional[Failure] = None  # None if it has been made after all.
-    caller: Optional[FrameType] = None  # The program's code that must raise when the call returns.
-    is_safe_to_end: bool = False  # We have read the extension's source, and a throw is harmless.
-    is_foreseen: bool = False  # The launch was held during a capture, and would have been refused.
+    # Returns the code for the library: its own, `OK` after a relaunch, or what `fail_call` gives.
+    on_failure: Callable[[FailedLaunch], int]
+    # Returns why a launch must not be made at all, or None to let it go ahead.
+    why_blocked: Callable[[Launch], Optional[Failure]]
+    raise_pending: Callable[[], None]
+    # Whether the C++ that a frame has called would keep our exception from the interpreter.
+    catches_exceptions: Callable[[FrameType], bool]
 
 
 class Listener:
-    """Carries out the verdict on each launch that fails.
+    """The hooks call the `on_` methods. Each returns an error code, `OK` or `THROW`."""
 
-    `judge` gives that verdict, or None for a launch that is none of our business. `check_flag`
-    raises the error for this thread's lost launch. `catches_exceptions(caller)` tells whether the
-    C++ that a frame has called would keep an exception of ours from the interpreter.
-    """
+    def __init__(self, callbacks: Callbacks) -> None:
+        self.callbacks = callbacks
 
-    def __init__(
-        self,
-        judge: Callable[[FailedLaunch], Optional[Verdict]],
-        check_flag: Callable[[], None],
-        catches_exceptions: Callable[[FrameType], bool],
-    ) -> None:
-        self.judge = judge
-        self._check_flag = check_flag
-        self._catches_exceptions = catches_exceptions
-
-    def notice(self, extension: Extension, launcher: str, kernel: int, code: int) -> None:
-        """Hear, later and on the main thread, of a failure on a thread of the extension's own."""
-        if "ExC" in launcher:  # This launcher's first word is not the kernel.
-            kernel = 0
-        launch = Launch(extension, "cudaLaunchKernel", [kernel] + [0] * 7)
-        verdict = self.judge(FailedLaunch(launch, code, None, False, is_on_own_thread=True))
-        if verdict is not None and verdict.failure is not None:
-            lost_launches.add(NOBODY, Lost(verdict.failure, launch, code, None))
-
-    def listen(
-        self,
-        extension: Extension,
-        launcher: str,
-        hooks: Dict[Slot, Hook],
-        slot: Slot,
-        frame: Frame,
-        interrupt: Optional[BaseException],
+    def on_launch(
+        self, extension: Extension, launcher: str, frame: Frame, interrupt: Optional[BaseException]
     ) -> int:
-        """What the extension is told: an error code, 0 for success, or `THROW`."""
-        launch, made = Launch(extension, launcher, frame.words[:]), hooks[slot]
-        lost = lost_launches.own()
-        if lost is not None:
-            return self._answer_after(lost, launch, made)
-        # A try that was cut short may have relaunched the kernel already.
-        caller, may_relaunch = _python_caller(), frame.tries == TRIES
-        verdict = None
-        if frame.code == HELD:
-            verdict = self.judge(FailedLaunch(launch, HELD, caller, may_relaunch))
-            if verdict is None:  # It was held for a capture's or another thread's sake.
-                frame.code = made.launch(*launch.words)
-        code: int = frame.code
-        if code not in (0, HELD):
-            verdict = self.judge(FailedLaunch(launch, code, caller, may_relaunch))
-        if verdict is None:
-            return code
-        if verdict.failure is None:
-            if not verdict.is_foreseen:
-                extension.clear_error()
-            return 0
-        if verdict.is_foreseen:
-            code = REFUSED[-1]
-        return self._lose(Lost(verdict.failure, launch, code, interrupt), verdict, made)
+        """Answer for a launch that has failed, or that the hook has blocked."""
+        launch, caller = Launch(extension, launcher, frame.words[:]), _python_caller()
+        earlier = None if extension.is_torchs else pending.blocking()
+        if earlier is not None:
+            return self._answer_after(earlier, launch, caller)
+        # A relaunch clears CUDA's last error, which may be an earlier one that torch has yet to
+        # read. And a try of the listener that was cut short may have relaunched the kernel already.
+        can_be_repeated = not frame.flag_before and frame.tries == TRIES
+        failed = FailedLaunch(launch, frame.code, caller, interrupt, can_be_repeated)
+        if failed.code == HELD:
+            answer = self._answer_in_advance(failed)
+            if answer is not None:
+                return answer
+            frame.code = launch.make()  # It was blocked for a capture's or another thread's sake.
+            failed = failed._replace(code=frame.code)
+        if failed.code == OK or (extension.is_torchs and failed.code not in REFUSED):
+            return failed.code
+        answer = self.callbacks.on_failure(failed)
+        if answer == OK:
+            extension.clear_error()
+        elif extension.is_torchs and extension.peek_at_error() != answer:
+            launch.make()  # torch reads only the last error, which a call of ours has overwritten.
+        return answer
 
-    def listen_to_request(
-        self,
-        extension: Extension,
-        hooks: Dict[Slot, Hook],
-        slot: Slot,
-        frame: Frame,
-        interrupt: Optional[BaseException],
+    def _answer_in_advance(self, failed: FailedLaunch) -> Optional[int]:
+        """The answer for a blocked launch that must not be made, or None for one that may."""
+        launch = failed.launch
+        failure = None if launch.extension.is_torchs else self.callbacks.why_blocked(launch)
+        if failure is not None:
+            return self.fail_call(failed, failure)
+        if captures.running and launch.is_plain:
+            if relaunch.is_known(launch) or launch.is_too_large():
+                predicted = failed._replace(code=REFUSED[-1], is_predicted=True)
+                answer = self.callbacks.on_failure(predicted)
+                if answer == OK or pending.blocking() is not None:
+                    return answer
+        return None
+
+    def on_shared_memory_request(
+        self, extension: Extension, frame: Frame, interrupt: Optional[BaseException]
     ) -> int:
-        """The same for a failed `cudaFuncSetAttribute(kernel, attribute, value)`."""
-        kernel, code = frame.words[0], int(frame.code)
+        """Answer for a failed `cudaFuncSetAttribute(kernel, attribute, value)`."""
+        code = int(frame.code)
         attribute, value = (ctypes.c_int(word).value for word in frame.words[1:3])
         if attribute != _DYNAMIC_SHARED_BYTES or value <= 0:
             return code
-        launch = Launch(extension, "cudaLaunchKernel", [kernel] + [0] * 7)
-        verdict: Optional[Verdict] = Verdict()  # After a lost launch, the kernel will not start.
-        if lost_launches.own() is None:
-            failed = FailedLaunch(launch, code, _python_caller(), False, denied_bytes=value)
-            verdict = self.judge(failed)
-        if verdict is None:
+        answer = OK  # After a blocking error the kernel will not start anyway.
+        if pending.blocking() is None:
+            launch = Launch.of_kernel(extension, frame.words[0])
+            failed = FailedLaunch(launch, code, _python_caller(), interrupt, shared_bytes=value)
+            answer = self.callbacks.on_failure(failed)
+        if answer == OK:
+            extension.clear_error()
+        return answer
+
+    def on_own_thread(self, extension: Extension, launcher: str, kernel: int, code: int) -> None:
+        """Hear, later and on the main thread, of a failure on a thread of the library's own."""
+        if extension.is_torchs:  # torch's own threads raise by themselves.
+            return
+        launch = Launch.of_kernel(extension, 0 if "ExC" in launcher else kernel)
+        self.callbacks.on_failure(FailedLaunch(launch, code, is_on_own_thread=True))
+
+    def fail_call(self, failed: FailedLaunch, failure: Failure, may_throw: bool = False) -> int:
+        """See that the call which made this launch raises, and return the code for the library.
+
+        `may_throw` says that we have read the library's source, and a C++ exception is harmless.
+        """
+        extension, code, caller = failed.launch.extension, failed.code, failed.caller
+        error = PendingError(failure, failed.launch, code, failed.interrupt)
+        if failed.is_on_own_thread:
+            pending.add(NOBODY, error)
             return code
-        if verdict.failure is None:
-            extension.clear_error()
-            return 0
-        return self._lose(Lost(verdict.failure, launch, code, interrupt), verdict, hooks[slot])
-
-    def _lose(self, lost: Lost, verdict: Verdict, made: Hook) -> int:
-        """Note a launch that will not be made, and give the answer to it."""
-        extension, code = lost.launch.extension, lost.code
-        wants_throw = verdict.is_safe_to_end or _is_going_on_worse(extension, code)
-        throws = wants_throw and self._can_throw(extension)
+        if extension.is_torchs:  # torch raises by itself, but not for a launch that was never made.
+            error.is_blocking = failed.is_predicted
+            pending.add(threading.get_ident(), error)
+            return OK if failed.is_predicted else code
+        if caller is not None and not is_ours(caller):  # Our own frames look for the error anyway.
+            self._raise_on_return(caller)
+            may_throw = False
+        pending.add(threading.get_ident(), error)
+        if may_throw or _is_going_on_worse(extension, code):
+            if self._can_throw(extension, caller):
+                return _throw(extension, failure)
         # Code that cannot end the process is told the truth, and does what it would without us.
-        hides = throws or code == HELD or extension.may_exit()
-        if hides:
+        if code == HELD or extension.may_exit():
             extension.clear_error()
-        if verdict.caller is not None:
-            self._raise_on_return(verdict.caller)
-        lost_launches.add(threading.get_ident(), lost)
-        if throws:
-            made.set_message(lost.failure.text)
-            return THROW
-        return 0 if hides else code
+            return OK
+        return code
 
-    def _can_throw(self, extension: Extension) -> bool:
+    def _can_throw(self, extension: Extension, caller: Optional[FrameType]) -> bool:
         """Whether a C++ exception might end this call cleanly.
 
         That is never sure. In a destructor, in `noexcept` code or beside a joinable thread, it
         aborts the process. So unknown code gets one only where going on is worse.
         """
-        caller = _python_caller()
         if caller is None or extension.is_in_parallel_region():
             return False
-        return self._catches_exceptions(caller)
+        return self.callbacks.catches_exceptions(caller)
 
-    def _answer_after(self, lost: Lost, launch: Launch, made: Hook) -> int:
-        """The answer to a launch after a lost one. It would work on garbage, so it is not made."""
-        lost.later_launches += 1
-        if lost.later_launches <= MOST_HELD:
-            return 0
-        seconds = time.monotonic() - lost.since
-        if seconds > SECONDS_TO_THROW and self._can_throw(launch.extension):
-            launch.extension.clear_error()
-            made.set_message(lost.failure.text)
-            return THROW
-        if lost.later_launches > 10 * MOST_HELD and seconds > MOST_SECONDS:
-            text = f"{launch.extension.file} is waiting for a kernel that will never run"
-            os.write(2, f"fallbackguard: {text}.\n  {lost.failure.text}\n".encode(errors="replace"))
+    def _answer_after(
+        self, error: PendingError, launch: Launch, caller: Optional[FrameType]
+    ) -> int:
+        """The answer to a launch after a blocking error. It would get garbage, so is not made."""
+        error.blocked_launches += 1
+        if error.blocked_launches <= MOST_BLOCKED:
+            return OK
+        extension, seconds = launch.extension, time.monotonic() - error.since
+        if seconds > SECONDS_TO_THROW and self._can_throw(extension, caller):
+            return _throw(extension, error.failure)
+        if error.blocked_launches > 10 * MOST_BLOCKED and seconds > MOST_SECONDS:
+            text = f"{extension.file} is waiting for a kernel that will never run"
+            message = f"fallbackguard: {text}.\n  {error.failure.text}\n"
+            os.write(2, message.encode(errors="replace"))
             os._exit(70)
-        if launch.extension.may_exit() and self._can_throw(launch.extension):
-            return 0  # An error would make it exit before we can throw.
-        if lost.code != HELD and launch.handle != lost.launch.handle:
-            return lost.code
-        return _fail_again(launch, made, lost.code)
+        if extension.may_exit() and self._can_throw(extension, caller):
+            return OK  # An error would make it exit before we can throw.
+        if error.code != HELD and launch.handle != error.launch.handle:
+            return error.code
+        return _fail_again(launch, error.code)
 
     def _raise_on_return(self, caller: FrameType) -> None:
         """Make the Python code that waits for this call raise as soon as it goes on."""
@@ -187,10 +186,10 @@ class Listener:
         def trace(frame: FrameType, event: str, raised: Any) -> None:
             sys.settrace(None)
             caller.f_trace = None
-            if event == "exception" and is_interrupt(raised[1].with_traceback(raised[2])):
-                lost_launches.abandon()
-            elif lost_launches.is_set:
-                self._check_flag()
+            if event == "exception" and is_interrupt(raised[1]):
+                pending.take(has_failed=False)  # No later op must be blamed for it.
+            elif pending.blocking() is not None:
+                self.callbacks.raise_pending()
 
         if sys.gettrace() in (None, _trace_nothing):  # A debugger's own function must stay.
             caller.f_trace = trace
@@ -199,15 +198,26 @@ class Listener:
             sys.settrace(_trace_nothing)
 
 
+def is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("fallbackguard.")
+
+
 def _trace_nothing(*_: object) -> None:
     """A frame's own trace function is called only while the thread has one too."""
 
 
+def _throw(extension: Extension, failure: Failure) -> int:
+    extension.clear_error()
+    for each in extension.hooks.values():
+        each.set_message(failure.text)
+    return THROW
+
+
 def _is_going_on_worse(extension: Extension, code: int) -> bool:
-    """Whether going on is a greater danger than a throw, for an extension that has lost a launch.
+    """Whether going on is a greater danger than a throw, for a library whose launch has failed.
 
     NVIDIA's libraries would kill the context: DCNv2 has a kernel work out the pointers for cuBLAS,
-    and in a rerun every pointer is the host's. And where an error must be hidden, the extension
+    and in a CPU rerun every pointer is the host's. And where an error must be hidden, the library
     would pass its own checks, and index or divide by what was never written.
     """
     if extension.has_pointers_followed or (code == HELD and extension.calls_nvidias_libraries):
@@ -216,19 +226,18 @@ def _is_going_on_worse(extension: Extension, code: int) -> bool:
 
 
 def _python_caller() -> Optional[FrameType]:
-    """The frame that called into the extension. There is none on a thread of C++'s."""
+    """The frame that called into the library. There is none on a thread of C++'s."""
     frame: Optional[FrameType] = sys._getframe()
     while frame is not None and frame.f_globals.get("__name__") in (__name__, hook.__name__):
         frame = frame.f_back
     return frame
 
 
-def _fail_again(launch: Launch, made: Hook, code: int) -> int:
-    """An error that is in the flag too, which only a launch that CUDA rejects can set."""
+def _fail_again(launch: Launch, code: int) -> int:
+    """An error that is CUDA's last error too, which only a launch that CUDA rejects can set."""
     words = list(launch.words)
     if code == HELD:
         if not launch.is_plain:
             return _INVALID_VALUE
         words[_BLOCK] = 0
-    error: int = made.launch(*words)
-    return error
+    return launch._replace(words=words).make()

@@ -7,12 +7,17 @@ must be like, and how to check a new version before it is added here.
 import re
 from typing import Dict, List, NamedTuple, Optional, Tuple
 
-from .._state.decisions import Narrower
-
 Version = Tuple[int, ...]
 Sizes = Tuple[int, ...]  # x, y and z.
 X, Y = 0, 1
 _WARP = 32
+
+
+class Narrower(NamedTuple):
+    """A smaller block, and what to multiply the grid by so that all of the work is still done."""
+
+    block: Sizes
+    growth: Tuple[int, ...]  # In x and y.
 
 
 class Cut(NamedTuple):

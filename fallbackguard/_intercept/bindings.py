@@ -13,7 +13,7 @@ from .._compat.interrupts import patch_lock
 from .._compat.objects import instances_of
 from .._cuda.extension import Extension
 from .._cuda.loads import loads
-from .._cuda.watch import Watch, watched
+from .._cuda.watch import Watch
 from .._kernels.registry import CPU_SUBSTITUTES, recognise
 from .._model.ops import (
     PYBIND11,
@@ -78,7 +78,8 @@ class Loading:
 
     def _waiting(self) -> Dict[str, Extension]:
         """By their real paths, the watched modules whose functions are not ops yet."""
-        waiting = [each for each in watched if each.is_module and each not in self._adopted]
+        modules = [each for each in self._watch.extensions() if each.is_module]
+        waiting = [each for each in modules if each not in self._adopted]
         return {extension.real_path: extension for extension in waiting}
 
     def _adopt_among(self, candidates: List[Any]) -> None:

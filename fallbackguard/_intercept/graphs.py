@@ -4,13 +4,12 @@ import functools
 from typing import Any, List
 
 from .._compat.devices import GRAPH_CLASS, is_thread_capturing
-from .._compat.interrupts import bracket
 from .._cuda.captures import captures
-from .._cuda.lost import lost_launches
+from .._cuda.pending import pending
 from .._model.ops import (
     Function,
 )
-from .._rescue.launches import check_flag
+from .._rescue.launches import raise_pending
 from .attribute import Attribute, Patch
 
 _EARLIER = "a capture that began before the patches were in place"
@@ -38,9 +37,12 @@ def _noting_begin(native: Function) -> Function:
 def _noting_end(native: Function) -> Function:
     @functools.wraps(native)
     def capture_end(graph: object) -> None:
-        bracket(lambda: None, lambda: native(graph), lambda: captures.end(id(graph), _EARLIER))
-        if lost_launches.is_set:  # The graph lacks a kernel, and must not be replayed.
-            check_flag()
+        try:
+            native(graph)
+        finally:
+            captures.end(id(graph), _EARLIER)
+        if pending.blocking():  # The graph lacks a kernel, and must not be replayed.
+            raise_pending()
 
     return capture_end
 

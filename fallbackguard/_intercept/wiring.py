@@ -27,7 +27,7 @@ def _for_any_guard() -> List[Patch]:
     """The patches that are in place while any scope is open, or any guard is alive."""
     found: List[Patch] = [] if dispatch.has_modes else [CubErrors()]
     found.append(engine.patch(dispatched.DispatchedOps(table)))
-    found += [*loading.patches(), launches.torch_watch, *graphs.patches()]
+    found += [*loading.patches(), *graphs.patches()]
     found.append(custom.patch())
     found += compiled.patches()
     found += extensions.patches(table, extension_builtins)
@@ -46,4 +46,3 @@ patches = Patches(
 patching.apply = patches.apply
 atexit.register(launches.count_unanswered)
 atexit.register(watch.switch, False)
-atexit.register(launches.torch_watch.switch, False)

@@ -30,6 +30,7 @@ from .ops import (
 )
 
 _WORD = re.compile(r"[A-Za-z_-]{1,24}$")
+NO_DEVICE = "the GPU"  # A key's device, if no argument of the call is on one.
 
 
 class Key(NamedTuple):
@@ -38,7 +39,7 @@ class Key(NamedTuple):
     op: str  # With its namespace: "torch_cluster::radius".
     device: str
     dtype: str
-    options: FrozenSet[str]
+    options: FrozenSet[str] = frozenset()
     variant: Hashable = None
 
 
@@ -54,6 +55,12 @@ class Call(NamedTuple):
     tensors: List[torch.Tensor]
     mixes_devices: bool  # In a way that torch rejects.
 
+    def without_strings(self) -> "Call":
+        """This call, with a key that takes no string argument for a mode."""
+        settings = (*enumerate(self.args), *self.kwargs.items())
+        strings = option_words(each for each in settings if isinstance(each[1], str))
+        return self._replace(key=self.key._replace(options=self.key.options.difference(strings)))
+
     def sizes(self) -> Hashable:
         """What the key leaves out: the tensors' shapes, and each integer with its place."""
         integers: List[Hashable] = [
@@ -63,6 +70,17 @@ class Call(NamedTuple):
             if issubclass(type(value), (numbers.Integral, torch.Size))
         ]
         return (*[tuple(map(int, shape(tensor))) for tensor in self.tensors], *integers)
+
+
+class Outcome(NamedTuple):
+    """What a fallback gives for a call: its result, and what that cost."""
+
+    result: Any
+    route: str  # As the report calls it: "cpu", "gpu" or "relaunch".
+    transfer_seconds: float = 0.0
+    compute_seconds: float = 0.0
+    bytes_moved: int = 0
+    is_recorded: bool = False  # The ops or launches inside it are in the report already.
 
 
 def option_words(settings: Iterable[Tuple[Any, Any]]) -> Iterator[str]:
@@ -175,10 +193,7 @@ def describe(op: Op, args: Args, kwargs: Kwargs) -> Call:
 
 def _words(op: Op, args: Args, kwargs: Kwargs, on_gpu: List[torch.Tensor]) -> Iterator[str]:
     """The settings of a call that pick its kernel, beside its first tensor's dtype."""
-    settings = [*enumerate(args), *kwargs.items()]
-    if op.runs_users_code:  # A function's strings may be data, such as labels.
-        settings = [(place, value) for place, value in settings if not isinstance(value, str)]
-    yield from option_words(settings)
+    yield from option_words((*enumerate(args), *kwargs.items()))
     if op.is_builtin and op.facts.is_convolution:
         yield from _convolution_words(op, args, kwargs)
     for tensor in on_gpu:
@@ -212,6 +227,6 @@ def _describe(op: Op, args: Args, kwargs: Kwargs, tensors: List[torch.Tensor]) -
         are_indices = not any(t.dtype == dtype or t.is_floating_point() for t in strays)
         mixes_devices = not op.takes_two_devices and not are_indices
     key = Key(
-        op.qualified, str(device or "the GPU"), _dtype_name(dtype), frozenset(words), op.variant
+        op.qualified, str(device or NO_DEVICE), _dtype_name(dtype), frozenset(words), op.variant
     )
     return Call(op, args, kwargs, key, device, target or device, tensors, mixes_devices)

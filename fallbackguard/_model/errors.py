@@ -2,6 +2,18 @@
 
 from typing import Optional
 
+# What a computation raises when it cannot go on. Any other exception, such as one from a signal's
+# handler, passes through a fallback untouched.
+COMPUTE_ERRORS = (
+    RuntimeError,
+    TypeError,
+    ValueError,
+    LookupError,
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+)
+
 
 class FallbackError(RuntimeError):
     """A CUDA failure was recognised, and could not be rescued safely."""
@@ -21,6 +33,7 @@ class Obstacle(FallbackError):
         self.cure = cure
         self.is_final = is_final  # No later route of this ladder is tried.
         self.is_logged = False  # It is a fault of ours, to be told of even if a later route serves.
+        self.is_of_other_code = False  # The refused kernel was not the op's own.
         # What the op's code raised on the CPU, if it might well have raised that on the GPU too.
         self.own_error: Optional[Exception] = None
 

@@ -91,7 +91,9 @@ def unchecked(when: str) -> Obstacle:
         f"a kernel launch was refused {when}, probably in code that does not check for errors, "
         "such as an extension that cannot be watched. Its output is garbage"
     )
-    return Obstacle(reason, cures.WRAP_THE_CALL, is_final=True)
+    obstacle = Obstacle(reason, cures.WRAP_THE_CALL, is_final=True)
+    obstacle.is_of_other_code = True
+    return obstacle
 
 
 def unanswered(name: str, failure: Failure, obstacle: Obstacle) -> FallbackError:

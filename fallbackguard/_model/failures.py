@@ -9,7 +9,6 @@ import re
 import traceback
 from typing import Iterable, NamedTuple, Optional, Pattern, Union
 
-from .._compat.interrupts import is_interrupt, pass_on_interrupt
 from .errors import FallbackError
 
 LAUNCH = "launch_resources"
@@ -48,17 +47,12 @@ class Failure(NamedTuple):
     kind: str
     text: str  # The line of the message that names the cause.
     kernel: Optional[Kernel] = None  # If the launch watch saw it.
-    can_relaunch: bool = False  # The kernel could be relaunched, but another route came first.
+    can_relaunch: bool = False  # The kernel could be relaunched, but the CPU came first.
     not_relaunched: str = ""  # Why the relaunch could not serve, if it was asked.
     is_on_own_thread: bool = False  # The launch was made on a thread that the extension started.
     inner: Optional[Inner] = None  # If it comes from an op inside, which was not rescued.
     is_oversized: bool = False  # The kernel's needs grow with the call, so a smaller one may fit.
     is_in_compiled_code: bool = False  # It came from a kernel that torch.compile generated.
-
-    @property
-    def is_narrowable(self) -> bool:
-        """Whether the kernel that could be relaunched is torch's own, which no failure names."""
-        return self.can_relaunch and self.kernel is None
 
 
 FORCED = Failure("forced", "")
@@ -71,7 +65,6 @@ class Note:
         self.name = name  # What the report calls the op.
         self.failure = failure
         self.is_open = is_open  # A guard further out may rescue the call.
-        self.is_counted = False  # The exception is on its way to the report.
 
 
 def attach(error: BaseException, note: Note) -> None:
@@ -80,6 +73,11 @@ def attach(error: BaseException, note: Note) -> None:
 
 def note_of(error: BaseException) -> Optional[Note]:
     return vars(error).get("_fallbackguard")
+
+
+def is_interrupt(error: BaseException) -> bool:
+    """Whether the exception is Ctrl-C's, an exit or a timeout, and so says nothing of the call."""
+    return not isinstance(error, Exception) or isinstance(error, TimeoutError)
 
 
 def is_handled(error: BaseException) -> bool:
@@ -216,8 +214,7 @@ def rescuable(error: BaseException, also: Kinds) -> Optional[Failure]:
         return None
     try:
         text = str(error)
-    except Exception as other:  # A broken __str__ must not replace the user's exception.
-        pass_on_interrupt(other)
+    except Exception:  # A broken __str__ must not replace the user's exception.
         return None
     return rescuable_text(text, also)
 

@@ -1,26 +1,24 @@
 """Trying a failed op once more, to learn whether it is to blame and what it had written."""
 
+import functools
 from typing import Callable, List, Optional, Set
 
 import torch
 
 from .._compat.devices import CPU, is_accelerator
-from .._compat.interrupts import pass_on_interrupt
 from .._compat.modes import unseen_by_hooks
 from .._compat.tensors import is_plain_memory, storage_key
 from .._cuda import copies, generators
-from .._cuda.flag import flag
 from .._model import containers, explain
 from .._model.calls import Call
-from .._model.failures import PATTERN, Failure, rescuable
+from .._model.failures import PATTERN, Failure
 from .._model.ops import (
     Args,
     Kwargs,
 )
 from .._routes.arguments import HostArguments, HostCopy, geometry
-from .._routes.route import Changes
 from .._state.process import state
-from .._state.thread import BARE, HOST, Attempt, thread
+from .._state.thread import HOST, PROBE, thread
 from . import blame
 
 
@@ -33,13 +31,11 @@ def _contents(tensors: List[torch.Tensor]) -> List[Optional[bytes]]:
     return list(map(copies.contents, _copied(tensors, CPU))) if tensors else []
 
 
-class Replay(Changes):
+class Replay:
     """The changes of an op that is no code of the user's, and so may be tried again.
 
     Making one raises `Obstacle` if one of torch's ops proves innocent.
     """
-
-    was_attempted = True
 
     def __init__(self, call: Call, failure: Failure) -> None:
         self._call = call
@@ -62,8 +58,10 @@ class Replay(Changes):
             raise explain.changed_its_input(op)
         return changed
 
-    def wrote_nothing(self) -> bool:
-        return not self._written_by_attempt()
+    def require_nothing_written(self) -> None:
+        """Raise `Obstacle` unless the call could simply be made again."""
+        if self._written_by_attempt():
+            raise explain.changed_its_input(self._call.op)
 
     def _written_by_attempt(self) -> Set[int]:
         """The ids of the arguments that the attempt wrote to. The first call replays the op."""
@@ -93,20 +91,15 @@ class Replay(Changes):
         """Whether the op fails on these arguments too. Nothing in it is rescued or relaunched."""
         op, also = self._call.op, state.options().also
         draws = generators.save(op, args, kwargs) if op.may_use_rng else None
-        attempt = Attempt(op)
-        attempt.relaunches = False
+        run = functools.partial(op.fn, *args, **kwargs)
         try:
             with unseen_by_hooks():
-                thread.call(lambda: op.fn(*args, **kwargs), mode=BARE, rerun=None, attempt=attempt)
-            failure = flag.take(also)
-        except Exception as error:
-            pass_on_interrupt(error)
-            failure = flag.take(also, after_error=True) or rescuable(error, also)
-            failure = failure or blame.vague_failure(error, op.name)
-            if failure is None:
-                raise
-        generators.restore(draws)
-        return failure is not None
+                blame.checked(op, lambda: thread.call(run, mode=PROBE, rerun=None, op=op), also)
+        except blame.Refused:
+            return True
+        finally:
+            generators.restore(draws)
+        return False
 
     def _pure_outputs(self) -> Set[int]:
         """The ids of `out=` tensors that the op does not also read, whose values do not matter."""

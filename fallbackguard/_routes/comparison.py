@@ -6,20 +6,19 @@ from typing import Any, List, Optional
 import torch
 
 from .._compat.devices import CPU, is_capturing
-from .._compat.interrupts import pass_on_interrupt
 from .._compat.modes import autocast_dtype, without_autocast
 from .._kernels import CPU_SUBSTITUTES
 from .._kernels.examples import EXAMPLES
 from .._model import cures
-from .._model.errors import Obstacle, in_one_line
+from .._model.errors import COMPUTE_ERRORS, Obstacle, in_one_line
 from .._model.ops import (
     PYBIND11,
     Op,
 )
+from .._rescue.blame import Refused, checked
 from .._state.log import warn
 from .._state.process import state
-from .._state.thread import BARE, HOST, Attempt, thread
-from .route import Refused, checked
+from .._state.thread import HOST, PROBE, thread
 
 _TOLERANCE = 1e-2  # A fork may multiply in TF32, and a changed kernel is off by far more.
 
@@ -42,14 +41,12 @@ def _is_alike(found: object, wanted: torch.Tensor) -> bool:
 
 def _own_answer(op: Op, arguments: List[Any], device: torch.device) -> List[Any]:
     """What the real function gives, on the CPU. No failed launch is left to the extension."""
-    attempt = Attempt(op)
-    attempt.is_comparison = True
 
     def call() -> List[Any]:
         result = checked(op, lambda: op.fn(*_moved(arguments, device)), ())
         return _moved(_parts(result), CPU)
 
-    return thread.call(call, mode=BARE, rerun=None, attempt=attempt)
+    return thread.call(call, mode=PROBE, rerun=None, op=op)
 
 
 def _agrees(op: Op, device: torch.device) -> bool:
@@ -79,8 +76,7 @@ def _may_serve(op: Op, device: torch.device) -> bool:
             return thread.call(lambda: _agrees(op, device), mode=HOST)
     except Refused as refused:
         _log_unchecked(op, f"a tiny call fails too: {refused.failure.text}")
-    except Exception as error:
-        pass_on_interrupt(error)
+    except COMPUTE_ERRORS as error:
         _log_unchecked(op, f"a tiny call raised {in_one_line(error)}")
     return True
 
@@ -91,7 +87,7 @@ def require_no_fork(op: Op, device: Optional[torch.device]) -> None:
         return
     if device is None or device.type == "cpu":
         return  # Such a function may exit if it is given CPU tensors.
-    known = state.decisions.twins_may_serve
+    known = state.decisions.is_like_ours
     if op.native not in known:
         known[op.native] = _may_serve(op, device)
     if not known[op.native]:

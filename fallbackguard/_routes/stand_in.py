@@ -1,25 +1,22 @@
 """The route that stays on the GPU: the op, written in other tensor ops."""
 
-import time
 from typing import Any, Optional
 
-from .._compat.devices import is_thread_capturing
-from .._compat.interrupts import pass_on_interrupt
-from .._compat.modes import autocast_dtype, is_control_flow, without_autocast
+from .._compat.modes import autocast_dtype, without_autocast
 from .._kernels import GPU_SUBSTITUTES
 from .._kernels.registry import GpuSubstitute
 from .._model import failures
 from .._model.calls import Call
-from .._model.errors import Obstacle, in_one_line
+from .._model.errors import COMPUTE_ERRORS, Obstacle, in_one_line
 from .._model.ops import (
     Args,
     Kwargs,
     Op,
 )
+from .._rescue.blame import Refused, checked
 from .._state.process import state
-from .._state.thread import thread
-from . import autocast, comparison
-from .route import Outcome, Refused, Rescue, Route, checked
+from .._state.thread import PROBE, thread
+from . import autocast
 
 
 def substitute_of(op: Op) -> Optional[GpuSubstitute]:
@@ -52,60 +49,32 @@ def could_serve(call: Call) -> bool:
         return False
     try:
         return accepts(call.op, call.args, call.kwargs)
-    except Exception as error:  # The answer is only for a hint in the report.
-        pass_on_interrupt(error)
+    except COMPUTE_ERRORS:  # The answer is only for a hint in the report.
         return False
 
 
-def _broken(error: Exception) -> Obstacle:
-    """Return the obstacle for a GPU substitute that has raised for a reason of its own."""
-    obstacle = Obstacle(f"its GPU substitute raised {in_one_line(error)}")
-    obstacle.is_logged = True
-    return obstacle
+def run(call: Call) -> Any:
+    """Return the result of the op's GPU substitute, or raise `Obstacle`."""
+    if call.key in state.decisions.refused_gpu_substitutes:
+        raise Obstacle("its GPU substitute was refused too, in an earlier call")
 
-
-class StandIn(Route):
-    """Runs the op's GPU substitute, unless that has been refused before."""
-
-    title = "stand-in"
-
-    def applies(self, rescue: Rescue) -> bool:
-        if substitute_of(rescue.call.op) is None or rescue.failure.kind == "oom":
-            return False
-        if rescue.options.prefer != "gpu" and is_thread_capturing():
-            return False  # The warm-up has run on the CPU, and left the substitute unprepared.
-        # A substitute checks less than a kernel does, so it must not get what the CPU has rejected.
-        return all(obstacle.own_error is None for obstacle in rescue.obstacles)
-
-    def serve(self, rescue: Rescue) -> Outcome:
-        call = rescue.call
-        comparison.require_no_fork(call.op, call.device)
-        if call.key in state.decisions.refused_gpu_substitutes:
-            raise Obstacle("its GPU substitute was refused too, in an earlier call")
-        began = time.perf_counter()
-        try:
-            is_accepted = accepts(call.op, call.args, call.kwargs)
-        except Exception as error:
-            pass_on_interrupt(error)
-            raise _broken(error) from None
-        if not is_accepted:
+    def checked_call() -> Any:
+        if not accepts(call.op, call.args, call.kwargs):
             raise Obstacle("its GPU substitute cannot handle this call")
+        return compute(call.op, call.args, call.kwargs)
 
-        def run() -> Any:
-            return thread.call_unguarded(lambda: compute(call.op, call.args, call.kwargs))
-
-        try:
-            result = checked(call.op, run, failures.OPTIONAL_KINDS)
-        except Refused as refused:
-            if refused.failure.kind not in failures.SIZE_DEPENDENT:
-                state.decisions.refused_gpu_substitutes.add(call.key)
-            obstacle = Obstacle(f"its GPU substitute failed too: {refused.failure.text}")
-        except Exception as error:
-            pass_on_interrupt(error)
-            if is_control_flow(error) or isinstance(error, Obstacle):
-                raise
-            obstacle = _broken(error)
-        else:
-            return Outcome(result, "gpu", compute_seconds=time.perf_counter() - began)
-        # Raised out here, the obstacle holds no traceback that would keep the temporaries alive.
-        raise obstacle
+    try:
+        return checked(
+            call.op, lambda: thread.call(checked_call, mode=PROBE), failures.OPTIONAL_KINDS
+        )
+    except Refused as refused:
+        if refused.failure.kind not in failures.SIZE_DEPENDENT:
+            state.decisions.refused_gpu_substitutes.add(call.key)
+        obstacle = Obstacle(f"its GPU substitute failed too: {refused.failure.text}")
+    except Obstacle:
+        raise
+    except COMPUTE_ERRORS as error:
+        obstacle = Obstacle(f"its GPU substitute raised {in_one_line(error)}")
+        obstacle.is_logged = True
+    # Raised out here, the obstacle holds no traceback that would keep the temporaries alive.
+    raise obstacle

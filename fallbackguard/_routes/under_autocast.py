@@ -11,7 +11,7 @@ import torch
 from .._compat import dispatch
 from .._compat.modes import autocast_dtype
 from .._kernels import CPU_CORRECTIONS
-from .._model.calls import Call, describe
+from .._model.calls import Call, Outcome, describe
 from .._model.errors import Obstacle
 from .._model.ops import (
     Args,
@@ -21,7 +21,6 @@ from .._model.ops import (
 )
 from .._state.thread import thread
 from . import autocast, cpu
-from .route import Changes, Outcome
 
 
 def applies(call: Call) -> bool:
@@ -45,7 +44,7 @@ def _on_cpu(
     if call.device is None:
         return fn(*args, **kwargs)
     with torch.no_grad():
-        outcome = cpu.rerun(call, Changes())
+        outcome = cpu.rerun(call)
     mode.parts.append(outcome._replace(result=None))
     return outcome.result
 

@@ -1,95 +1,71 @@
-"""What is known to fail: in this process's memory, and in decisions files."""
+"""What failures have taught this process: which calls skip the GPU, and what not to try again."""
 
-from typing import (
-    Callable,
-    Dict,
-    Hashable,
-    List,
-    NamedTuple,
-    Optional,
-    Set,
-    Tuple,
-    Union,
-)
+from typing import Dict, Hashable, Optional, Set, Tuple
 
-from .._model.calls import Key
+from .._model.calls import Call, Key, describe
 from .._model.failures import Failure
-from .._model.ops import (
-    Function,
-    Op,
-)
-from .._model.options import Options
-from .._model.record import Record
-from .ledger import Row
+from .._model.ops import Args, Function, Kwargs, Op
 from .store import EntryKey, Store
 from .wording import wording_of
 
-
-class Relaunch(NamedTuple):
-    """A relaunch that has been decided on, and that a later launch can repeat at once."""
-
-    options: Options  # Those under which it was allowed.
-    prepared: Hashable  # What `ways.prepare` gave.
-    key: Key
-    record: Record
-
-
-class Capped(NamedTuple):
-    """A kernel that has been compiled again, with a cap on its registers."""
-
-    function: int
-    cap: int
-
-
-class Narrower(NamedTuple):
-    """A smaller block, and what to multiply the grid by so that all of the work is still done."""
-
-    block: Tuple[int, ...]
-    growth: Tuple[int, ...]  # In x and y.
-
-
-class Repeat(NamedTuple):
-    """A narrowing that is made again with no second judgement, and how it is counted."""
-
-    options: Options  # Those under which it was allowed.
-    narrower: Narrower
-    row: Row
-    describe: Callable[[], Record]
+_MOST_OVERSIZED = 2000
+_MOST_MODES = 8
 
 
 class Decisions:
-    """All that failures have taught this process. `reset()` replaces it."""
+    """`reset()` replaces the one instance, which is `state.decisions`."""
 
     def __init__(self) -> None:
         self.failures: Dict[Key, Failure] = {}
-        self.oversized: Dict[Tuple[Key, Hashable], Failure] = {}  # Each with its call's sizes.
+        self._oversized: Dict[Tuple[Key, Hashable], Failure] = {}  # Each with its call's sizes.
         self.names: Set[str] = set()  # Of the ops in those two.
-        # By an op's qualified name and variant, the routes that declined while a later one served.
-        self.demoted: Dict[Tuple[str, Hashable], Set[str]] = {}
+        self.without_cpu_path: Set[str] = set()  # The qualified names of ops that the CPU failed.
         self.refused_gpu_substitutes: Set[Key] = set()
-        self.twins_may_serve: Dict[Function, bool] = {}
+        self.is_like_ours: Dict[Function, bool] = {}  # By each pybind11 function that was compared.
         self.logged_obstacles: Set[Tuple[str, str]] = set()
-        self.relaunches: Dict[Hashable, Relaunch] = {}
-        # By context, kernel and block size: the kernel's second copy, or why there can be none.
-        self.capped: Dict[Hashable, Union[Capped, str]] = {}
-        # By GPU, kernel and block size: the smaller blocks that may fit, or why there are none.
-        self.narrowed: Dict[Hashable, Union[List[Narrower], str]] = {}
-        self.repeats: Dict[Hashable, Repeat] = {}
-        self.narrowed_first: Set[int] = set()  # torch's kernels whose ops the CPU could not serve.
-        self.narrowed_ops: Set[str] = set()  # The qualified names of those with a narrowed kernel.
-        self.stores: Dict[str, Store] = {}
-        self.saved: Set[Tuple[str, EntryKey]] = set()
-        self._wordings: Dict[Key, EntryKey] = {}
+        self.saved: Set[Tuple[str, Key]] = set()  # Each with the path of its decisions file.
+        self._function_keys: Dict[str, Set[Key]] = {}  # By a guarded function's qualified name.
+        self._stores: Dict[str, Store] = {}
+        self._entry_keys: Dict[Key, EntryKey] = {}
 
-    def wording(self, key: Key, op: Optional[Op]) -> EntryKey:
+    def describe(self, op: Op, args: Args, kwargs: Kwargs) -> Call:
+        """Describe a call. A function's strings are modes, or data if many have been rescued."""
+        call = describe(op, args, kwargs)
+        if len(self._function_keys.get(op.qualified, ())) >= _MOST_MODES:
+            return call.without_strings()
+        return call
+
+    def note_rescued(self, call: Call) -> None:
+        if call.op.runs_users_code:
+            self._function_keys.setdefault(call.op.qualified, set()).add(call.key)
+
+    def remember(self, call: Call, failure: Failure) -> None:
+        """Have later calls like this one skip the GPU."""
+        self.names.add(call.op.name)
+        if failure.is_oversized:
+            if len(self._oversized) >= _MOST_OVERSIZED:
+                self._oversized.clear()
+            self._oversized[call.key, call.sizes()] = failure
+        else:
+            self.failures[call.key] = failure
+
+    def recall(self, call: Call) -> Optional[Failure]:
+        """The failure of an earlier call like this one, if there was one."""
+        known = self.failures.get(call.key)
+        if known is None and self._oversized:
+            return self._oversized.get((call.key, call.sizes()))
+        return known
+
+    def entry_key(self, key: Key, op: Optional[Op]) -> EntryKey:
         """`wording_of`, remembered, since each healthy call of a listed op asks."""
-        if key not in self._wordings:
-            self._wordings[key] = wording_of(key, op)
-        return self._wordings[key]
+        if key not in self._entry_keys:
+            self._entry_keys[key] = wording_of(key, op)
+        return self._entry_keys[key]
 
     def store(self, path: str) -> Store:
-        if path not in self.stores:
+        """The decisions file at this path."""
+        if path not in self._stores:
             store = Store(path)
             store.refresh()
-            self.stores.setdefault(path, store)
-        return self.stores[path]
+            self._stores.setdefault(path, store)
+        return self._stores[path]

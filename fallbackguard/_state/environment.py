@@ -3,12 +3,13 @@
 import functools
 import platform
 import sys
-from typing import Dict, Iterable, Optional
+from typing import Dict, Iterable
 
 import torch
 
 from .._compat.devices import cuda_started
 from .._compat.interrupts import ignoring
+from .._model.calls import NO_DEVICE
 from .._model.report import Origin, origin_here
 
 _PACKAGE_OF = {"pyg": "pyg_lib"}  # The op namespaces that are not named after their packages.
@@ -26,12 +27,12 @@ def version_of(package: str) -> str:
 
 
 @functools.lru_cache(maxsize=None)
-def environment(qualified: str, device: Optional[torch.device]) -> Dict[str, str]:
+def environment(qualified: str, device: str) -> Dict[str, str]:
     """The "environment" of a decision about this op. The result is shared, so do not change it."""
-    if device is not None and device.type != "cuda":
-        gpu = f"simulated ({device.type})"
+    if device != NO_DEVICE and not device.startswith("cuda"):
+        gpu = f"simulated ({torch.device(device).type})"
     elif torch.cuda.is_available():
-        gpu = torch.cuda.get_device_name(device)
+        gpu = torch.cuda.get_device_name(None if device == NO_DEVICE else torch.device(device))
     else:
         gpu = "none"
     found = {"gpu": gpu, "torch": str(torch.__version__), "cuda": str(torch.version.cuda)}

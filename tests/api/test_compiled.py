@@ -7,13 +7,19 @@ from torch import nn
 import fallbackguard
 from fallbackguard import FallbackError, guard
 
-from ..rescue.kinds import out_of_resources
 from ..support import Lambda, assert_same
 
 can_switch_compiler = pytest.mark.skipif(
     not hasattr(getattr(torch, "compiler", None), "set_stance"),
     reason="this torch cannot switch its compiler off",
 )
+
+
+def out_of_resources(graph, examples):
+    def run(*args):
+        raise RuntimeError("out of resource: shared memory, Required: 9, Hardware limit: 1.")
+
+    return run
 
 
 def rows():

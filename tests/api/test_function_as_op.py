@@ -20,7 +20,7 @@ from fallbackguard.testing import refuse
 from ..support import RESIZE, assert_same, fallen, image, refused_kernel, resize
 
 
-def double(x, label="", is_exact=False):
+def double(x, label=""):
     refused_kernel()
     return x * 2
 
@@ -33,12 +33,22 @@ def test_a_function_with_a_cpu_branch_needs_no_substitute_and_tries_the_gpu_once
     assert [(r.op, r.route, r.calls) for r in fallbackguard.report()] == [("mine", "cpu", 3)]
 
 
-def test_a_flag_has_a_decision_of_its_own_but_a_string_does_not(device):
-    fn, x = guard(double), image(device)
-    for label in ("cat", "dog", "bird"):
-        fn(x, label, False)
-    fn(x, "cat", True)
-    assert sorted(record.calls for record in fallbackguard.report()) == [1, 3]
+def test_a_mode_has_a_decision_of_its_own(device):
+    def fn(x, mode):
+        return double(x) if mode == "max" else x
+
+    fn, x = guard(fn), image(device)
+    fn(x, "max"), fn(x, "mean"), fn(x, "max")
+    assert [(r.options, r.calls) for r in fallbackguard.report()] == [(("1=max",), 2)]
+
+
+@pytest.mark.parametrize("force", [None, True])
+def test_a_string_that_is_data_does_not_make_a_decision_each(device, force):
+    fn, x = guard(double, force=force), image(device)
+    for letters in itertools.product("abcde", repeat=3):
+        fn(x, "".join(letters))
+    report = fallbackguard.report()
+    assert len(report) < 10 and sum(record.calls for record in report) == 125
 
 
 def test_a_listed_function_skips_the_gpu(device, tmp_path):

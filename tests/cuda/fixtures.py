@@ -40,10 +40,13 @@ def toy_driver(monkeypatch, ext):
 @pytest.fixture
 def no_relaunch(monkeypatch):
     reason = "the library has no PTX for this GPU"
-    monkeypatch.setattr("fallbackguard._routes.second_copy._source", lambda *_: reason)
+    monkeypatch.setattr("fallbackguard._cuda.recompile._source", lambda *_: reason)
 
 
 @pytest.fixture
 def unwatched(monkeypatch):
-    """Extensions are as if the watch could not see their launches."""
-    monkeypatch.setattr("fallbackguard._rescue.launches.listener.judge", lambda *_: None)
+    """Extensions are as if the hook could not see their launches."""
+    from fallbackguard._rescue.launches import listener
+
+    passing_on = listener.callbacks._replace(on_failure=lambda failed: failed.code)
+    monkeypatch.setattr(listener, "callbacks", passing_on)

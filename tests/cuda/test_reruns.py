@@ -118,6 +118,7 @@ def test_code_that_launches_from_its_own_thread_is_not_rerun(device, ext):
 def test_a_shipped_twin_serves_inside_a_rerun(device, points):
     x, index = image(device, 1, 2, 5), torch.tensor([[4, 0]], dtype=torch.int32).to(device)
     gather = guard(lambda x, index: points().gather_points(x, index), force=True)
+    points()
     refuse()
     assert_same(gather(x, index), x[:, :, [4, 0]])
 
@@ -146,11 +147,14 @@ def test_a_python_op_with_no_cpu_path_is_relaunched(device, plain, checks):
 
 @needs_custom_op
 @pytest.mark.parametrize("kernel, route", [("add_kernel", "cpu"), ("double_kernel", "relaunch")])
-def test_an_op_with_an_output_argument_takes_the_cpu_unless_it_may_have_written(
-    device, plain, kernel, route
+def test_an_op_with_an_output_argument_is_relaunched_or_if_unwritten_takes_the_cpu(
+    device, plain, kernel, route, request
 ):
     if device.type != "lazy":
         pytest.skip("the toy's kernels need host memory")
+
+    if route == "cpu":
+        request.getfixturevalue("no_relaunch")
 
     def run(out):
         if in_a_rerun():

@@ -12,10 +12,10 @@ import torch
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._cuda import hook, watch
+from fallbackguard._cuda import hook, recompile
 from fallbackguard._cuda.extension import Extension, may_be_an_extension
 from fallbackguard._cuda.libraries import Library
-from fallbackguard._routes import second_copy
+from fallbackguard._rescue.launches import watch
 
 from ..support import REFUSED, assert_same, python, write
 from . import toy
@@ -150,7 +150,7 @@ def test_code_that_may_exit_never_goes_past_its_check_unless_it_has_threads(
     place = ctypes.c_float(1)
     refuse()
     with enabled(), pytest.raises(FallbackError, match="add_kernel"):
-        (watched,) = [each for each in watch.watched if each.path == ext.__file__]
+        (watched,) = [each for each in watch.extensions() if each.path == ext.__file__]
         assert watched.may_exit() and watched.starts_threads
         monkeypatch.setattr(watched, "starts_threads", False)
         ext.goes_on(ctypes.addressof(place))
@@ -165,7 +165,7 @@ def test_a_call_is_ended_only_if_cublas_would_follow_pointers_that_were_never_wr
     place = ctypes.c_float(1)
     refuse()
     with enabled(), pytest.raises(FallbackError, match="add_kernel"):
-        (watched,) = [each for each in watch.watched if each.path == ext.__file__]
+        (watched,) = [each for each in watch.extensions() if each.path == ext.__file__]
         monkeypatch.setattr(watched, "has_pointers_followed", caller.has_pointers_followed)
         ext.goes_on(ctypes.addressof(place))
     assert place.value == (1 if ends else -1) and caller.calls_nvidias_libraries
@@ -279,7 +279,7 @@ def test_a_kernel_that_shares_a_variable_is_not_relaunched(ext):
     ],
 )
 def test_nor_is_one_in_doubt(ext, setting, reason):
-    second_copy._module.cache_clear()
+    recompile._module.cache_clear()
     refuse()
     toy.variable(setting, ctypes.c_int).value = 1
     try:
@@ -393,7 +393,7 @@ def test_a_loop_that_nothing_can_stop_ends_the_process_with_a_message(tmp_path):
         import fallbackguard, torch
         from fallbackguard._cuda import listener
         from tests.cuda import toy
-        listener.MOST_SECONDS, listener.MOST_HELD = 0, 10
+        listener.MOST_SECONDS, listener.MOST_BLOCKED = 0, 10
         waits = toy.through_ctypes({toy.library(images=NO_PTX)!r}, {str(tmp_path)!r})("waits")
         toy.runtime().toy_needs(b"add_kernel", 40)
         toy.value_after(waits)

@@ -11,9 +11,8 @@ import pytest
 import torch
 from elftools.elf.elffile import ELFFile
 
+from fallbackguard._cuda import recompile, relaunch
 from fallbackguard._cuda.narrowable import LISTED
-from fallbackguard._routes import second_copy
-from fallbackguard._state.process import state
 
 from ..support import ROOT
 
@@ -68,9 +67,9 @@ def as_on_a_nano():
 
 @contextlib.contextmanager
 def without_ptx():
-    with mock.patch.dict(state.decisions.capped, clear=True):
+    with mock.patch.dict(relaunch._how, clear=True):
         with mock.patch.object(
-            second_copy, "_source", lambda *_: "the library has no PTX for this GPU"
+            recompile, "_source", lambda *_: "the library has no PTX for this GPU"
         ):
             yield
 

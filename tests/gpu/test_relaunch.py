@@ -10,7 +10,7 @@ import torch
 import fallbackguard
 from fallbackguard import enabled
 from fallbackguard._cuda import driver, ptx
-from fallbackguard._cuda.watch import watched
+from fallbackguard._rescue.launches import watch
 
 from ..support import ROOT, Lambda, assert_same, needs, python, write
 from .rig import kernels_of, needs_rig, refusing, without_ptx
@@ -131,7 +131,8 @@ def test_each_kernel_in_turn(make, count, way, monkeypatch, capfd):
     run = make()
     healthy = run()
     with enabled():
-        texts = [image.text() for each in watched for image in each.images() if image.is_ptx]
+        images = [image for each in watch.extensions() for image in each.images()]
+        texts = [image.text() for image in images if image.is_ptx]
     kernels = [k for k in kernels_of(run) if any(f".entry {k}(" in text for text in texts)]
     kernels = [k for k in kernels if not k.startswith("_ZN2at")]  # torchvision has copies of these.
     assert len(kernels) == count, kernels

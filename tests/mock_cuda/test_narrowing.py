@@ -54,7 +54,7 @@ def test_it_comes_first_only_when_the_gpu_is_preferred(how, prefer, route):
     for _ in range(2):
         result = call(x)
     (record,) = fallbackguard.report()
-    assert (record.op, record.route) == ("resize" if how == "function" else RESIZE, route)
+    assert (record.op, record.route) == (RESIZE, route)
     assert record.unused_stand_in == (route == "cpu")
     if route == "cpu":
         assert_same(result.cpu(), resize(x.cpu()))
@@ -76,27 +76,16 @@ def test_outside_a_scope_torch_raises_as_it_did():
     assert blocks() == [256]
 
 
-def test_it_serves_a_callable_that_has_already_written():
-    def marks_and_resizes(x):
-        return resize(x.add_(1))
-
-    guard(marks_and_resizes)(image("cuda"))
-    assert routes() == {("marks_and_resizes", "relaunch")}
-
-
 @pytest.mark.parametrize(
     "options, words",
     [
-        ({"strict": True}, rf"strict=True.*force=\['{KERNEL}'\]"),
-        ({"exclude": [KERNEL]}, "excluded"),
+        ({"exclude": [KERNEL]}, "it is excluded"),
     ],
 )
-def test_an_error_says_which_option_kept_it_from_serving(options, words):
-    def marks_and_resizes(x):
-        return resize(x.add_(1))
-
-    with pytest.raises(FallbackError, match=f"was not narrowed: .*{words}"):
-        guard(marks_and_resizes, **options)(image("cuda"))
+def test_the_report_says_which_option_kept_a_kernel_from_being_narrowed(options, words):
+    guard(resize, prefer="gpu", **options)(image("cuda"))
+    (record,) = fallbackguard.report()
+    assert record.route == "gpu" and f"was not narrowed: {words}" in record.error
 
 
 def test_it_serves_where_the_cpu_declines_and_then_comes_first(monkeypatch):
@@ -127,15 +116,13 @@ def writing_script(x):
     return F.interpolate(x, size=[7, 9], mode="bilinear", align_corners=False)
 
 
-@pytest.mark.parametrize(
-    "source, route", [(plain_script, "cpu"), (writing_script, "relaunch"), (None, "cpu")]
-)
-def test_it_serves_a_script_only_if_that_cannot_be_rerun(source, route):
+@pytest.mark.parametrize("source", [plain_script, writing_script, None])
+def test_a_script_s_kernel_is_narrowed_by_default(source):
     layers = [torch.nn.BatchNorm2d(3), torch.nn.ReLU(True), torch.nn.UpsamplingBilinear2d(9)]
     scripted = torch.jit.script(source or torch.nn.Sequential(*layers).cuda().eval())
     with enabled(), torch.no_grad(), unfused():
         scripted(image("cuda"))
-    assert {record.route for record in fallbackguard.report()} == {route}
+    assert {record.route for record in fallbackguard.report()} == {"relaunch"}
 
 
 def test_it_serves_a_script_that_has_updated_its_buffers():
@@ -231,7 +218,7 @@ def test_an_earlier_refusal_that_nobody_has_read_is_not_cleared():
 
 
 def test_a_grid_that_would_be_too_large_is_declined(monkeypatch):
-    monkeypatch.setattr("fallbackguard._routes.narrowing._LARGEST_GRID", (1, 1, 1))
+    monkeypatch.setattr("fallbackguard._cuda.narrowing._LARGEST_GRID", (1, 1, 1))
     with enabled(prefer="gpu"):
         resize(image("cuda"))
     assert routes() == {(RESIZE, "gpu")} and not blocks()
@@ -241,7 +228,7 @@ def test_one_call_that_cannot_be_narrowed_does_not_stop_the_next(monkeypatch):
     with enabled(prefer="gpu"):
         resize(image("cuda"))
         with monkeypatch.context() as patches:
-            patches.setattr("fallbackguard._routes.narrowing._LARGEST_GRID", (1, 1, 1))
+            patches.setattr("fallbackguard._cuda.narrowing._LARGEST_GRID", (1, 1, 1))
             resize(image("cuda"))
         resize(image("cuda"))
     assert {r.route: r.calls for r in fallbackguard.report()} == {"relaunch": 2, "gpu": 1}
@@ -261,7 +248,7 @@ def test_torchvision_s_kernels_come_after_the_cpu_too():
 
 
 class TestARepeatedLaunch:
-    """After its first time, a kernel is narrowed by a shortcut."""
+    """A kernel that has been narrowed before still obeys the options of each call."""
 
     @pytest.fixture(autouse=True)
     def narrowed_twice(self, refused):
@@ -271,21 +258,12 @@ class TestARepeatedLaunch:
             mock_cuda.started()
             yield
 
-    def test_it_is_not_judged_again_and_has_its_own_grid_and_line(self, monkeypatch):
-        monkeypatch.setattr("fallbackguard._rescue.launches.Refusal", None)
+    def test_it_has_its_own_grid_and_line(self):
         F.interpolate(image("cuda"), (64, 64), mode="bilinear", align_corners=False)
         (launch,) = [each for each in mock_cuda.started() if KERNEL in each.kernel]
         assert (launch.grid[0], launch.block[0]) == (64 * 64 // 256, 256)
         (record,) = fallbackguard.report()
         assert [site.calls for site in record.sites] == [2, 1]
-
-    def test_so_is_one_in_a_script(self, monkeypatch):
-        scripted = torch.jit.script(plain_script)
-        scripted(image("cuda"))
-        monkeypatch.setattr("fallbackguard._rescue.launches.Refusal", None)
-        scripted(image("cuda"))
-        assert blocks() == [256, 256]
-        assert {r.op: r.calls for r in fallbackguard.report()} == {RESIZE: 2, "scripted code": 2}
 
     def test_it_obeys_an_inner_scope(self):
         with enabled(prefer="cpu"):

@@ -13,7 +13,7 @@ from fallbackguard import enabled, guard
 from fallbackguard._model.failures import LAUNCH, Failure, Kernel
 from fallbackguard._model.ops import PYBIND11, Op
 from fallbackguard._model.record import Record
-from fallbackguard._rescue import ladder, permanent
+from fallbackguard._rescue import fallbacks, permanent
 from fallbackguard.testing import refuse
 
 from ..support import REFUSED, RESIZE, Lambda, image, needs, python, resize, write
@@ -150,7 +150,7 @@ def test_a_cap_that_took_no_register_away_is_not_mentioned(wanted, cap):
 
 def test_an_extension_s_function_named_forward_does_not_read_as_the_pass():
     op = Op(PYBIND11, "my_ext::forward", "forward", len, len)
-    error = ladder.error_for(op, Failure(LAUNCH, REFUSED), [])
+    error = fallbacks.error_for(op, Failure(LAUNCH, REFUSED), [])
     assert "refused in a call of my_ext.forward()" in str(error)
 
 

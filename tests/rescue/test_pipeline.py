@@ -9,6 +9,7 @@ from fallbackguard import FallbackError, enabled, guard
 from fallbackguard._cuda import generators
 from fallbackguard._cuda.flag import flag
 from fallbackguard._intercept.wiring import table
+from fallbackguard._kernels.registry import GPU_SUBSTITUTES, GpuSubstitute
 from fallbackguard._model.ops import op_for
 from fallbackguard._routes import cpu
 from fallbackguard.testing import _launches, refuse
@@ -244,3 +245,23 @@ def test_a_checkpoint_sees_the_same_tensors_saved_in_both_passes(device, kernel,
     with enabled():
         y = checkpoint(lambda x: x.exp().sin(), x, **options)
         assert_same(torch.autograd.grad(y.sum(), x), healthy)
+
+
+@pytest.mark.parametrize("broken", ["accepts", "compute"])
+def test_a_gpu_substitute_that_raises_is_logged_once(device, monkeypatch, log, broken):
+    sound = GpuSubstitute(accepts=lambda x: True, compute=lambda x: x * -1)
+    monkeypatch.setitem(GPU_SUBSTITUTES, "aten::neg", sound._replace(**{broken: lambda x: [][0]}))
+    x = image(device)
+    with enabled(force=["neg"], prefer="gpu"):
+        assert_same([x.neg(), x.neg()], [x * -1] * 2)
+    (event,) = [e for e in log if e["extra"]["fallbackguard"]["event"] == "route_failed"]
+    assert "neg" in event["message"] and "IndexError: " in event["message"]
+    assert fallbackguard.report()[0].route == "cpu"
+
+
+def test_a_mistake_in_the_arguments_is_not_logged_as_the_substitute_s(device, monkeypatch, log):
+    substitute = GpuSubstitute(accepts=lambda x, dim: True, compute=lambda x, dim: x.size(dim))
+    monkeypatch.setitem(GPU_SUBSTITUTES, "aten::flip", substitute)
+    with enabled(force=["flip"], prefer="gpu"), pytest.raises(IndexError):
+        image(device).flip(9)
+    assert not log

@@ -60,7 +60,7 @@ def test_the_first_format_opens(device, tmp_path):
                 "dtype": "float32",
                 "options": ["2=False", "contiguous"],
                 "reason": "launch_resources",
-                "environment": current("aten::", image(device).device),
+                "environment": current("aten::", str(image(device).device)),
             }
         ],
     }

@@ -116,7 +116,7 @@ def test_a_backward_entry_names_its_arguments_too(device, path):
 
 
 class Scaler:
-    @guard
+    @guard(cpu=lambda self, x, *settings: x)
     def scale(self, x, mode, *flags):
         return resize(x, mode)
 
@@ -125,13 +125,13 @@ def test_a_guarded_callable_s_arguments_are_named_from_its_signature(device, pat
     x = image(device)
     monkeypatch.setenv("FALLBACKGUARD_DECISIONS", str(path))
     with refuse(RESIZE):
-        guard(resize)(x, "bilinear")
+        guard(resize, cpu=resize)(x, "bilinear")
         Scaler().scale(x, "bilinear", True, False)
     options = [entry["options"] for entry in entries(path)]
     assert options == [["mode=bilinear"], ["args[3]=True", "args[4]=False", "mode=bilinear"]]
     fallbackguard.reset()
     with refuse(RESIZE) as refused:
-        guard(resize, decisions=path, strict=True)(x, mode="bilinear")
+        guard(resize, cpu=resize, decisions=path, strict=True)(x, mode="bilinear")
     assert refused.count == 0
 
 

@@ -49,7 +49,7 @@ def rescues():
 @pytest.mark.parametrize(
     "name, op, route, reason",
     [
-        ("function", "resize", "cpu", "launch_resources"),
+        ("function", RESIZE, "cpu", "launch_resources"),
         ("partial", "mine", "cpu", "forced"),
         ("twin", "resize", "cpu", "launch_resources"),
         ("module", RESIZE, "gpu", "launch_resources"),
@@ -73,11 +73,13 @@ def test_every_decision_applies_and_is_kept(device, tmp_path):
         with enabled(**options):
             x.cumsum(1)
             torch.conv2d(x, x[:, :, :2, :2].contiguous(), dilation=2)
-        guard(resize, **options)(x.detach(), "bilinear")
+        guard(resize, cpu=resize, **options)(x.detach(), "bilinear")
     assert refused.count == 0
     with refuse(RESIZE + "_backward"):
         guard(resize, **options)(x).sum().backward()
-    assert len(fallbackguard.report()) == len(entries) == 4
+    with refuse(RESIZE):  # With no substitute, the function's entry allows the op inside.
+        guard(resize, **options)(x)
+    assert len(entries) == 4 and len(fallbackguard.report()) == 5
     assert json.loads(path.read_text())["decisions"][:4] == entries
 
 
@@ -91,7 +93,7 @@ def test_a_report_that_0_1_0_pickled():
 @pytest.mark.parametrize(
     "name, expected, rescue",
     [
-        ("function", resize, ("resize", "cpu", "launch_resources")),
+        ("function", resize, (RESIZE, "cpu", "launch_resources")),
         ("partial", lambda x: resize(x, "nearest"), ("mine", "cpu", "forced")),
         ("twin", abs, ("resize", "cpu", "launch_resources")),
         ("version", torch.neg, ("resize", "gpu", "launch_resources")),
@@ -150,7 +152,7 @@ def test_every_decision_of_0_2_0_applies_and_is_kept(device, tmp_path):
         with enabled(**options):
             x.cumsum(1)
             torch.conv2d(x, x[:, :, :2, :2].contiguous(), dilation=2)
-        guard(resize, **options)(x.detach(), "bilinear")
+        guard(resize, cpu=resize, **options)(x.detach(), "bilinear")
         guard(double, **options)(x).sum().backward()
     assert refused.count == 0
     assert_same(x.grad, torch.full_like(x, 2))
@@ -159,8 +161,8 @@ def test_every_decision_of_0_2_0_applies_and_is_kept(device, tmp_path):
     if torch.__version__.startswith("1.4."):
         with refuse(RESIZE + "_backward"):
             guard(resize, **options)(x).sum().backward()
-        ops.append("resize_backward")
-    assert sorted(rescues()) == [(op, "cpu", "launch_resources") for op in ops]
+        ops.append(RESIZE + "_backward")
+    assert sorted(rescues()) == [(op, "cpu", "launch_resources") for op in sorted(ops)]
     assert len(entries) == 5
     assert json.loads(path.read_text())["decisions"][: len(entries)] == entries
 

@@ -11,7 +11,6 @@ from ..._compat.compiler import hide_from_compiler, never_compile
 from ..._compat.devices import was_cuda_started
 from ..._compat.modes import call_untraced
 from ..._compat.tensors import base_of
-from ..._cuda.watch import watched
 from ..._intercept import wiring
 from ..._model import containers
 from ..._model.names import short_name
@@ -22,7 +21,7 @@ from ..._model.ops import (
     Op,
 )
 from ..._state.process import state
-from ..._state.thread import BARE, HOST, thread
+from ..._state.thread import HOST, thread
 from . import sightings, table
 from .sightings import Notes, Sighting
 from .table import Row
@@ -98,7 +97,7 @@ class Observer:
             return handler
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if thread.mode is BARE or thread.mode is HOST:  # The call is one of ours.
+            if not thread.is_running_the_program:  # The call is one of ours.
                 return handler(*args, **kwargs)
             found = thread.call(lambda: self._look(op, args, kwargs), mode=HOST)
             result = handler(*args, **kwargs)  # A call that raises has launched nothing.
@@ -130,7 +129,7 @@ class Observer:
         """Note whether this process uses a GPU, and which libraries with kernels it has loaded."""
         if was_cuda_started():
             self._notes.add(sightings.USED_GPU)
-        for extension in list(watched):
+        for extension in wiring.watch.extensions():
             if extension.package not in table.KNOWN_PACKAGES:
                 self._notes.add(sightings.UNKNOWN, extension.package)
 

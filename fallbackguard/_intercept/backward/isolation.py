@@ -19,7 +19,7 @@ from ..._compat import dispatch
 from ..._compat.autograd import nodes_under
 from ..._compat.tensors import base_of
 from ..._cuda.copies import view_like
-from ..._cuda.lost import lost_launches
+from ..._cuda.pending import pending
 from ..._model import containers
 from ..._model.ops import (
     Args,
@@ -146,5 +146,5 @@ def _recomputation(
 
 def _stop_if_lost(*gradients: object) -> None:
     """End a step that has lost a launch, before autograd frees what a second try would need."""
-    if lost_launches.is_set:
+    if pending.blocking():
         raise RuntimeError("a launch was refused in this backward step")

@@ -15,15 +15,14 @@ from torch.utils.hooks import RemovableHandle
 
 from ..._compat.autograd import Node, function_of
 from ..._compat.devices import cuda_started
-from ..._compat.interrupts import bracket, is_interrupt
+from ..._compat.interrupts import bracket
 from ..._cuda.flag import flag
 from ..._model import cures, explain, failures
 from ..._model.errors import FallbackError, Obstacle
 from ..._model.facts import is_op_name
 from ..._model.failures import Failure, Kinds
 from ..._model.names import op_of_node
-from ..._rescue.blame import take_leftover, vague_failure
-from ..._state.escapes import counted
+from ..._rescue.blame import counted, take_leftover, vague_failure
 from ..._state.passes import BackwardPass
 from ..._state.process import state
 from ..._state.thread import thread
@@ -127,7 +126,7 @@ def run_checked(run: Callable[[], T], this: BackwardPass, also: Kinds) -> T:
             raise counted(_cannot_rescue(unchecked[0][0], [unchecked[0][1]])) from None
         left = take_leftover(also)
         left = _take_on_autograd_s_thread(also) or left
-        if isinstance(error, FallbackError) or is_interrupt(error):
+        if isinstance(error, FallbackError) or failures.is_interrupt(error):
             raise
         failure = failures.rescuable(error, also)
         if failure is None and not failures.is_handled(error):

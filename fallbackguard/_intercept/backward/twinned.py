@@ -29,7 +29,7 @@ from ..._model.ops import (
     Kwargs,
     Op,
 )
-from ..._state.escapes import counted
+from ..._rescue.blame import counted
 from ..._state.guards import Guard
 from ..._state.process import state
 from .recompute import (

@@ -1,0 +1,87 @@
+"""A recompiled kernel: the refused kernel's own PTX, compiled with a cap on its registers."""
+
+import functools
+from typing import NamedTuple, Union
+
+from . import driver, ptx
+from .binary import Binary, Unreadable
+from .extension import Extension, Launch
+from .lambdas import HOST_MARK
+from .ptx import Unfit
+
+_FEWEST_REGISTERS = 32
+_MOST_REGISTERS = 255
+
+
+class Recompiled(NamedTuple):
+    function: int  # The driver's handle.
+    register_cap: int
+
+
+def register_cap(threads: int) -> int:
+    """The most registers that each of so many threads can have.
+
+    Registers are handed out eight at a time, to four warps of 32 threads at a time.
+    """
+    rounded_threads = (threads + 127) // 128 * 128
+    return min(_MOST_REGISTERS, driver.register_limit() // rounded_threads // 8 * 8)
+
+
+@functools.lru_cache(maxsize=None)
+def _source(extension: Extension, handle: int, capability: int) -> Union[ptx.Source, str]:
+    """The kernel's PTX, or why there is none."""
+    try:
+        images, name = extension.images(), extension.mangled_name(handle)
+        if not name and any(image.is_ptx for image in images):
+            return "the library was stripped of the kernel's name"
+        similar = Binary(extension.path).names_with(HOST_MARK) if HOST_MARK in name else []
+        return ptx.find(images, name, capability, similar)
+    except (Unfit, Unreadable) as reason:
+        return str(reason)
+
+
+@functools.lru_cache(maxsize=None)
+def _module(context: object, text: str, cap: int) -> int:
+    return driver.load(text, cap)
+
+
+def source_of(launch: Launch) -> Union[ptx.Source, str]:
+    """The PTX of a launch's kernel, or why there is none."""
+    try:
+        return _source(launch.extension, launch.handle, driver.capability())
+    except driver.DriverError as error:
+        return str(error)
+
+
+def compile_for(launch: Launch, source: ptx.Source) -> Recompiled:
+    """Compile the kernel to fit this launch's block.
+
+    Raise `DriverError` if it never will, and `Unfit` if it only cannot be done now.
+    """
+    if driver.is_capturing(launch.stream):
+        raise Unfit("it cannot be compiled while a CUDA graph is being captured")
+    kernel = launch.kernel()
+    cap = register_cap(kernel.threads)
+    if kernel.registers:  # With more room than it had, it would become another, often slower.
+        cap = min(cap, max(kernel.registers, _FEWEST_REGISTERS))
+    module = _module(driver.context(), source.module.text_for(source.name), cap)
+    function = driver.function(module, source.name)
+    # Launch bounds in the kernel's source outrank the cap.
+    is_over = driver.function_attribute(function, driver.REGISTERS) > cap
+    if is_over or driver.function_attribute(function, driver.MOST_THREADS) < kernel.threads:
+        reason = f"it does not fit {kernel.threads} threads with {cap} registers either"
+        raise driver.DriverError(reason)
+    return Recompiled(function, cap)
+
+
+def launch_in_place_of(launch: Launch, kernel: Recompiled) -> None:
+    """Launch a recompiled kernel with the refused launch's arguments, or raise `Unfit`."""
+    shared_bytes = launch.sizes[6]
+    try:
+        if shared_bytes:  # A kernel must ask for more than 48 kB, and its static memory counts too.
+            allowed = driver.function_attribute(kernel.function, driver.DYNAMIC_SHARED_BYTES)
+            if shared_bytes > allowed:
+                driver.allow_shared_memory(kernel.function, shared_bytes)
+        driver.launch(kernel.function, launch.sizes, launch.stream, launch.words[5])
+    except driver.DriverError as error:
+        raise Unfit(str(error)) from None
