@@ -2,8 +2,6 @@
 
 import contextlib
 import operator
-import weakref
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Callable, ContextManager, Optional, Tuple
 
 import torch
@@ -43,13 +41,10 @@ def _has_no_storage(tensor: Tensor) -> bool:
 
 
 _is_inference = probe("Tensor.is_inference", _never)
-_take_back_from_cpp = probe("Tensor._fix_weakref", _never)
 _is_transformed = probe("_C._functorch.is_functorch_wrapped_tensor", _never)
 # A vectorised `jacobian` batches its gradients with an older vmap than torch.func's.
 _is_batched = probe("_C._functorch.is_legacy_batchedtensor", _has_no_storage)
 
-# The count of in-place changes, as quickly as it can be read. It raises for an inference tensor.
-raw_version: Callable[[Tensor], int] = operator.attrgetter("_version")
 # The tensor that a view looks at, or None for a tensor that is no view.
 base_of: Callable[[Tensor], Optional[Tensor]] = operator.attrgetter("_base")
 
@@ -62,14 +57,7 @@ def version(tensor: Tensor) -> Optional[int]:
     """The count of in-place changes. An inference tensor keeps none."""
     if _is_inference(tensor):
         return None
-    try:
-        return tensor._version
-    except RuntimeError as error:
-        if "version is not implemented" not in str(error):
-            raise
-    # The launch watch asks from inside an op, where torch 1.4 tells only another thread.
-    with ThreadPoolExecutor(1) as other:
-        return other.submit(raw_version, tensor).result()
+    return tensor._version
 
 
 def is_plain_memory(tensor: Tensor) -> bool:
@@ -154,23 +142,6 @@ def standalone(tensor: Tensor) -> Tensor:
 def placeholder(tensor: Tensor) -> Tensor:
     """A tensor that looks like this one, and has the memory of one element. It has no values."""
     return tensor.new_empty(1).as_strided(tensor.shape, [0] * tensor.dim())
-
-
-def taken_back(tensor: Tensor) -> Tensor:
-    """A tensor that a weak reference or `gc` has given. Only C++ may have owned it until now."""
-    _take_back_from_cpp(tensor)
-    return tensor
-
-
-def weakly(tensor: Tensor) -> Callable[[], Optional[Tensor]]:
-    """A function that gives the tensor while Python or autograd has it. This needs torch 2."""
-    reference = weakref.ref(tensor)
-
-    def get() -> Optional[Tensor]:
-        found: Optional[Tensor] = reference()
-        return None if found is None else taken_back(found)
-
-    return get
 
 
 def new_wrapper(kind: type, model: Tensor, device: torch.device) -> Any:

@@ -15,9 +15,7 @@ from .._compat.devices import cuda_started, was_cuda_started
 from .._compat.interrupts import ProcessLock, pass_on_interrupt
 from .._model import failures
 from .._model.failures import Failure, Kinds
-from .._model.ops import (
-    Op,
-)
+from .._model.ops import Op
 from .._state.thread import HOST, thread
 from .pending import pending
 

@@ -9,11 +9,7 @@ import torch
 from .._compat.devices import was_cuda_started
 from .._compat.interrupts import ProcessLock, bracket
 from .._model.calls import describe
-from .._model.ops import (
-    Args,
-    Kwargs,
-    Op,
-)
+from .._model.ops import Args, Kwargs, Op
 
 T = TypeVar("T")
 Saved = Tuple[Callable[[Any], object], object]  # A setter, and the value to give it.

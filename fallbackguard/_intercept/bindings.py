@@ -15,11 +15,7 @@ from .._cuda.extension import Extension
 from .._cuda.loads import loads
 from .._cuda.watch import Watch
 from .._kernels.registry import CPU_SUBSTITUTES, recognise
-from .._model.ops import (
-    PYBIND11,
-    Function,
-    Op,
-)
+from .._model.ops import PYBIND11, Function, Op
 from .attribute import Attribute, Patch
 from .builtins import Builtins
 

@@ -15,11 +15,7 @@ from .._compat.interrupts import patch_lock
 from .._compat.script import script_builtins
 from .._model.facts import launches_nothing
 from .._model.names import OPERATOR_METHODS, op_name
-from .._model.ops import (
-    Function,
-    Op,
-    op_for,
-)
+from .._model.ops import Function, Op, op_for
 from .._state.log import warn
 from .attribute import Attribute
 from .table import Handlers, Table

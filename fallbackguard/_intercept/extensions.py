@@ -11,10 +11,7 @@ from .._compat import dispatch
 from .._compat.builtins import OpNamespace
 from .._compat.compiler import is_compiling
 from .._compat.interrupts import patch_lock
-from .._model.ops import (
-    Function,
-    op_for,
-)
+from .._model.ops import Function, op_for
 from .attribute import Attribute
 from .builtins import Builtins
 from .table import Table

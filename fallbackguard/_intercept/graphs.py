@@ -6,9 +6,7 @@ from typing import Any, List
 from .._compat.devices import GRAPH_CLASS, is_thread_capturing
 from .._cuda.captures import captures
 from .._cuda.pending import pending
-from .._model.ops import (
-    Function,
-)
+from .._model.ops import Function
 from .._rescue.launches import raise_pending
 from .attribute import Attribute, Patch
 

@@ -23,13 +23,7 @@ from .._compat.script import (
 from .._compat.tensors import is_plain_memory, storage_key, version
 from .._model import containers, cures, facts
 from .._model.errors import Obstacle
-from .._model.ops import (
-    Args,
-    Kwargs,
-    Op,
-    Place,
-    op_for,
-)
+from .._model.ops import Args, Kwargs, Op, Place, op_for
 from .._state.process import state
 from .._state.thread import thread
 from .table import Table

@@ -23,11 +23,7 @@ from .._compat.devices import is_accelerator, is_cudnn_enabled, with_index
 from .._compat.modes import autocast_dtype
 from .._compat.tensors import shape, without_subclasses
 from . import containers
-from .ops import (
-    Args,
-    Kwargs,
-    Op,
-)
+from .ops import Args, Kwargs, Op
 
 _WORD = re.compile(r"[A-Za-z_-]{1,24}$")
 NO_DEVICE = "the GPU"  # A key's device, if no argument of the call is on one.

@@ -5,11 +5,7 @@ from typing import List, Sequence, Set
 from . import cures
 from .errors import FallbackError, Obstacle
 from .failures import OPTIONAL_KINDS, Failure, Inner, Kernel, Note, attach
-from .ops import (
-    BACKWARD_STEP,
-    FUNCTION,
-    Op,
-)
+from .ops import BACKWARD_STEP, FUNCTION, Op
 
 
 def _sentences(obstacle: Obstacle) -> str:
@@ -80,6 +76,7 @@ def not_relaunched(failure: Failure) -> Obstacle:
     cure = cures.WRAP_THE_CALL
     if "no PTX" in failure.not_relaunched:
         cure += f" {cures.REBUILD_WITH_PTX}"
+    cure += f" {cures.FORCE_THE_FORWARD_OP}" if failure.is_in_backward else ""
     return Obstacle(
         f"its launch was refused, and cannot be made again: {failure.not_relaunched}", cure
     )

@@ -12,10 +12,7 @@ from .._cuda import copies, generators
 from .._model import containers, explain
 from .._model.calls import Call
 from .._model.failures import PATTERN, Failure
-from .._model.ops import (
-    Args,
-    Kwargs,
-)
+from .._model.ops import Args, Kwargs
 from .._routes.arguments import HostArguments, HostCopy, geometry
 from .._state.process import state
 from .._state.thread import HOST, PROBE, thread

@@ -23,10 +23,7 @@ from .._model import containers
 from .._model.calls import Call
 from .._model.containers import Entries
 from .._model.errors import Obstacle
-from .._model.ops import (
-    Args,
-    Kwargs,
-)
+from .._model.ops import Args, Kwargs
 from .._state.thread import Rerun
 
 

@@ -8,11 +8,7 @@ from .._compat.dispatch import has_autocast_rule
 from .._compat.modes import autocast_dtype
 from .._model import containers, cures
 from .._model.errors import Obstacle
-from .._model.ops import (
-    Args,
-    Kwargs,
-    Op,
-)
+from .._model.ops import Args, Kwargs, Op
 
 # These run in the narrow dtype. The next run in the widest among their inputs'. Any other op that
 # has a rule runs in float32.

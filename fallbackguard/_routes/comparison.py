@@ -11,10 +11,7 @@ from .._kernels import CPU_SUBSTITUTES
 from .._kernels.examples import EXAMPLES
 from .._model import cures
 from .._model.errors import COMPUTE_ERRORS, Obstacle, in_one_line
-from .._model.ops import (
-    PYBIND11,
-    Op,
-)
+from .._model.ops import PYBIND11, Op
 from .._rescue.blame import Refused, checked
 from .._state.log import warn
 from .._state.process import state

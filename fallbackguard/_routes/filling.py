@@ -10,10 +10,7 @@ import torch
 
 from .._compat.tensors import is_plain_memory
 from .._model import containers
-from .._model.ops import (
-    Args,
-    Kwargs,
-)
+from .._model.ops import Args, Kwargs
 from .arguments import HostArguments, HostCopy
 
 

@@ -14,12 +14,7 @@ from .._compat.tensors import HALVES, version
 from .._cuda import copies
 from .._model import containers
 from .._model.errors import Obstacle
-from .._model.ops import (
-    Args,
-    Function,
-    Kwargs,
-    Op,
-)
+from .._model.ops import Args, Function, Kwargs, Op
 
 _WIDER = dict.fromkeys(HALVES, torch.float32)
 if hasattr(torch, "chalf"):

@@ -8,11 +8,7 @@ from .._kernels.registry import GpuSubstitute
 from .._model import failures
 from .._model.calls import Call
 from .._model.errors import COMPUTE_ERRORS, Obstacle, in_one_line
-from .._model.ops import (
-    Args,
-    Kwargs,
-    Op,
-)
+from .._model.ops import Args, Kwargs, Op
 from .._rescue.blame import Refused, checked
 from .._state.process import state
 from .._state.thread import PROBE, thread

@@ -13,12 +13,7 @@ from .._compat.modes import autocast_dtype
 from .._kernels import CPU_CORRECTIONS
 from .._model.calls import Call, Outcome, describe
 from .._model.errors import Obstacle
-from .._model.ops import (
-    Args,
-    Kwargs,
-    Place,
-    op_for,
-)
+from .._model.ops import Args, Kwargs, Place, op_for
 from .._state.thread import thread
 from . import autocast, cpu
 

@@ -6,10 +6,7 @@ from typing import Optional
 from .._compat.interrupts import ignoring
 from .._model import facts
 from .._model.calls import Key
-from .._model.ops import (
-    Function,
-    Op,
-)
+from .._model.ops import Function, Op
 from .store import LAYOUTS, EntryKey
 
 

@@ -12,13 +12,8 @@ from .._intercept.attribute import Attribute
 from .._intercept.wiring import table
 from .._model import containers
 from .._model.calls import describe
-from .._model.ops import (
-    SCRIPT,
-    Args,
-    Op,
-    op_for,
-)
-from .._model.options import op_names
+from .._model.ops import SCRIPT, Args, Op, op_for
+from .._model.options import Options, op_names
 from .._state.log import warn
 from .._state.patching import FAST_PATH, OFF, patching
 from .._state.process import state
@@ -63,7 +58,6 @@ def _launch(__op: Op, *args: Any, **kwargs: Any) -> Any:
     result = op.fn(*args, **kwargs)
     if backward in named and not (dispatch.has_modes and dispatch.schemas(f"aten::{backward}")):
         _refuse_backward(backward, result)
-        state.named_ops.add(backward)  # No op inside the step is refused, so it needs its inputs.
     return result
 
 
@@ -110,6 +104,10 @@ def refusing(ops: Sequence[str]) -> Iterator[Refusal]:
     refusal = Refusal(op_names("refuse", ops))
     choose()
     warn("simulated", f"Simulating refused launches of {', '.join(map(str, ops))}.", ops=list(ops))
+    # No op inside an extension's backward step is refused, so the step itself must be an op.
+    steps = Options(force={name: name for name in refusal.names if name.endswith("_backward")})
+    state.named_ops.update(steps.force)
+    keep_named = patching.keep_alive(steps)
     try:
         with patch_lock():
             active.append(refusal)
@@ -120,3 +118,4 @@ def refusing(ops: Sequence[str]) -> Iterator[Refusal]:
             active.remove(refusal)
             _update()
         runtime.clear()
+        del keep_named

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import fallbackguard
-from fallbackguard import FallbackError, enabled
+from fallbackguard import FallbackError, enabled, guard
 from fallbackguard._kernels.same_gradient import remake_for
 from fallbackguard.testing import refuse
 
@@ -110,13 +110,13 @@ def test_a_remade_input_has_the_same_elements_picked(name, worst):
     assert_same(op(remade, index, 0)[1], picks)
 
 
-def unknown_op(name, launch=lambda: 4, saves_input=False):
+def unknown_op(name, launch=lambda: 4):
     """`relu`, as an extension's op that saves only a mask. Its backward calls `launch`."""
 
     class Relu(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
-            ctx.save_for_backward(x if saves_input else x > 0)
+            ctx.save_for_backward(x > 0)
             return x.relu()
 
         @staticmethod
@@ -142,25 +142,41 @@ def test_an_unknown_op_s_step_is_rescued_op_by_op_without_its_input(device):
 
 @needs_ops
 @toy.needs_compiler
-@pytest.mark.parametrize("case", ["with_ptx", "saves_input", "forced", "neither"])
+@pytest.mark.parametrize("case", ["with_ptx", "step_forced", "op_forced", "guarded", "neither"])
 def test_an_unknown_op_whose_step_launches_by_itself(device, ext, toy_driver, request, case):
     if case != "with_ptx":
         request.getfixturevalue("no_relaunch")
-    op = unknown_op(case, lambda: toy.value_after(ext.prints), saves_input=case == "saves_input")
-    x = image(device, grad=True)
+    op = unknown_op(case, lambda: toy.value_after(ext.prints))
+    op, x = guard(op) if case == "guarded" else op, image(device, grad=True)
 
     def gradient():
         return torch.autograd.grad(loss_and_memories(op, x)[0], x)
 
     healthy = gradient()
     toy.refuse()
-    with enabled(force=["forced_backward"]):
-        if case == "neither":
-            with pytest.raises(FallbackError, match=r"(?s)is gone.*force=\['neither_backward'\]"):
+    with enabled(force=["step_forced_backward", "op_forced"]):
+        if case == "neither" and has_modes():
+            with pytest.raises(FallbackError, match=r"no PTX.*force=\[that op\]"):
                 gradient()
+            return
         assert_same(gradient(), healthy)
-    route = "relaunch" if case == "with_ptx" else "cpu"
+    route = "relaunch" if case == "with_ptx" and has_modes() else "cpu"
     assert [record.route for record in fallbackguard.report()] == [route]
+
+
+@needs("torchvision")
+def test_on_torch_2_an_extension_s_graph_is_left_as_it_is_and_its_backward_op_is_rescued(device):
+    from torchvision.ops import roi_align
+
+    if not has_modes():
+        pytest.skip("old torch isolates an extension's op")
+    x = image(device, grad=True)
+    healthy = roi_align(x, box(x), (2, 2))
+    with refuse("_roi_align_backward"), enabled():
+        out = roi_align(x, box(x), (2, 2))
+        gradient = torch.autograd.grad(out.sum(), x)
+    assert out.grad_fn.name() == healthy.grad_fn.name() and fallen() == {"_roi_align_backward"}
+    assert_same(gradient, torch.autograd.grad(healthy.sum(), x))
 
 
 @needs_ops

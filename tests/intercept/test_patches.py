@@ -14,15 +14,7 @@ from fallbackguard import enabled, guard
 from fallbackguard._intercept import builtins, wiring
 from fallbackguard.testing import refuse
 
-from ..support import (
-    RESIZE,
-    assert_same,
-    errors_beside,
-    fallen,
-    image,
-    output_of,
-    resize,
-)
+from ..support import RESIZE, assert_same, errors_beside, fallen, image, output_of, resize
 
 
 def test_a_thread_that_never_asked_is_not_disturbed():

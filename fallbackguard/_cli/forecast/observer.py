@@ -14,12 +14,7 @@ from ..._compat.tensors import base_of
 from ..._intercept import wiring
 from ..._model import containers
 from ..._model.names import short_name
-from ..._model.ops import (
-    Args,
-    Function,
-    Kwargs,
-    Op,
-)
+from ..._model.ops import Args, Function, Kwargs, Op
 from ..._state.process import state
 from ..._state.thread import HOST, thread
 from . import sightings, table

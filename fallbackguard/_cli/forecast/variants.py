@@ -11,10 +11,7 @@ from torch import Tensor
 
 from ..._compat.modes import autocast_dtype
 from ..._model import containers
-from ..._model.ops import (
-    Args,
-    Kwargs,
-)
+from ..._model.ops import Args, Kwargs
 
 _DTYPES = {torch.float64: "float64", torch.float32: "float32"}  # A Nano's only other is float16.
 

@@ -14,9 +14,7 @@ from ..._compat import dispatch
 from ..._compat.autograd import FunctionNode
 from ..._compat.compiler import has_compiled_code
 from ..._compat.dispatch import SpareKey
-from ..._model.ops import (
-    Function,
-)
+from ..._model.ops import Function
 from ..._state.process import state
 from ..attribute import Attribute
 

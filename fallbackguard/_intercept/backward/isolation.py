@@ -2,12 +2,10 @@
 
 The op runs as usual, on aliases of its inputs. Its piece of the graph is then put behind a node of
 ours, which runs that piece in a backward pass of its own. No gradient has been accumulated if a
-launch is refused there, so none is counted twice. `inputs.py` and `piece.py` see that nothing is
-kept which autograd would free.
+launch is refused there, so none is counted twice.
 
-This serves extensions, which may not check their backward launches, and old torch, which has no
-dispatch modes. It is never done to the user's Python code, which could tell an alias from the
-tensor that it was given.
+This serves old torch, which has no dispatch modes, and guarded native code. It is never done to the
+user's Python code, which could tell an alias from the tensor that it was given.
 """
 
 import functools
@@ -21,16 +19,11 @@ from ..._compat.tensors import base_of
 from ..._cuda.copies import view_like
 from ..._cuda.pending import pending
 from ..._model import containers
-from ..._model.ops import (
-    Args,
-    Kwargs,
-    Op,
-)
-from ..._rescue import pipeline
+from ..._model.ops import EXTENSION, Args, Kwargs, Op
+from ..._rescue import blame, pipeline
 from ..._state.process import state
-from ..._state.thread import GUARDED, thread
-from .inputs import Hold, Input
-from .piece import Piece
+from ..._state.thread import thread
+from .piece import Input, Piece
 from .recompute import Recomputation, differentiable_inputs, new_node, nodes_between, with_others
 
 _NO_EDGE = torch.empty(0, device="cpu")
@@ -40,16 +33,20 @@ def applies_to(op: Op) -> bool:
     """Whether the op is isolated when it is given a tensor that needs a gradient."""
     if op.is_below_autograd or op.facts.is_in_place:
         return False
-    return not op.is_builtin or (not dispatch.has_modes and op.facts.has_large_backward)
+    if op.is_builtin:
+        return not dispatch.has_modes and op.facts.has_large_backward
+    if op.kind is EXTENSION and dispatch.has_modes:
+        # torch 2 shows us each op inside the step, so a healthy graph is left as it is. Only an
+        # option or a decisions file can ask for the step as a whole.
+        return f"{op.name}_backward" in state.named_ops
+    return True
 
 
 def _inputs_to_alias(op: Op, args: Args, kwargs: Kwargs) -> List[torch.Tensor]:
     """The arguments that need a gradient, or none if this call is not isolated."""
     if not applies_to(op) or kwargs.get("inplace") or "out" in kwargs:
         return []
-    if thread.mode is not GUARDED or not (state.scopes or state.guard()):
-        return []
-    return differentiable_inputs(args, kwargs)
+    return differentiable_inputs(args, kwargs) if blame.is_guarded() else []
 
 
 def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -125,21 +122,12 @@ def _recomputation(
     results: List[torch.Tensor],
 ) -> Recomputation:
     """The call, with a handle in place of each input that is not kept."""
-    # An option, a decision or an earlier failure has said that this step may need a rescue.
-    is_named = op.names.backward().name in state.named_ops
-    held = {id(each.alias): each.handle for each in inputs}
-    weak = {}
-    for each in inputs:
-        if each.hold is Hold.KEEP or (each.hold is Hold.WEAK and is_named):
-            held[id(each.alias)] = each.alias
-        elif each.hold is Hold.WEAK:
-            weak[id(each.handle)] = each.while_unchanged()
+    held = {id(each.alias): each.handle if each.is_remade else each.alias for each in inputs}
     args, kwargs = with_others(args, kwargs, held)
     places = [index for index, tensor in enumerate(results) if tensor.requires_grad]
     wanted = [held[id(each.alias)] for each in used]
     again = Recomputation(op, args, kwargs, wanted, places, thread.guard)
-    again.hold_weakly(weak)
-    if inputs[0].hold is Hold.REMAKE:
+    if inputs[0].is_remade:
         again.remake_first_argument([tensor for tensor in results if not tensor.requires_grad])
     return again
 

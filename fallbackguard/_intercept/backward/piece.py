@@ -1,16 +1,42 @@
-"""An isolated op's piece of the graph, and the step of our node that runs it."""
+"""An isolated op's piece of the graph, and the step of our node that runs it.
+
+    the caller's tensor ---> (handle) ---> alias ---> the op's own nodes
+
+The op is given the *alias* of each input. Its piece of the graph is differentiated as far as the
+*handle*, which has no memory, so that nothing is kept which autograd would free. A leaf is kept by
+the graph anyway, so its alias serves as its handle.
+"""
 
 import functools
 from typing import Dict, List, Optional
 
 import torch
 
-from ..._compat.autograd import SEES_NEW_DATA
+from ..._compat.autograd import SEES_NEW_DATA, Node
 from ..._compat.tensors import placeholder
+from ..._kernels.same_gradient import remake_for
+from ..._model.ops import Args, Op
 from ..._state.process import state
 from ..._state.thread import thread
-from .inputs import Input
 from .recompute import Gradients, Recomputation, differentiate, new_node
+
+
+class Input:
+    """One input that needs a gradient, for as long as the op's forward call lasts."""
+
+    def __init__(self, op: Op, original: torch.Tensor, args: Args) -> None:
+        self.original = original
+        # A recomputation can be given another input that is known to have the same gradient.
+        is_first = bool(args) and original is args[0]
+        self.is_remade = is_first and not original.is_leaf and remake_for(op.qualified) is not None
+        # A view would not do for either: its node is replaced when its base changes.
+        if original.is_leaf:
+            (self.alias,) = new_node([original], [original])
+            self.handle = self.alias
+        else:
+            (self.handle,) = new_node([original], [placeholder(original)])
+            (self.alias,) = new_node([self.handle], [original])
+        self.entry: Node = self.alias.grad_fn  # Where the op's own nodes end.
 
 
 class Piece:
@@ -40,7 +66,7 @@ class Piece:
                 "Trying to backward through the graph a second time, but its saved tensors have "
                 "been freed. Specify retain_graph=True when calling backward the first time."
             )
-        again = None if self._again is None else self._again.with_live_inputs()
+        again = self._again
         was_exposed = self._is_exposed
         is_last = state.frees_graph()
         self._is_exposed = was_exposed or torch.is_grad_enabled()
@@ -59,12 +85,7 @@ class Piece:
                 return again.on_device(gradients)
 
         unguarded = functools.partial(thread.call_unguarded, on_device)
-        if again is None:
-            found = unguarded()
-        elif again.lacks_inputs:  # The step cannot be run again, so each op in it is guarded.
-            found = again.backward(on_device, gradients)
-        else:
-            found = again.backward(unguarded, gradients)
+        found = unguarded() if again is None else again.backward(unguarded, gradients)
         # An output that had no gradient may have its own pass yet, through nodes that did not run.
         has_run_all = self._is_one_step or all(each is not None for each in gradients)
         if again is not None and is_last and has_run_all:

@@ -1,6 +1,5 @@
 """Rescuing a backward step by running its forward op again, and the nodes for that."""
 
-import copy
 import functools
 from typing import Any, Callable, Dict, Iterable, List, NoReturn, Optional, Sequence, Tuple
 
@@ -9,25 +8,11 @@ import torch
 from ..._compat import modes
 from ..._compat.autograd import MIXES_PASSES, Node, leave_missing_gradients, nodes_under
 from ..._compat.devices import is_accelerator
-from ..._compat.tensors import (
-    identity_of,
-    is_plain_memory,
-    is_subclass,
-    standalone,
-    version,
-)
+from ..._compat.tensors import identity_of, is_plain_memory, is_subclass, standalone, version
 from ..._kernels.same_gradient import remake_for
 from ..._model import containers, cures, explain
 from ..._model.errors import Obstacle
-from ..._model.ops import (
-    BACKWARD_STEP,
-    Args,
-    Function,
-    Kind,
-    Kwargs,
-    Op,
-    Place,
-)
+from ..._model.ops import BACKWARD_STEP, Args, Function, Kind, Kwargs, Op, Place
 from ..._rescue import pipeline
 from ..._routes import cpu, stand_in
 from ..._state.guards import Guard
@@ -160,34 +145,15 @@ class Recomputation:
         self._kwargs = kwargs
         self._inputs = tuple(inputs)
         self._places = places
-        self._weak: Dict[int, Callable[[], Optional[torch.Tensor]]] = {}
         self._picks: Optional[Tuple[torch.Tensor, ...]] = None
-        self.lacks_inputs = False
         self._versions = self._read_versions()
         self._guard = state.guard_for_backward(guard)
         self.was_recomputed = False  # In the latest call of `backward`.
-
-    def hold_weakly(self, weak: Dict[int, Callable[[], Optional[torch.Tensor]]]) -> None:
-        """Take some arguments for placeholders. By their ids, `weak` gives the real ones."""
-        self._weak = weak
 
     def remake_first_argument(self, picks: Sequence[torch.Tensor]) -> None:
         """Take that one for a placeholder. See `_kernels/same_gradient.py`."""
         self._picks = tuple(picks)
         self._versions = self._read_versions()
-
-    def with_live_inputs(self) -> "Recomputation":
-        """The call for one backward step, with the weakly held inputs, unless it `lacks_inputs`."""
-        if not self._weak:
-            return self
-        other = copy.copy(self)
-        found = {key: get() for key, get in self._weak.items()}
-        other.lacks_inputs = any(tensor is None for tensor in found.values())
-        if not other.lacks_inputs and self._read_versions() == self._versions:
-            other._args, other._kwargs = with_others(self._args, self._kwargs, found)
-            other._inputs, _ = with_others(self._inputs, {}, found)
-            other._versions = other._read_versions()
-        return other
 
     def _read_versions(self) -> List[Optional[int]]:
         values = (*self._args, *self._kwargs.values(), *(self._picks or ()))
@@ -241,11 +207,6 @@ class Recomputation:
         cure = cures.force_both_passes(explain.force_option(self._op))
         if self._read_versions() != self._versions:
             raise Obstacle("its input was changed after the forward pass", cure, is_final=True)
-        if self.lacks_inputs:
-            name = self._op.names.backward().name
-            state.named_ops.add(name)  # Later calls keep their inputs.
-            reason = "its input is gone, since autograd did not save it"
-            raise Obstacle(reason, cures.keep_inputs(name))
         inputs, gradients, picks = _step
         # Copies, so that running statistics are not updated a second time.
         given = (args, kwargs, inputs)

@@ -24,11 +24,7 @@ from ..._compat.tensors import base_of, standalone
 from ..._model import containers, cures, explain, failures
 from ..._model.errors import FallbackError, Obstacle
 from ..._model.failures import FORCED, Failure
-from ..._model.ops import (
-    Args,
-    Kwargs,
-    Op,
-)
+from ..._model.ops import Args, Kwargs, Op
 from ..._rescue.blame import counted
 from ..._state.guards import Guard
 from ..._state.process import state
