@@ -6,7 +6,6 @@ import os
 import time
 from typing import Any, Dict, Hashable, Iterator, Mapping, Set, Tuple
 
-from .._compat.interrupts import ignoring, pass_on_interrupt
 from .._model.record import Record, Site, Tally, Unrescued
 from .._model.report import Origin, Report, origin_here
 
@@ -44,14 +43,13 @@ class _Writer:
         except FileNotFoundError:  # The report is already out.
             pass
         except OSError as error:  # The disk is full, or this process has become another user.
-            pass_on_interrupt(error)
             self._complain(error)
 
     def _complain(self, error: OSError) -> None:
         if not self._has_complained:
             self._has_complained = True
             text = f"fallbackguard: the report will lack rescues of process {self._pid}: {error}\n"
-            with ignoring(OSError):
+            with contextlib.suppress(OSError):
                 os.write(2, os.fsencode(text))
 
     def call(self, key: Hashable, first: Record, site: Site) -> None:

@@ -17,7 +17,6 @@ from typing import (
 import torch
 
 from .devices import cuda_started
-from .interrupts import bracket
 from .probes import has, probe
 from .tensors import without_subclasses
 
@@ -125,7 +124,11 @@ def on_this_thread(backward_pass: Callable[[], T]) -> T:
         return backward_pass()
     before = _C._is_multithreading_enabled()
     switch = torch.autograd.set_multithreading_enabled
-    return bracket(lambda: switch(False), backward_pass, lambda: switch(before))
+    try:
+        switch(False)
+        return backward_pass()
+    finally:
+        switch(before)
 
 
 _CAN_LEAVE_GRADIENTS = has("autograd.function.BackwardCFunction.set_materialize_grads")

@@ -1,5 +1,6 @@
 """torch's dispatcher: its ops' schemas, and dispatch modes."""
 
+import contextlib
 import functools
 import inspect
 import re
@@ -7,7 +8,6 @@ from typing import Any, Callable, ContextManager, Dict, List, Optional, Set, Typ
 
 import torch
 
-from .interrupts import bracket, ignoring
 from .probes import has, probe
 
 T = TypeVar("T")
@@ -126,7 +126,11 @@ def call_with_mode(mode: Any, wanted: bool, fn: Callable[[], T]) -> T:
         elif not there and innermost_mode() is mode:
             torch.utils._python_dispatch._pop_mode()
 
-    return bracket(lambda: place(wanted), fn, lambda: place(was_there))
+    try:
+        place(wanted)
+        return fn()
+    finally:
+        place(was_there)
 
 
 def launches(func: Any) -> bool:
@@ -153,7 +157,7 @@ def overload(name: str) -> Any:
 def is_defined(name: str) -> bool:
     """Whether the overload has a schema. torch takes a kernel for one that has none yet."""
     qualified, _, form = name.partition(".")
-    with ignoring(RuntimeError):
+    with contextlib.suppress(RuntimeError):
         return _C._get_schema(qualified, form) is not None
     return False
 
@@ -203,7 +207,11 @@ class SpareKey:
 
     def call(self, on: bool, fn: Callable[[], T]) -> T:
         before = self.is_on()
-        return bracket(lambda: self.switch(on), fn, lambda: self.switch(before))
+        try:
+            self.switch(on)
+            return fn()
+        finally:
+            self.switch(before)
 
 
 @functools.lru_cache(maxsize=None)

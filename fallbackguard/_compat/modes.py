@@ -8,7 +8,6 @@ from typing import Any, Callable, ContextManager, Optional, TypeVar
 import torch
 
 from .dispatch import active_modes
-from .interrupts import bracket
 from .probes import has, probe
 
 T = TypeVar("T")
@@ -40,7 +39,11 @@ def is_tracing() -> bool:
 def call_untraced(fn: Callable[[], T]) -> T:
     """Call `fn` where `torch.jit.trace` does not record, so that sizes are plain numbers."""
     trace = _C._get_tracing_state()
-    return bracket(lambda: _C._set_tracing_state(None), fn, lambda: _C._set_tracing_state(trace))
+    try:
+        _C._set_tracing_state(None)
+        return fn()
+    finally:
+        _C._set_tracing_state(trace)
 
 
 def is_under_tracer() -> bool:
@@ -101,4 +104,8 @@ def with_any_attention(fn: Callable[[], T]) -> T:
     """Call `fn` with the CPU's attention allowed. A program may have pinned one of the GPU's."""
     if _is_math_attention_on():
         return fn()
-    return bracket(lambda: _C._set_sdp_use_math(True), fn, lambda: _C._set_sdp_use_math(False))
+    try:
+        _C._set_sdp_use_math(True)
+        return fn()
+    finally:
+        _C._set_sdp_use_math(False)

@@ -1,8 +1,9 @@
 """Python's recursion limit, which our own frames must not count against."""
 
+import contextlib
 import sys
 
-from .interrupts import ProcessLock, ignoring
+from .locks import ProcessLock
 
 
 class _Room:
@@ -16,7 +17,7 @@ class _Room:
         """Have the limit this much higher than the program set it."""
         if frames != self._frames:
             # A limit that this thread is already past cannot be set. A later call sets it.
-            with self._lock(), ignoring(RecursionError):
+            with self._lock(), contextlib.suppress(RecursionError):
                 sys.setrecursionlimit(sys.getrecursionlimit() - self._frames + frames)
                 self._frames = frames
 

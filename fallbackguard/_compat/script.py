@@ -6,7 +6,7 @@ from typing import Any, Callable, ContextManager, Dict, List, MutableMapping
 
 import torch
 
-from .objects import instances_of
+from .cpython import instances_of
 from .probes import has
 
 Script = Any  # A scripted function or method.

@@ -3,10 +3,8 @@
 import contextlib
 import ctypes
 import struct
-import sys
 from typing import TYPE_CHECKING, Iterator, List, NamedTuple, Optional, Set, cast
 
-from .._compat.interrupts import pass_on_interrupt
 from .elf import file_class
 
 if TYPE_CHECKING:
@@ -142,15 +140,10 @@ class Binary:
     @contextlib.contextmanager
     def _open(self) -> Iterator["ELFFile"]:
         """Parse the file for a `with` block, and turn any error in the block into `Unreadable`."""
-        being_handled = sys.exc_info()[1]
         try:
             with open(self._path, "rb") as file:
                 yield file_class()(file)
         except Exception as error:  # pyelftools lets many kinds through from a damaged file.
-            inner: Optional[BaseException] = error  # It also wraps any that come its way.
-            while inner is not None and inner is not being_handled:
-                pass_on_interrupt(inner)
-                inner = inner.__context__
             raise Unreadable(f"its file cannot be read ({type(error).__name__}: {error})") from None
 
     def has_kernels(self) -> bool:

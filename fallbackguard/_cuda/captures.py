@@ -6,7 +6,7 @@ runs, the hooks hold every launch, and one that would be refused is dealt with b
 
 from typing import Set
 
-from .._compat.interrupts import ProcessLock
+from .._compat.locks import ProcessLock
 from .hook import Shared
 from .pending import pending
 

@@ -10,7 +10,6 @@ from typing import Any, Dict, Iterator, List, Optional, Sequence, Tuple
 import torch
 
 from .._compat.devices import CPU, is_discrete_gpu
-from .._compat.interrupts import pass_on_interrupt
 from .._compat.modes import is_transformed
 from .._compat.tensors import (
     is_plain_memory,
@@ -93,8 +92,7 @@ def _compact_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     source, target = map(slices.without_repeats, (signed(tensor.detach(), signs), copy))
     try:
         target.copy_(source)
-    except RuntimeError as error:  # The copy kernel is refused as well.
-        pass_on_interrupt(error)
+    except RuntimeError:  # The copy kernel is refused as well.
         host = torch.empty_strided(target.shape, target.stride(), dtype=copy.dtype, device=CPU)
         for part, place in slices.in_chunks(source, host):
             place.copy_(_raw_copy(part)[2])
@@ -210,8 +208,7 @@ def overwrite(tensor: torch.Tensor, source: torch.Tensor) -> None:
         tensor, source = signed(tensor, signs), signed(source, signs)
     try:
         tensor.copy_(source)
-    except RuntimeError as error:
-        pass_on_interrupt(error)
+    except RuntimeError:
         # The copy kernel is refused as well, or the tensor overlaps itself.
         tracked = torch.is_grad_enabled() and (tensor.requires_grad or source.requires_grad)
         if tracked:

@@ -5,6 +5,7 @@ returns. Only cub and thrust call `cudaPeekAtLastError`, so we listen there at n
 """
 
 import atexit
+import contextlib
 import itertools
 import os
 import threading
@@ -13,7 +14,6 @@ from typing import Dict, Iterator, List, Optional
 import torch
 
 from .._compat.cpython import Truth
-from .._compat.interrupts import ignoring
 from .._state.process import state
 from .._state.thread import thread
 from .flag import ErrorSource, Runtime, flag, torch_runtime
@@ -34,7 +34,7 @@ class CubErrors(ErrorSource):
         self.is_set = Truth(lambda: threading.get_ident() in self._texts)
 
     def switch(self, on: bool) -> None:
-        with ignoring(OSError):  # This machine has no hook, or a slot's page is locked.
+        with contextlib.suppress(OSError):  # This machine has no hook, or a slot's page is locked.
             if self._slots is None and on:
                 self._slots = self._prepare()
             for slot in self._slots or ():

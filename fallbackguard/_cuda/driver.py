@@ -7,8 +7,6 @@ import ctypes
 import functools
 from typing import Optional, Sequence
 
-from .._compat.interrupts import pass_on_interrupt
-
 _P = ctypes.c_void_p
 
 # Values of CUdevice_attribute, from cuda.h.
@@ -46,8 +44,7 @@ def _library() -> ctypes.CDLL:
 def _call(name: str, *args: object) -> None:
     try:
         code = getattr(_library(), name)(*args)
-    except (OSError, AttributeError) as error:
-        pass_on_interrupt(error)
+    except (OSError, AttributeError):
         raise DriverError(f"the driver has no {name}") from None
     if code == _NO_COMPILER:
         raise DriverError(f"the driver's PTX compiler is missing. {_INSTALL_THE_COMPILER}")

@@ -8,7 +8,6 @@ import os
 import re
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
-from .._compat.interrupts import ignoring
 from .._model.failures import Kernel
 from . import driver, ptx
 from .binary import LAUNCHERS, Binary, Image, Unreadable, images
@@ -233,7 +232,7 @@ class Extension:
     def attributes(self, kernel: int) -> Attributes:
         """What the runtime knows of a kernel. If it will not say, every field is 0."""
         attributes = Attributes()
-        with ignoring(OSError):
+        with contextlib.suppress(OSError):
             self._call("cudaFuncGetAttributes", ctypes.byref(attributes), _P(kernel))
         return attributes
 
@@ -245,7 +244,7 @@ class Extension:
                 return driver.kernel_name(kernel)
         if exported:
             return exported.decode()
-        with ignoring(OSError):  # Runtimes before CUDA 12.3 lack this function.
+        with contextlib.suppress(OSError):  # Runtimes before CUDA 12.3 lack this function.
             name = ctypes.c_char_p()
             if not self._call("cudaFuncGetName", ctypes.byref(name), _P(kernel)) and name.value:
                 return name.value.decode()

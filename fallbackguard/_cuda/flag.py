@@ -12,7 +12,7 @@ import torch
 
 from .._compat.cpython import Truth, truth_of
 from .._compat.devices import cuda_started, was_cuda_started
-from .._compat.interrupts import ProcessLock, pass_on_interrupt
+from .._compat.locks import ProcessLock
 from .._model import failures
 from .._model.failures import Failure, Kinds
 from .._model.ops import Op
@@ -65,8 +65,7 @@ class Runtime(ErrorSource):
 def _runtime_of(path: str) -> Optional[Runtime]:
     try:
         return Runtime(path)
-    except (OSError, AttributeError) as error:  # Not loaded, no CUDA in it, or a static runtime.
-        pass_on_interrupt(error)
+    except (OSError, AttributeError):  # Not loaded, no CUDA in it, or a static runtime.
         return None
 
 

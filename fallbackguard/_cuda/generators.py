@@ -7,7 +7,7 @@ from typing import Any, Callable, Optional, Tuple, TypeVar
 import torch
 
 from .._compat.devices import was_cuda_started
-from .._compat.interrupts import ProcessLock, bracket
+from .._compat.locks import ProcessLock
 from .._model.calls import describe
 from .._model.ops import Args, Kwargs, Op
 
@@ -77,4 +77,8 @@ def draw_for(device: torch.device, kwargs: Kwargs, fn: Callable[[], T]) -> T:
                 _advance(generator, state)
             return result
 
-        return bracket(lambda: cpu.manual_seed(seed), draw, lambda: cpu.set_state(own))
+        try:
+            cpu.manual_seed(seed)
+            return draw()
+        finally:
+            cpu.set_state(own)

@@ -40,7 +40,6 @@ import platform
 import threading
 from typing import TYPE_CHECKING, Callable, Dict, List, Optional, Union
 
-from .._compat.cpython import write_all
 from .hook_code import CODE
 from .libraries import protect
 
@@ -211,8 +210,8 @@ class Hook:
         if interrupt is not None and threading.get_ident() == threading.main_thread().ident:
             self._interrupts[:], interrupt = [interrupt], None
         if not frame.is_answered:
-            answer = self._listener(frame, interrupt)
-            write_all([(frame, "code", answer), (frame, "is_answered", True)])
+            frame.code = self._listener(frame, interrupt)
+            frame.is_answered = True
 
     def _tell(self, code: int) -> None:
         """The pending call. Unlike a ctypes callback's, its exception reaches the program."""

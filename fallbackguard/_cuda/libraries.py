@@ -6,14 +6,13 @@ from the file would then be a wrong place to write to.
 The structures here are 64-bit ELF's, under their names in <elf.h>, <link.h> and <dlfcn.h>.
 """
 
+import contextlib
 import ctypes
 import functools
 import mmap
 import os
 import struct
 from typing import Dict, Iterator, List, Optional, Tuple
-
-from .._compat.interrupts import ignoring
 
 _P = ctypes.c_void_p
 PATH_MAX = 4096
@@ -187,7 +186,7 @@ class Library:
     @staticmethod
     def if_loaded(path: str, may_load: bool = False) -> Optional["Library"]:
         """The library at `path`, or None if it is not loaded. With `may_load`, that is tried."""
-        with ignoring(OSError):
+        with contextlib.suppress(OSError):
             return Library(path, may_load)
         return None
 

@@ -9,12 +9,12 @@ one word of memory tells whether anything has been loaded since:
 GIL there, to a thread that then waits for that lock, and both would hang.
 """
 
+import contextlib
 import ctypes
 import mmap
 import os
-from typing import Callable, Optional, Tuple
+from typing import Callable, Optional
 
-from .._compat.interrupts import bracket, ignoring
 from .libraries import PATH_MAX, Library, LinkMap, libc
 
 # The marker must be a library that nobody else wants. This tiny one comes with glibc, and has no
@@ -28,14 +28,10 @@ class _Memory:
     """Reads memory that another thread may free. It goes through a pipe, which cannot crash."""
 
     def __init__(self) -> None:
-        self._ends: Tuple[int, ...] = ()
-
-    def open(self) -> None:
         self._ends = os.pipe()
 
     def close(self) -> None:
-        ends, self._ends = self._ends, ()
-        for end in ends:
+        for end in self._ends:
             os.close(end)
 
     def read(self, address: int, size: int) -> bytes:
@@ -88,19 +84,15 @@ class Loads:
             return False
         if self._is_visiting:  # A signal's handler or a log's sink has called an op.
             return True
-        memory = _Memory()
-
-        def enter() -> None:
+        self.are_unseen = True  # The word that it stood for is about to be freed.
+        try:
             self._is_visiting = True
-            self.are_unseen = True  # The word that it stood for is about to be freed.
-            memory.open()
-
-        def leave() -> None:
+            with contextlib.closing(_Memory()) as memory:
+                self._move_marker(examine, memory)
+        except OSError:  # The process has too many files open. The next op tries again.
+            pass
+        finally:
             self._is_visiting = False
-            memory.close()
-
-        with ignoring(OSError):  # The process has too many files open. The next op tries again.
-            bracket(enter, lambda: self._move_marker(examine, memory), leave)
         return True
 
     def _move_marker(self, examine: Callable[[Library], None], memory: _Memory) -> None:

@@ -12,7 +12,7 @@ import threading
 import time
 from typing import Callable, Dict, Optional, Set, TypeVar
 
-from .._compat.interrupts import ProcessLock
+from .._compat.locks import ProcessLock
 from .._model.failures import Failure
 from . import hook
 from .extension import Launch

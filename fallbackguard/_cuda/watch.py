@@ -10,7 +10,7 @@ import functools
 import os
 from typing import List
 
-from .._compat.interrupts import patch_lock
+from .._compat.locks import patch_lock
 from .._state.log import warn
 from .binary import Binary, Unreadable
 from .captures import captures

@@ -9,8 +9,8 @@ import types
 from typing import Any, Dict, Iterator, List, Tuple
 
 from .._compat import cpython
-from .._compat.interrupts import patch_lock
-from .._compat.objects import instances_of
+from .._compat.cpython import instances_of
+from .._compat.locks import patch_lock
 from .._cuda.extension import Extension
 from .._cuda.loads import loads
 from .._cuda.watch import Watch

@@ -11,7 +11,7 @@ import torch
 from .._compat import cpython
 from .._compat.builtins import FUNCTIONS, TENSOR_BASE, OpNamespace, public_homes
 from .._compat.compiler import hide_from_compiler
-from .._compat.interrupts import patch_lock
+from .._compat.locks import patch_lock
 from .._compat.script import script_builtins
 from .._model.facts import launches_nothing
 from .._model.names import OPERATOR_METHODS, op_name

@@ -10,7 +10,7 @@ from typing import Any, List
 from .._compat import dispatch
 from .._compat.builtins import OpNamespace
 from .._compat.compiler import is_compiling
-from .._compat.interrupts import patch_lock
+from .._compat.locks import patch_lock
 from .._model.ops import Function, op_for
 from .attribute import Attribute
 from .builtins import Builtins

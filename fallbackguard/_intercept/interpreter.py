@@ -9,7 +9,6 @@ import itertools
 import operator
 from typing import Any, Callable, Dict, FrozenSet, Iterator, List, Optional, Set
 
-from .._compat.interrupts import pass_on_interrupt
 from .._compat.script import (
     GraphNode,
     Script,
@@ -127,7 +126,6 @@ class Program:
         try:
             self._graph = inlined_graph(script)
         except RuntimeError as error:
-            pass_on_interrupt(error)
             self._flaw: Optional[str] = f"its graph cannot be read ({error})"
             return
         nodes = list(_nodes(self._graph))
@@ -146,7 +144,6 @@ class Program:
             try:
                 self._steps = self._compile(self._graph)
             except (RuntimeError, TypeError) as error:
-                pass_on_interrupt(error)
                 self._flaw = f"a node cannot run alone ({str(error).splitlines()[0]})"
         if is_method(script) and script_owner(script) is None:
             return "this torch does not tell which module the method belongs to"

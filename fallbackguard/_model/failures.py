@@ -50,7 +50,7 @@ class Failure(NamedTuple):
     can_relaunch: bool = False  # The kernel could be relaunched, but the CPU came first.
     not_relaunched: str = ""  # Why the relaunch could not serve, if it was asked.
     is_on_own_thread: bool = False  # The launch was made on a thread that the extension started.
-    is_in_backward: bool = False  # The launch was made by a backward step, and in no op.
+    is_in_backward: bool = False  # The launch was made inside a backward step.
     inner: Optional[Inner] = None  # If it comes from an op inside, which was not rescued.
     is_oversized: bool = False  # The kernel's needs grow with the call, so a smaller one may fit.
     is_in_compiled_code: bool = False  # It came from a kernel that torch.compile generated.

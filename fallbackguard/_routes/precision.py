@@ -9,7 +9,6 @@ from typing import Any, Callable, Dict, List, Optional
 
 import torch
 
-from .._compat.interrupts import pass_on_interrupt
 from .._compat.tensors import HALVES, version
 from .._cuda import copies
 from .._model import containers
@@ -37,7 +36,6 @@ def run(
         try:
             return fn(*args, **kwargs)
         except (RuntimeError, TypeError) as error:
-            pass_on_interrupt(error)
             has_halves = _halves(args, kwargs) or kwargs.get("dtype") in HALVES
             if isinstance(error, Obstacle) or not has_halves or not untouched():
                 raise

@@ -6,8 +6,6 @@ import os
 import stat
 from typing import Any, Callable, Dict, Iterable, Iterator, List, Tuple
 
-from .._compat.interrupts import ignoring, pass_on_interrupt
-
 Entry = Dict[str, Any]  # One decision: a JSON object with `_FIELDS`, and any that the user added.
 
 FORMAT = "fallbackguard-decisions"
@@ -96,7 +94,6 @@ def read(path: str) -> Dict[str, Any]:
     try:
         return _parse(read_bytes(path))
     except (OSError, ValueError) as error:
-        pass_on_interrupt(error)
         raise UnusableFile(f"Cannot use {path}: {error}.") from None
 
 
@@ -122,7 +119,7 @@ def locked(folder: str) -> Iterator[int]:
 def _copy_owner_and_mode(source: str, descriptor: int) -> bool:
     """Give an open file the owner and mode of `source`, and return whether it has that owner."""
     wanted = os.stat(source)
-    with ignoring(OSError):  # Only root can give a file away.
+    with contextlib.suppress(OSError):  # Only root can give a file away.
         os.fchown(descriptor, wanted.st_uid, wanted.st_gid)
     os.fchmod(descriptor, stat.S_IMODE(wanted.st_mode))
     now = os.fstat(descriptor)
@@ -188,5 +185,4 @@ def add(path: str, entries: Iterable[Entry]) -> None:
                 replace(target, _with_entries(read_bytes(target), new))
                 os.fsync(folder)
     except (OSError, ValueError, RecursionError, ImportError) as error:
-        pass_on_interrupt(error)
         raise UnusableFile(f"Cannot write {path}: {error}.") from None

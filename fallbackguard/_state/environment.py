@@ -1,5 +1,6 @@
 """The GPU and the software: what a stored decision depends on, and what a report is from."""
 
+import contextlib
 import functools
 import platform
 import sys
@@ -8,7 +9,6 @@ from typing import Dict, Iterable
 import torch
 
 from .._compat.devices import cuda_started
-from .._compat.interrupts import ignoring
 from .._model.calls import NO_DEVICE
 from .._model.report import Origin, origin_here
 
@@ -44,7 +44,7 @@ def environment(qualified: str, device: str) -> Dict[str, str]:
 
 def running_gpu() -> str:
     """The name of the current GPU, once CUDA has started. It is "" if CUDA cannot tell."""
-    with ignoring(Exception):
+    with contextlib.suppress(Exception):
         return torch.cuda.get_device_name()
     return ""
 

@@ -4,7 +4,7 @@ import time
 import weakref
 from typing import Callable, Dict, FrozenSet, Hashable, Iterable, List, NamedTuple, Optional, Tuple
 
-from .._compat.interrupts import ProcessLock
+from .._compat.locks import ProcessLock
 from .._model.record import Record, Site, Tally, Unrescued, shapes_text
 from .._model.report import Origin, Report
 from .log import warn

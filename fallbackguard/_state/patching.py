@@ -8,7 +8,7 @@ import enum
 import weakref
 from typing import Callable, Dict, TypeVar
 
-from .._compat.interrupts import patch_lock
+from .._compat.locks import patch_lock
 from .._model.options import Options
 
 T = TypeVar("T")

@@ -4,7 +4,6 @@ import json
 import os
 from typing import Dict, FrozenSet, List, Mapping, NamedTuple, Optional, Set, Tuple
 
-from .._compat.interrupts import pass_on_interrupt
 from .._model import legacy
 from . import decision_file
 from .decision_file import Entry
@@ -53,8 +52,7 @@ class Store:
         try:
             status = os.stat(self.path)
             stamp: Optional[Tuple[int, ...]] = (status.st_ino, status.st_mtime_ns, status.st_size)
-        except OSError as error:
-            pass_on_interrupt(error)
+        except OSError:
             stamp = None
         if stamp == self._stamp:
             return

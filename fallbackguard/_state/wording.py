@@ -1,9 +1,9 @@
 """Naming a call's arguments for a decisions file, which people read and edit."""
 
+import contextlib
 import inspect
 from typing import Optional
 
-from .._compat.interrupts import ignoring
 from .._model import facts
 from .._model.calls import Key
 from .._model.ops import Function, Op
@@ -11,7 +11,7 @@ from .store import LAYOUTS, EntryKey
 
 
 def _name_in_signature(fn: Function, place: int) -> Optional[str]:
-    with ignoring(TypeError, ValueError, IndexError):  # A builtin may have no signature.
+    with contextlib.suppress(TypeError, ValueError, IndexError):  # A builtin may have no signature.
         parameter = list(inspect.signature(fn).parameters.values())[place]
         if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
             return parameter.name

@@ -4,7 +4,7 @@ import threading
 from typing import Any, Iterable, List, Sequence
 
 from .._compat.cpython import Truth
-from .._compat.interrupts import patch_lock
+from .._compat.locks import patch_lock
 from .._cuda.flag import ErrorSource
 from .._model import containers
 from .._state.thread import HOST, thread

@@ -5,7 +5,7 @@ import functools
 from typing import Any, Iterator, Sequence
 
 from .._compat import autograd, dispatch
-from .._compat.interrupts import patch_lock
+from .._compat.locks import patch_lock
 from .._compat.modes import is_symbolic
 from .._cuda.flag import flag
 from .._intercept.attribute import Attribute

@@ -1,12 +1,13 @@
 """The interpreter tricks, and the slower ways that stand behind them."""
 
 import ctypes
+import threading
 
 import pytest
 
 from fallbackguard._compat import cpython
 
-from ..support import RESIZE, output_of
+from ..support import RESIZE, errors_beside, output_of
 
 
 @pytest.mark.parametrize("trick", [True, False])
@@ -44,3 +45,25 @@ assert torch.cat is cat and events.count("limited") == 1
 print(*sorted(fallen()))
 """
     assert output_of("-c", source).split() == ["cat", "cumsum", "mul", RESIZE]
+
+
+def test_instances_are_found_by_their_real_class():
+    class Base:
+        pass
+
+    class Child(Base):
+        pass
+
+    class Proxy:
+        __class__ = property(lambda self: 1 / 0)
+
+    kept = [Base(), Child(), Proxy()]
+    assert set(cpython.instances_of(Base)) == set(kept[:2])
+
+
+def test_another_thread_can_build_tuples_meanwhile():
+    def search():
+        for _ in range(5):
+            assert set(threading.enumerate()) <= set(cpython.instances_of(threading.Thread))
+
+    assert not errors_beside(search, lambda: tuple(number for number in range(1000)))

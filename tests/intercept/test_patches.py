@@ -14,7 +14,7 @@ from fallbackguard import enabled, guard
 from fallbackguard._intercept import builtins, wiring
 from fallbackguard.testing import refuse
 
-from ..support import RESIZE, assert_same, errors_beside, fallen, image, output_of, resize
+from ..support import REFUSED, RESIZE, assert_same, errors_beside, fallen, image, output_of, resize
 
 
 def test_a_thread_that_never_asked_is_not_disturbed():
@@ -33,7 +33,7 @@ def test_a_thread_that_never_asked_is_not_disturbed():
 def test_a_fork_while_another_thread_holds_the_locks():
     source = """
 import os, signal, threading, torch, fallbackguard
-from fallbackguard._compat.interrupts import patch_lock
+from fallbackguard._compat.locks import patch_lock
 from fallbackguard._state.process import state
 x = torch.ones(2)
 held, done = threading.Event(), threading.Event()
@@ -121,18 +121,30 @@ def test_this_interpreter_takes_the_quick_way():
     assert isinstance(wiring.torch_builtins.redirect, builtins.InPlace)
 
 
-def test_a_handler_is_known_even_if_it_deletes_its_arguments(device):
-    def handler(number, frame):
-        del number, frame
-        raise TimeoutError
+class Alarm(Exception):
+    pass
 
-    def twin(x):
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError, Alarm])
+@pytest.mark.parametrize("where", ["first try", "rescue", "decided"])
+def test_a_signal_s_exception_stops_the_program_and_closes_the_scope(device, kind, where):
+    def handler(number, frame):
+        raise kind
+
+    def wait_for_signal(x):
         os.kill(os.getpid(), signal.SIGUSR1)
         time.sleep(5)
 
-    before = signal.signal(signal.SIGUSR1, handler)
+    fn = guard(wait_for_signal if where == "first try" else resize, cpu=wait_for_signal)
+    x, before = image(device), signal.signal(signal.SIGUSR1, handler)
     try:
-        with refuse(RESIZE), pytest.raises(TimeoutError):
-            guard(resize, cpu=twin)(image(device))
+        with refuse(RESIZE):
+            if where == "decided":
+                guard(resize, cpu=resize)(x)
+            with pytest.raises(kind):
+                fn(x)
+            with pytest.raises(RuntimeError, match=REFUSED):
+                resize(x)
+            assert guard(resize)(x).shape[2:] == (7, 9) and torch.is_grad_enabled()
     finally:
         signal.signal(signal.SIGUSR1, before)

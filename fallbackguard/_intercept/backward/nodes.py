@@ -15,7 +15,6 @@ from torch.utils.hooks import RemovableHandle
 
 from ..._compat.autograd import Node, function_of
 from ..._compat.devices import cuda_started
-from ..._compat.interrupts import bracket
 from ..._cuda.flag import flag
 from ..._model import cures, explain, failures
 from ..._model.errors import FallbackError, Obstacle
@@ -111,16 +110,10 @@ def run_checked(run: Callable[[], T], this: BackwardPass, also: Kinds) -> T:
     def hook_for(node: Node) -> Callable[..., None]:
         return lambda *gradients: after(node)  # Old torch wants a hook to have a name.
 
-    def add_hooks() -> None:
+    try:
         for node in nodes:
             handles.append(node.register_hook(hook_for(node)))
-
-    def remove_hooks() -> None:
-        for handle in handles:
-            handle.remove()
-
-    try:
-        return bracket(add_hooks, run, remove_hooks)
+        return run()
     except Exception as error:
         if unchecked:
             raise counted(_cannot_rescue(unchecked[0][0], [unchecked[0][1]])) from None
@@ -136,3 +129,6 @@ def run_checked(run: Callable[[], T], this: BackwardPass, also: Kinds) -> T:
         raise counted(
             _cannot_rescue(left or failure, _whose_turn_had_come(nodes, finished))
         ) from error
+    finally:
+        for handle in handles:
+            handle.remove()
