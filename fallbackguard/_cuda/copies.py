@@ -4,6 +4,7 @@
 it looks at instead. That also keeps strides, and keeps overlapping views overlapping.
 """
 
+import contextlib
 import ctypes
 from typing import Any, Dict, Iterator, List, Optional, Sequence, Tuple
 
@@ -20,12 +21,19 @@ from .._compat.tensors import (
     storage_key,
     without_subclasses,
 )
+from .._model import containers
 from .._state.thread import HOST, thread
-from . import slices
-from .slices import extent
 
 MAX_PINNED_BYTES = 2**28  # torch caches pinned blocks and never gives them back.
+SLACK = 2**16  # So many elements beside a slice's own are not worth a clone.
 Stretch = Tuple[int, int, List[int]]  # Start, end, and the indices of the tensors inside.
+
+
+def extent(tensor: torch.Tensor) -> int:
+    """How many elements of storage lie between the tensor's first and last."""
+    if tensor.is_contiguous() or not tensor.numel():
+        return tensor.numel()
+    return 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
 
 
 def buffer(
@@ -77,32 +85,15 @@ def _flat(tensor: torch.Tensor, start: int, size: int) -> torch.Tensor:
     return signed(tensor.detach(), lazy_signs(tensor)).as_strided((size,), (1,), start)
 
 
-def _raw_copy(tensor: torch.Tensor) -> Tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The stretch under a tensor, a copy of that on the CPU, and the tensor's view of the copy."""
-    stretch = _flat(tensor, int(tensor.storage_offset()), extent(tensor))
-    staged = torch.empty_like(stretch, device=CPU).copy_(stretch)
-    return stretch, staged, staged.as_strided(tensor.shape, tensor.stride())
+def _cloned_if_thin(tensor: torch.Tensor) -> torch.Tensor:
+    """A thin slice of a large tensor, such as one column, without what lies between."""
+    if is_plain_memory(tensor) and extent(tensor) > SLACK + 2 * tensor.numel():
+        with contextlib.suppress(RuntimeError):  # The copy kernel may be refused as well.
+            return tensor.detach().clone()
+    return tensor
 
 
-def _compact_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A copy of a thin slice, without what lies between its elements."""
-    signs, strides = lazy_signs(tensor), slices.compact_strides(tensor)
-    assert strides is not None
-    copy = standalone(buffer(tensor.shape, strides, tensor, device, pin=False))
-    source, target = map(slices.without_repeats, (signed(tensor.detach(), signs), copy))
-    try:
-        target.copy_(source)
-    except RuntimeError:  # The copy kernel is refused as well.
-        host = torch.empty_strided(target.shape, target.stride(), dtype=copy.dtype, device=CPU)
-        for part, place in slices.in_chunks(source, host):
-            place.copy_(_raw_copy(part)[2])
-        _flat(target, 0, extent(host)).copy_(_flat(host, 0, extent(host)))
-    return signed(copy, signs).detach() if any(signs) else copy
-
-
-def _bare_copies(
-    tensors: Sequence[torch.Tensor], device: torch.device, compacts: bool, must_share: bool
-) -> Dict[int, torch.Tensor]:
+def _bare_copies(tensors: Sequence[torch.Tensor], device: torch.device) -> Dict[int, torch.Tensor]:
     """By their places, copies with no history of those tensors that are plain memory."""
     copies: Dict[int, torch.Tensor] = {}
     sources = set()  # The GPUs that must be waited for.
@@ -110,9 +101,6 @@ def _bare_copies(
     plain = [index for index, tensor in enumerate(tensors) if is_plain_memory(tensor)]
     for start, end, members in _stretches(tensors, plain):
         first = tensors[members[0]]
-        if compacts and slices.travel_alone([tensors[i] for i in members], end - start, must_share):
-            copies.update({index: _compact_copy(tensors[index], device) for index in members})
-            continue
         source = first.device
         # CUDA is done with pageable memory when the call returns, and torch tracks pinned memory.
         unwaited = is_discrete_gpu(source if to_host else device)
@@ -145,7 +133,9 @@ class _Copied(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Tuple[torch.Tensor, None]:
-        (moved,) = thread.call(lambda: copy_to([gradient], ctx.device, compacts=True), mode=HOST)
+        (moved,) = thread.call(
+            lambda: copy_to([gradient], ctx.device, clones_slices=True), mode=HOST
+        )
         # That copy is not waited for, and autograd orders streams only between nodes on the GPU.
         if is_discrete_gpu(ctx.device):
             torch.cuda.current_stream(ctx.device).synchronize()
@@ -158,19 +148,17 @@ def is_ours(function: object) -> bool:
 
 
 def copy_to(
-    tensors: Sequence[torch.Tensor],
-    device: torch.device,
-    *,
-    compacts: bool = False,
-    must_share: bool = True,
+    tensors: Sequence[torch.Tensor], device: torch.device, clones_slices: bool = False
 ) -> List[torch.Tensor]:
     """Differentiable copies of the tensors, at the cost of one synchronisation at most.
 
-    With `compacts`, thin slices get other strides. Unless they `must_share` memory where their
-    originals do, they then get memory of their own.
+    With `clones_slices`, a thin slice's copy has other strides, and overlaps no other copy.
     """
     with without_subclasses():
-        bare = {} if is_transformed() else _bare_copies(tensors, device, compacts, must_share)
+        bare: Dict[int, torch.Tensor] = {}
+        if not is_transformed():
+            sources = list(map(_cloned_if_thin, tensors)) if clones_slices else tensors
+            bare = _bare_copies(sources, device)
         copies = []
         for index, tensor in enumerate(tensors):
             copy = bare.get(index)
@@ -185,6 +173,13 @@ def copy_to(
     return copies
 
 
+def take_attributes(copy: torch.Tensor, source: torch.Tensor, held: containers.Entries) -> None:
+    """Give a copy these attributes and `.grad`, and make it a parameter if its source is one."""
+    if issubclass(type(source), torch.nn.Parameter) and type(copy) is torch.Tensor:
+        copy.__class__ = type(source)
+    containers.rewrite(copy, [], held)
+
+
 def take_layout(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
     """Resize `tensor` to the model's shape and strides, as an op resizes its `out=`."""
     return tensor.resize_(extent(model)).as_strided_(model.shape, model.stride())
@@ -193,8 +188,6 @@ def take_layout(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
 def view_like(view: torch.Tensor, base: torch.Tensor, new_base: torch.Tensor) -> torch.Tensor:
     """The view of `new_base` that `view` is of `base`."""
     steps = [int(view.storage_offset() - base.storage_offset()), *view.stride()]
-    if base.stride() != new_base.stride():
-        steps = [slices.in_original(step, base, new_base) for step in steps]
     source = new_base if view.requires_grad or not base.requires_grad else new_base.detach()
     mine, theirs = lazy_signs(view), lazy_signs(base)
     window = source.as_strided(view.shape, steps[1:], steps[0] + int(new_base.storage_offset()))
@@ -211,18 +204,11 @@ def overwrite(tensor: torch.Tensor, source: torch.Tensor) -> None:
     except RuntimeError:
         # The copy kernel is refused as well, or the tensor overlaps itself.
         tracked = torch.is_grad_enabled() and (tensor.requires_grad or source.requires_grad)
-        if tracked:
+        if tracked or tensor.stride() != source.stride():
             raise
-        if tensor.stride() == source.stride():
-            size = extent(tensor)
-            _flat(tensor, int(tensor.storage_offset()), size).copy_(
-                _flat(source, int(source.storage_offset()), size)
-            )
-            return
-        for part, values in slices.in_chunks(*map(slices.without_repeats, (tensor, source))):
-            stretch, staged, place = _raw_copy(part)
-            place.copy_(values)
-            stretch.copy_(staged)
+        size = extent(tensor)
+        target = _flat(tensor, int(tensor.storage_offset()), size)
+        target.copy_(_flat(source, int(source.storage_offset()), size))
 
 
 def contents(tensor: torch.Tensor) -> Optional[bytes]:

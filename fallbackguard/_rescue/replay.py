@@ -21,7 +21,7 @@ from . import blame
 
 def _copied(tensors: List[torch.Tensor], device: torch.device) -> List[torch.Tensor]:
     detached = [tensor.detach() for tensor in tensors]
-    return thread.call(lambda: copies.copy_to(detached, device, compacts=True), mode=HOST)
+    return thread.call(lambda: copies.copy_to(detached, device, clones_slices=True), mode=HOST)
 
 
 def _contents(tensors: List[torch.Tensor]) -> List[Optional[bytes]]:

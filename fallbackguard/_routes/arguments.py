@@ -1,29 +1,16 @@
 """A call's arguments on the CPU, and what the rerun did to them."""
 
-import contextlib
-import functools
-from typing import Any, Dict, List, NamedTuple, Tuple
+from typing import Any, Dict, List, NamedTuple
 
 import torch
 
-from .._compat.autograd import Node, nodes_under
 from .._compat.devices import CPU, is_accelerator
-from .._compat.tensors import (
-    count_hooks,
-    identity_of,
-    is_plain_memory,
-    keeps_grad,
-    memory_of,
-    shape,
-    version,
-)
+from .._compat.tensors import identity_of, is_plain_memory, memory_of, shape, version
 from .._cuda import copies
-from .._cuda.slices import extent
 from .._model import containers
 from .._model.calls import Call
 from .._model.containers import Entries
 from .._model.errors import Obstacle
-from .._model.ops import Args, Kwargs
 from .._state.thread import Rerun
 
 
@@ -33,14 +20,8 @@ def geometry(tensor: torch.Tensor) -> object:
 
 
 def size_in_bytes(tensor: torch.Tensor) -> int:
-    count = extent(tensor) if is_plain_memory(tensor) else tensor.numel()
+    count = copies.extent(tensor) if is_plain_memory(tensor) else tensor.numel()
     return count * tensor.element_size()
-
-
-def take_class(copy: torch.Tensor, source: torch.Tensor) -> None:
-    """Make the copy of a parameter a parameter too."""
-    if issubclass(type(source), torch.nn.Parameter) and type(copy) is torch.Tensor:
-        copy.__class__ = type(source)
 
 
 class HostCopy:
@@ -51,7 +32,6 @@ class HostCopy:
         self.memory = memory_of(host)
         self._version, self._history = version(host), host.grad_fn
         self._geometry = geometry(host)
-        self._is_compact = is_plain_memory(host) and host.stride() != original.stride()
         self._contents = copies.contents(host) if by_value else None
         # Sparse tensors have no bytes to compare, and inference tensors no version.
         self._cannot_tell = by_value and self._contents is None and self._version is None
@@ -87,8 +67,6 @@ class HostCopy:
                 if memory_of(host) != self.memory and not self.counted_writes:  # `.data = ...`
                     original.data = copies.copy_to([host.detach()], original.device)[0]
                     return
-                if self._is_compact:
-                    raise Obstacle("it reshapes a thin slice in place: pass it a clone")
                 copies.take_layout(original, host)
         if self.has_new_history:
             copies.overwrite(original, host)
@@ -108,121 +86,65 @@ class Edit(NamedTuple):
 
 
 class HostArguments:
-    """A call's `args` and `kwargs` as the rerun gets them, with every tensor on the CPU."""
+    """An op's `args` and `kwargs` as the rerun gets them, with every tensor on the CPU.
 
-    def __init__(self, call: Call, rerun: Rerun) -> None:
+    With `clones_slices`, a thin slice of a large tensor travels without what lies between.
+    """
+
+    into_tensors = False  # Whether a tensor's attributes and `.grad` travel with it.
+
+    def __init__(self, call: Call, rerun: Rerun, clones_slices: bool = False) -> None:
         self.call = call
-        # The user's code can reach and change more than an op of torch's can.
-        self._is_users = call.op.runs_users_code
-        reached = [value for value, _ in containers.walk((call.args, call.kwargs), self._is_users)]
-        tensors = [value for value in reached if isinstance(value, torch.Tensor)]
+        given = (call.args, call.kwargs)
+        self._reached = [value for value, _ in containers.walk(given, self.into_tensors)]
+        tensors = [value for value in self._reached if isinstance(value, torch.Tensor)]
         moving = [tensor for tensor in tensors if is_accelerator(tensor.device)]
-        staying = [tensor for tensor in tensors if not is_accelerator(tensor.device)]
-        rerun.on_host.update({identity_of(tensor): tensor for tensor in staying})
-        may_write = call.op.may_write(call.kwargs)
-        hosts = self._copy_to_host(moving, may_write)
+        self._staying = [tensor for tensor in tensors if not is_accelerator(tensor.device)]
+        rerun.on_host.update({identity_of(tensor): tensor for tensor in self._staying})
+        if len({tensor.device for tensor in moving}) > 1:
+            raise Obstacle("its tensors are on several devices")
+        hosts = copies.copy_to(moving, CPU, clones_slices)
         self.bytes_moved = sum(map(size_in_bytes, hosts))
-
         # By id, the caller's object for each one that the rerun is given.
         self.originals: Dict[int, Any] = {}
-        self.args, self.kwargs = self._replace(reached, moving, hosts)
+        self._replace(moving, hosts)
+        may_write = call.op.may_write(call.kwargs)
         self.copies = [HostCopy(*pair, by_value=may_write) for pair in zip(moving, hosts)]
 
-        self._shared: List[HostCopy] = []  # The rerun is given these CPU tensors themselves.
-        self._containers: List[Tuple[object, Entries]] = []
-        if self._is_users:
-            self._shared = [HostCopy(tensor, tensor, may_write) for tensor in staying]
-            self._note_objects(reached)
-            rerun.before_backward = functools.partial(_require_independent, hosts)
-        self._hooks = self._count_hooks()
-
-    def _copy_to_host(self, tensors: List[torch.Tensor], may_write: bool) -> List[torch.Tensor]:
-        if len({tensor.device for tensor in tensors}) > 1:
-            raise Obstacle("its tensors are on several devices")
-        compacts = not self.call.op.facts.reads_between_elements
-        with torch.enable_grad() if self._is_users else contextlib.ExitStack():
-            return copies.copy_to(tensors, CPU, compacts=compacts, must_share=may_write)
-
-    def _replace(
-        self,
-        reached: List[Any],
-        moving: List[torch.Tensor],
-        hosts: List[torch.Tensor],
-    ) -> Tuple[Args, Kwargs]:
-        """The arguments, with the host copies and the CPU put in their places."""
+    def _replace(self, moving: List[torch.Tensor], hosts: List[torch.Tensor]) -> None:
+        """Make `args` and `kwargs`, with the host copies and the CPU put in their places."""
         call = self.call
-        devices = [v for v in reached if isinstance(v, torch.device) and is_accelerator(v)]
+        devices = [v for v in self._reached if isinstance(v, torch.device) and is_accelerator(v)]
         replacements: Dict[int, Any] = dict.fromkeys(map(id, devices), CPU)
         replacements.update(zip(map(id, moving), hosts))
-        # The user's code also sees each tensor's class, attributes and `.grad`.
-        extras = [containers.entries(tensor) or [] for tensor in moving if self._is_users]
+        extras = [containers.entries(tensor) or [] for tensor in moving if self.into_tensors]
         outward = containers.Replacer((call.args, call.kwargs, extras), replacements)
-        args, kwargs = outward(call.args), dict(outward(call.kwargs))
-        if kwargs.get("device") is not None and call.device is not None:
-            kwargs["device"] = CPU
+        self.args, self.kwargs = outward(call.args), dict(outward(call.kwargs))
+        if self.kwargs.get("device") is not None and call.device is not None:
+            self.kwargs["device"] = CPU
         if call.op.qualified == "aten::to":  # Given "cuda", it could convert with a kernel.
-            args = tuple(CPU if isinstance(arg, str) else arg for arg in args)
+            self.args = tuple(CPU if isinstance(arg, str) else arg for arg in self.args)
         for original, host, held in zip(moving, hosts, extras):
-            take_class(host, original)
-            if host.requires_grad and keeps_grad(original):
-                host.retain_grad()
-            containers.rewrite(host, [], outward.all_of(held))
-
-        self.originals.update(
-            {id(replacements[id(v)]): v for v in reached if id(v) in replacements}
-        )
-        self.originals.pop(id(CPU), None)
+            copies.take_attributes(host, original, outward.all_of(held))
+        self.originals.update(zip(map(id, hosts), moving))
         self.originals.update(outward.originals)
-        return args, kwargs
 
-    def _note_objects(self, reached: List[Any]) -> None:
-        """Note what each object among the arguments holds, to see later what the rerun changed."""
-        for value, held in containers.walk((*self.args, *self.kwargs.values()), into_tensors=True):
-            if held is not None:
-                self._containers.append((value, held))
-        for value in reached:
-            if isinstance(value, torch.nn.Module):  # It stays, but what is stored on it must move.
-                self._containers.append((vars(value), list(vars(value).items())))
-        for value, _ in self._containers:
-            self.originals.setdefault(id(value), value)
-
-    def _count_hooks(self) -> int:
-        return sum(count_hooks(copy.host) for copy in self.copies if self._is_users)
+    def views_a_clone(self, result: Any) -> bool:
+        """Whether the result looks at a slice's clone, where the GPU's might look at the slice."""
+        clones = {c.memory for c in self.copies if geometry(c.host) != geometry(c.original)}
+        return bool(clones) and not clones.isdisjoint(map(memory_of, containers.tensors(result)))
 
     def changed_tensors(self) -> List[HostCopy]:
-        if self._count_hooks() != self._hooks:
-            raise Obstacle("it registers a hook on an argument: do that before the call")
-        every = self.copies + self._shared
-        return [copy for copy in every if copy.changed]
+        return [copy for copy in self.copies if copy.changed]
 
     def edits(self) -> List[Edit]:
-        found = []
-        for value, before in self._containers:
-            after = containers.entries(value) or []
-            if not containers.is_same(before, after):
-                found.append(Edit(self.originals[id(value)], before, after))
-        return found
+        """The containers that the rerun has changed. Only a function of the user's changes any."""
+        return []
+
+    def pass_on_requires_grad(self) -> bool:
+        """Whether the rerun has made an argument need a gradient. Only the user's code does."""
+        return False
 
     def untouched(self) -> bool:
         """Whether the rerun has changed nothing so far."""
         return not self.changed_tensors() and not self.edits()
-
-    def pass_on_requires_grad(self) -> bool:
-        """Whether the rerun made an argument need a gradient. The original then needs one too."""
-        copied = self.copies if self._is_users else []
-        turned = [c for c in copied if c.host.requires_grad and c.host.is_leaf]
-        turned = [copy for copy in turned if not copy.original.requires_grad]
-        if turned and not self.untouched():
-            raise Obstacle("it sets an argument's requires_grad: do that before the call")
-        for copy in turned:
-            copy.original.requires_grad_()
-        return bool(turned)
-
-
-def _require_independent(hosts: List[torch.Tensor]) -> None:
-    """Raise if one original was computed from another. Autograd cannot know that of the copies."""
-    tied: List[Node] = [host.grad_fn for host in hosts if host.grad_fn]
-    sources = {node.next_functions[0][0] for node in tied if node.next_functions} - {None}
-    earlier = [node for source in sources for node, _ in source.next_functions]
-    if len(sources) > 1 and not sources.isdisjoint(nodes_under(earlier)):
-        raise Obstacle("it takes a gradient, and one argument is computed from another")

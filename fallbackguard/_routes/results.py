@@ -11,20 +11,20 @@ from .._cuda import copies
 from .._model import containers
 from .._model.errors import Obstacle
 from .._state.thread import Rerun
-from .arguments import HostArguments, HostCopy, size_in_bytes, take_class
+from .arguments import HostArguments, HostCopy, size_in_bytes
 
 
 def bring_back(
     result: Any, arguments: HostArguments, changed: List[HostCopy], rerun: Rerun
 ) -> Tuple[Any, int]:
     """The result as the device would have given it, and how many bytes that moved."""
-    is_users, edits = arguments.call.op.runs_users_code, arguments.edits()
+    into_tensors, edits = arguments.into_tensors, arguments.edits()
     changed = [copy for copy in changed if copy.host is not copy.original]
     _check_overlaps(arguments, changed)
     everything = (result, [edit.after for edit in edits])
     new = [
         tensor
-        for tensor in containers.tensors(everything, into_tensors=is_users)
+        for tensor in containers.tensors(everything, into_tensors)
         if tensor.device == CPU
         and id(tensor) not in arguments.originals
         and identity_of(tensor) not in rerun.on_host
@@ -32,13 +32,12 @@ def bring_back(
     for copy in changed:
         copy.write_back()
     brought, moved = _to_device(new, arguments)
-    sent = [tensor for tensor in new if is_users and id(tensor) in brought]
+    sent = [tensor for tensor in new if into_tensors and id(tensor) in brought]
     extras = [containers.entries(tensor) or [] for tensor in sent]
     inward = containers.Replacer((everything, extras), {**arguments.originals, **brought})
     for tensor, held in zip(sent, extras):
-        take_class(brought[id(tensor)], tensor)
         filled = [(key, item) for key, item in inward.all_of(held) if item is not None]
-        containers.rewrite(brought[id(tensor)], [], filled)
+        copies.take_attributes(brought[id(tensor)], tensor, filled)
     for edit in edits:
         containers.rewrite(edit.original, inward.all_of(edit.before), inward.all_of(edit.after))
     return inward(result), moved + sum(size_in_bytes(copy.host) for copy in changed)

@@ -1,4 +1,4 @@
-"""Thin slices of large tensors travel alone."""
+"""A thin slice of a large tensor is cloned before it travels, if the op only reads it."""
 
 import pytest
 import torch
@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fallbackguard
-from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._cuda import slices
+from fallbackguard import enabled, guard
+from fallbackguard._cuda import copies
 
-from ..support import assert_same, needs_torch
+from ..support import REFUSED, assert_same
 
 spans = st.builds(slice, st.integers(0, 2), st.integers(3, 6), st.integers(1, 3))
 cuts = st.tuples(*[spans | st.integers(0, 5) | st.just(slice(None))] * 2, spans)
@@ -17,18 +17,17 @@ cuts = st.tuples(*[spans | st.integers(0, 5) | st.just(slice(None))] * 2, spans)
 
 @pytest.fixture(autouse=True)
 def small_is_large(monkeypatch):
-    monkeypatch.setattr(slices, "SLACK", 0)
-    monkeypatch.setattr(slices, "CHUNK", 50)
+    monkeypatch.setattr(copies, "SLACK", 0)
 
 
 def program(x, y):
-    """It reads, writes, and returns views and what tells a view from a copy."""
+    """Read, write, and return views and what tells a view from a copy."""
     x.add_(y.sum())
-    return x * 2, x[..., 1:], x.reshape(-1), x.contiguous(), x.transpose(0, -1)[::2], y
+    return x * 2, x[..., 1:], x.reshape(-1), x.contiguous(), x.float(), x.transpose(0, -1)[::2], y
 
 
-@given(cuts, cuts, st.booleans(), st.booleans())
-def test_a_rerun_on_slices_is_the_plain_call(device, first, second, is_turned, has_kernel):
+@given(cuts, cuts, st.booleans(), st.sampled_from(["ops", "function"]))
+def test_a_rerun_on_slices_is_the_plain_call(device, first, second, is_turned, forced):
     def run(fn):
         big = torch.arange(6.0 * 6 * 20).view(6, 6, 20).to(device)
         x, y = big[first], big[second]
@@ -36,18 +35,20 @@ def test_a_rerun_on_slices_is_the_plain_call(device, first, second, is_turned, h
         big.neg_()  # What is a view changes with it.
         return [big, *results]
 
-    healthy, plain_copy = run(program), torch.Tensor.copy_
+    ops = ["add_", "sum", "mul", "index", "reshape", "contiguous", "float"]
+    assert_same(run(guard(program, force=ops if forced == "ops" else True)), run(program), 0)
 
-    def copy_(target, source, *rest):
-        if has_kernel or all(each.is_contiguous() for each in (target, source)):
-            return plain_copy(target, source, *rest)
-        if device.type != "cpu" and device in (target.device, source.device):
-            raise RuntimeError("too many resources requested for launch")
-        return plain_copy(target, source, *rest)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.Tensor, "copy_", copy_, raising=False)
-        assert_same(run(guard(program, cpu=program, force=True)), healthy, 0)
+def test_if_the_clone_is_refused_too_the_whole_stretch_travels(device, monkeypatch):
+    def refused(*args):
+        raise RuntimeError(REFUSED)
+
+    big = torch.rand(9, 100).to(device)
+    healthy = big[:, 0].neg()
+    monkeypatch.setattr(torch.Tensor, "clone", refused, raising=False)
+    with enabled(force=["neg"]):
+        assert_same(big[:, 0].neg(), healthy)
+    assert fallbackguard.report()[0].bytes_moved > 800 * 4
 
 
 def test_little_is_moved_forward_backward_or_for_overlapping_slices(device):
@@ -62,17 +63,3 @@ def test_little_is_moved_forward_backward_or_for_overlapping_slices(device):
         found = run()
     assert_same(found, healthy)
     assert 0 < sum(record.bytes_moved for record in fallbackguard.report()) < 20_000
-
-
-def test_reshaping_a_slice_in_place_is_refused_and_harms_nothing(device):
-    big = torch.ones(9, 99).to(device)
-    with pytest.raises(FallbackError, match="thin slice"):
-        guard(lambda x: x.unsqueeze_(0), force=True)(big[:, 0])
-    assert big.sum() == 9 * 99
-
-
-@needs_torch(torch, "view_as_complex")
-def test_pairs_can_still_be_viewed_as_complex(device):
-    big = torch.rand(9, 100).to(device)
-    found = guard(lambda x: torch.view_as_complex(x).abs(), force=True)(big[:, :2])
-    assert_same(found, big[:, :2].norm(dim=1))

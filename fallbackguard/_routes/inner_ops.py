@@ -1,7 +1,7 @@
 """Ops that are met while a guarded callable reruns on the CPU.
 
-They too must give the GPU's answer. On the way we learn which results the callable itself puts on
-the CPU, and what it writes to.
+Each must give the GPU's answer too. On the way we learn which results the function itself puts on
+the CPU.
 """
 
 from typing import Any, Optional
@@ -16,7 +16,7 @@ from .._state.thread import HOST, Rerun, thread
 from . import comparison, cpu
 
 
-def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
+def run_inner_op(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Run an op that the code of a rerun has called."""
     rerun = thread.rerun
     assert rerun is not None
@@ -45,7 +45,7 @@ def _asks_for_host(op: Op, args: Args, kwargs: Kwargs, rerun: Rerun) -> Optional
 
 
 def _follow(op: Op, args: Args, kwargs: Kwargs, rerun: Rerun) -> Any:
-    """Run one of torch's ops on the CPU, and note what it writes and where its result belongs."""
+    """Run one of torch's ops on the CPU, and note where its result belongs."""
     inputs = containers.tensors((args, kwargs) if kwargs else args)
     on_host = _asks_for_host(op, args, kwargs, rerun)
     if on_host is not None and op.name == "to":
