@@ -1,31 +1,46 @@
-"""Putting the patches in place, and taking them out again."""
+"""Every change that we make to torch and to the process: putting them in, and taking them out.
 
-from typing import Callable, Optional, Sequence
+Importing this file gives `patching` the function that does so.
+"""
 
-from .._state.patching import FAST_PATH, OFF, SLOW_PATH, Level
+import atexit
+from typing import List, Optional
+
+from .._compat import builtins as torchs
+from .._compat import dispatch
+from .._cuda.cub import CubErrors
+from .._rescue import launches
+from .._state.patching import FAST_PATH, OFF, SLOW_PATH, Level, patching
+from . import extensions, graphs, script
 from .attribute import Patch
+from .backward import compiled, custom, dispatched, engine, isolation
+from .bindings import Loading
 from .builtins import Builtins
 from .table import Table
 
+table = Table(isolation.run, isolation.applies_to)
+torch_builtins = Builtins(table, torchs.torch_homes)
+_extension_builtins = Builtins(table, torchs.op_namespaces)
+_loading = Loading(launches.watch, _extension_builtins)
+_subclass_patch = torch_builtins.subclass_patch()
+_HANDLERS = {FAST_PATH: table.quick, SLOW_PATH: table.careful}
+# These are in place at every level but OFF.
+_FOR_ANY_GUARD: List[Patch] = [
+    *([] if dispatch.has_modes else [CubErrors()]),
+    engine.patch(dispatched.DispatchedOps(table)),
+    *_loading.patches(),
+    *graphs.patches(),
+    custom.patch(),
+    *compiled.patches(),
+    *extensions.patches(table, _extension_builtins),
+    *script.patches(table),
+]
 
-class Patches:
-    """Every change that we make to torch and to the process, and the level that they are at."""
 
-    def __init__(
-        self,
-        table: Table,
-        torch_builtins: Builtins,
-        extension_builtins: Builtins,
-        for_any_guard: Sequence[Patch],
-        with_builtins: Sequence[Patch],
-        find_extensions: Callable[[], None],
-    ) -> None:
-        self._handlers = {FAST_PATH: table.quick, SLOW_PATH: table.careful}
-        self._torch_builtins = torch_builtins
-        self._extension_builtins = extension_builtins
-        self._for_any_guard = for_any_guard
-        self._with_builtins = with_builtins
-        self._find_extensions = find_extensions
+class _Patches:
+    """The level that the patches are at."""
+
+    def __init__(self) -> None:
         self._level: Optional[Level] = OFF  # None while it is changing.
         self._has_builtins = False  # They stay while a guard lives, so that its calls are cheap.
 
@@ -39,26 +54,30 @@ class Patches:
                 self._put_in(wanted, is_first=before is None or before is OFF)
             self._level = wanted
         if wanted is not OFF:
-            self._find_extensions()
+            _loading.look_if_needed()
 
     def _take_out(self) -> None:
         if self._has_builtins:
-            self._torch_builtins.redirect.switch(False, None)
-        self._extension_builtins.redirect.switch(False, None)
-        for patch in (*self._with_builtins, *self._for_any_guard):
+            torch_builtins.redirect.switch(False, None)
+        _extension_builtins.redirect.switch(False, None)
+        for patch in (_subclass_patch, *_FOR_ANY_GUARD):
             patch.switch(False)
         self._has_builtins = False
 
     def _put_in(self, level: Level, is_first: bool) -> None:
         if is_first:
-            for patch in self._for_any_guard:
+            for patch in _FOR_ANY_GUARD:
                 patch.switch(True)
-            self._extension_builtins.search()
-            self._extension_builtins.redirect.switch(True, self._handlers[FAST_PATH])
+            _extension_builtins.search()
+            _extension_builtins.redirect.switch(True, table.quick)
         if level >= FAST_PATH and (is_first or not self._has_builtins):
             self._has_builtins = True
-            for patch in self._with_builtins:
-                patch.switch(True)
-            self._torch_builtins.search()
+            _subclass_patch.switch(True)
+            torch_builtins.search()
         if self._has_builtins:
-            self._torch_builtins.redirect.switch(True, self._handlers.get(level))
+            torch_builtins.redirect.switch(True, _HANDLERS.get(level))
+
+
+patching.apply = _Patches().apply
+atexit.register(launches.count_unanswered)
+atexit.register(launches.watch.switch, False)

@@ -9,7 +9,7 @@ from .._compat.locks import patch_lock
 from .._compat.modes import is_symbolic
 from .._cuda.flag import flag
 from .._intercept.attribute import Attribute
-from .._intercept.wiring import table
+from .._intercept.patches import table
 from .._model import containers
 from .._model.calls import describe
 from .._model.ops import SCRIPT, Args, Op, op_for

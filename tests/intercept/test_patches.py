@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import fallbackguard
 from fallbackguard import enabled, guard
-from fallbackguard._intercept import builtins, wiring
+from fallbackguard._intercept import builtins, patches
 from fallbackguard.testing import refuse
 
 from ..support import REFUSED, RESIZE, assert_same, errors_beside, fallen, image, output_of, resize
@@ -118,7 +118,7 @@ def test_a_scope_entered_by_hand_stays_open(device):
 
 
 def test_this_interpreter_takes_the_quick_way():
-    assert isinstance(wiring.torch_builtins.redirect, builtins.InPlace)
+    assert isinstance(patches.torch_builtins.redirect, builtins.InPlace)
 
 
 class Alarm(Exception):

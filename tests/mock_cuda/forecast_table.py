@@ -16,7 +16,7 @@ import torch
 
 import fallbackguard
 from fallbackguard._cli.forecast import table, variants
-from fallbackguard._intercept import wiring
+from fallbackguard._intercept import patches
 from fallbackguard._state.thread import GUARDED, thread
 
 from . import nano
@@ -64,11 +64,11 @@ def noting_calls(kinds):
 
         return call
 
-    with mock.patch.object(wiring.table, "_around"):
-        wiring.table.put_around(around, set())
+    with mock.patch.object(patches.table, "_around"):
+        patches.table.put_around(around, set())
         yield
-    wiring.table.quick.clear()
-    wiring.table.careful.clear()
+    patches.table.quick.clear()
+    patches.table.careful.clear()
 
 
 class Trial(NamedTuple):

@@ -8,7 +8,7 @@ import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
 from fallbackguard._cuda import generators
 from fallbackguard._cuda.flag import flag
-from fallbackguard._intercept.wiring import table
+from fallbackguard._intercept.patches import table
 from fallbackguard._kernels.registry import GPU_SUBSTITUTES, GpuSubstitute
 from fallbackguard._model.ops import op_for
 from fallbackguard._routes import cpu

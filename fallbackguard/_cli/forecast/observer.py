@@ -11,10 +11,11 @@ from ..._compat.compiler import hide_from_compiler, never_compile
 from ..._compat.devices import was_cuda_started
 from ..._compat.modes import call_untraced
 from ..._compat.tensors import base_of
-from ..._intercept import wiring
+from ..._intercept import patches
 from ..._model import containers
 from ..._model.names import short_name
 from ..._model.ops import Args, Function, Kwargs, Op
+from ..._rescue.launches import watch
 from ..._state.process import state
 from ..._state.thread import HOST, thread
 from . import sightings, table
@@ -124,7 +125,7 @@ class Observer:
         """Note whether this process uses a GPU, and which libraries with kernels it has loaded."""
         if was_cuda_started():
             self._notes.add(sightings.USED_GPU)
-        for extension in wiring.watch.extensions():
+        for extension in watch.extensions():
             if extension.package not in table.KNOWN_PACKAGES:
                 self._notes.add(sightings.UNKNOWN, extension.package)
 
@@ -134,7 +135,7 @@ def start(folder: str, torch_version: str) -> None:
     notes = Notes(folder)
     notes.add(sightings.BEGAN)
     observer = Observer(table.rows_for(torch_version), notes)
-    wiring.table.put_around(observer.around, observer.names)
-    wiring.table.on_unobserved = functools.partial(notes.add, sightings.UNSEEN)
+    patches.table.put_around(observer.around, observer.names)
+    patches.table.on_unobserved = functools.partial(notes.add, sightings.UNSEEN)
     never_compile()  # A board has no compiler, and it would hide the ops.
     atexit.register(observer.note_process)
