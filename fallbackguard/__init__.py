@@ -5,20 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 from . import testing
 from ._api import disable, enable, enabled, guard, report, reset
-from ._model.errors import FallbackError
+from ._errors import FallbackError
 
 if TYPE_CHECKING or sys.version_info < (3, 7):
-    from ._model.record import Record, Site, Unrescued
-    from ._model.report import Report
+    from ._report.record import Record, Site, Unrescued
+    from ._report.report import Report
 else:
 
     def __getattr__(name: str) -> Any:
         """Making these classes would take longer than all the rest of the import."""
         if name not in ("Record", "Report", "Site", "Unrescued"):
             raise AttributeError(f"module 'fallbackguard' has no attribute {name!r}")
-        from ._model import report as module
+        from ._report import record, report
 
-        return getattr(module, name)
+        return getattr(report if name == "Report" else record, name)
 
 
 del TYPE_CHECKING, Any, sys

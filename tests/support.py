@@ -52,10 +52,10 @@ def needs_torch(owner, feature):
 
 def use_old_torch_path():
     from fallbackguard._compat import dispatch
-    from fallbackguard._cuda import flag
+    from fallbackguard._core import last_error
 
     dispatch.has_modes = False
-    flag.torch_runtime = lambda: None
+    last_error.torch_runtime = lambda: None
 
 
 def has_modes():
@@ -66,7 +66,7 @@ def has_modes():
 
 def in_a_rerun():
     """Whether the CPU route is running. Where the CPU plays the GPU, nothing else tells."""
-    from fallbackguard._state.thread import thread
+    from fallbackguard._core.thread import thread
 
     return thread.rerun is not None
 

@@ -2,12 +2,12 @@
 
 from typing import Optional
 
-from .._model.options import Options, switched_off
-from .._model.report import Report
-from .._rescue.blame import count_waiting_error
-from .._state.environment import origin_of
-from .._state.ledger import Counts
-from .._state.process import state
+from .._core.blame import count_waiting_error
+from .._core.environment import origin_of
+from .._core.options import Options, switched_off
+from .._core.state import state
+from .._report.ledger import Counts
+from .._report.report import Report
 
 
 def report_of(counts: Counts) -> Report:

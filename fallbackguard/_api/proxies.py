@@ -10,7 +10,7 @@ from typing import Any, Callable, Dict, Tuple
 import torch
 import wrapt
 
-from .._model.ops import Args, Function, Kwargs
+from .._core.ops import Args, Function, Kwargs
 
 ModuleCall = Callable[[Function, Args, Kwargs], Any]  # It calls a module or one of its methods.
 

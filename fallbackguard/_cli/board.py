@@ -13,10 +13,10 @@ import torch
 
 from .. import __version__
 from .._compat.devices import architectures
-from .._cuda import driver, ptx, registers
-from .._cuda.binary import Binary, Image, Unreadable, runs_on
-from .._cuda.extension import may_be_an_extension, package_of
-from .._model.rebuilds import NANO, NANO_REGISTERS
+from .._core.rebuilds import NANO, NANO_REGISTERS
+from .._launch import driver, ptx, registers
+from .._launch.binary import Binary, Image, Unreadable, runs_on
+from .._launch.extension import may_be_an_extension, package_of
 
 EXTENSIONS = (
     "torchvision",

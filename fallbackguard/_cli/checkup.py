@@ -12,15 +12,15 @@ from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple, TypeVar
 import torch
 
 from .._api import enabled
-from .._cuda.flag import flag
-from .._model import failures
-from .._model.failures import LAUNCH
-from .._rescue.blame import vague_failure
-from .._state.environment import environment
-from .._state.ledger import Row
-from .._state.process import state
-from .._state.store import EntryKey, entry
-from .._state.thread import HOST, thread
+from .._core.blame import vague_failure
+from .._core.environment import environment
+from .._core.last_error import flag
+from .._core.state import state
+from .._core.thread import HOST, thread
+from .._launch import failures
+from .._launch.failures import LAUNCH
+from .._report.ledger import Row
+from .._report.store import EntryKey, entry
 from .probes import Probe
 
 TIMEOUT_SECONDS = 300

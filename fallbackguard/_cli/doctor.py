@@ -8,12 +8,12 @@ from typing import Any, Dict, Iterator, List, Optional, Tuple
 
 import torch
 
-from .._model.options import PREFIX
-from .._model.report_table import wrapped
-from .._state import decision_file
+from .._core.options import PREFIX
+from .._report import decision_file
+from .._report.report_table import wrapped
 from . import board, checkup
+from .advice import cure, lacked_memory
 from .checkup import Finding
-from .cures import cure, lacked_memory
 from .probes import PROBES
 
 _MOST_NAMED = 12

@@ -6,9 +6,9 @@ import signal
 import sys
 from typing import Dict, Iterator, List, Tuple
 
-from .._model.record import Unrescued
-from .._model.report import Origin, Report
-from .._model.report_table import lines_of, printable, some_of, wrapped
+from .._report.record import Unrescued
+from .._report.report import Origin, Report
+from .._report.report_table import lines_of, printable, some_of, wrapped
 from . import saved_report
 
 

@@ -8,7 +8,7 @@ import sys
 from typing import Any, Dict, List, Optional
 
 from .. import __version__
-from .._model.options import PREFIX, Options, from_environment, switched_off
+from .._core.options import PREFIX, Options, from_environment, switched_off
 from .forecast.table import BOARDS, TORCH_VERSIONS
 
 _RUN_FLAGS_WITH_A_VALUE = (

@@ -8,7 +8,7 @@ from typing import Any, Callable, Dict, List, NamedTuple, Optional, Tuple
 import torch
 import torch.nn.functional as F
 
-from .._kernels import CPU_SUBSTITUTES
+from .._substitutes import CPU_SUBSTITUTES
 
 Make = Callable[..., torch.Tensor]  # Makes a seeded input of the given shape.
 _DOUBLE = (torch.float64,)

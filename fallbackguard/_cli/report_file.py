@@ -6,8 +6,8 @@ import os
 import re
 from typing import Optional
 
-from .._model.report import Report
-from .._state import decision_file
+from .._report import decision_file
+from .._report.report import Report
 
 
 def is_same_file(one: str, other: Optional[str]) -> bool:

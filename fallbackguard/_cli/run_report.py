@@ -8,8 +8,8 @@ import sys
 import time
 from typing import List, Optional
 
-from .._model.report import Report
-from .._state import decision_file
+from .._report import decision_file
+from .._report.report import Report
 from . import processes, report_file
 from .run_settings import Run
 

@@ -6,7 +6,7 @@ import sys
 import time
 from typing import List, NamedTuple, Optional
 
-from .._model.report import Report
+from .._report.report import Report
 from . import spool
 
 VARIABLE = "_FALLBACKGUARD_RUN"

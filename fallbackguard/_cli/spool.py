@@ -6,8 +6,8 @@ import os
 import time
 from typing import Any, Dict, Hashable, Iterator, Mapping, Set, Tuple
 
-from .._model.record import Record, Site, Tally, Unrescued
-from .._model.report import Origin, Report, origin_here
+from .._report.record import Record, Site, Tally, Unrescued
+from .._report.report import Origin, Report, origin_here
 
 
 class _Writer:
@@ -80,9 +80,9 @@ class _Writer:
 def follow(folder: str) -> None:
     """Note this process's rescues and failures in the folder from now on."""
     from .._compat.devices import when_cuda_starts
-    from .._state.environment import origin_of, running_gpu
-    from .._state.ledger import Row
-    from .._state.process import state
+    from .._core.environment import origin_of, running_gpu
+    from .._core.state import state
+    from .._report.ledger import Row
 
     writer = _Writer(folder)
     ops: Set[str] = set()

@@ -17,7 +17,7 @@ from typing import (
 import torch
 
 from .devices import cuda_started
-from .probes import has, probe
+from .features import has, probe
 from .tensors import without_subclasses
 
 T = TypeVar("T")

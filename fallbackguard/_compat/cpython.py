@@ -4,6 +4,7 @@ Each trick is tried on a scratch object first. Its callers have a slower way for
 """
 
 import collections
+import contextlib
 import ctypes
 import functools
 import gc
@@ -12,6 +13,8 @@ import operator
 import sys
 import types
 from typing import TYPE_CHECKING, Any, Callable, Dict, Iterable, List, Optional, Tuple
+
+from .locks import ProcessLock
 
 if TYPE_CHECKING:
     from _ctypes import CFuncPtr
@@ -327,3 +330,22 @@ def instances_of(kind: type) -> List[Any]:
     ]
     list(map(operator.methodcaller("__call__"), steps))
     return found
+
+
+class _Room:
+    """The frames that we have added to Python's recursion limit, to make up for our own."""
+
+    def __init__(self) -> None:
+        self._lock = ProcessLock()
+        self._frames = 0
+
+    def make(self, frames: int) -> None:
+        """Have the limit this much higher than the program set it."""
+        if frames != self._frames:
+            # A limit that this thread is already past cannot be set. A later call sets it.
+            with self._lock(), contextlib.suppress(RecursionError):
+                sys.setrecursionlimit(sys.getrecursionlimit() - self._frames + frames)
+                self._frames = frames
+
+
+make_room = _Room().make

@@ -6,7 +6,7 @@ from typing import Any, Callable, List, Optional
 
 import torch
 
-from .probes import has, probe
+from .features import has, probe
 
 CPU = torch.device("cpu")
 # Ops on any other type of device can be rescued.

@@ -8,7 +8,7 @@ from typing import Any, Callable, ContextManager, Dict, List, Optional, Set, Typ
 
 import torch
 
-from .probes import has, probe
+from .features import has, probe
 
 T = TypeVar("T")
 _C: Any = torch._C

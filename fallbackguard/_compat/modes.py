@@ -8,7 +8,7 @@ from typing import Any, Callable, ContextManager, Optional, TypeVar
 import torch
 
 from .dispatch import active_modes
-from .probes import has, probe
+from .features import has, probe
 
 T = TypeVar("T")
 _C: Any = torch._C

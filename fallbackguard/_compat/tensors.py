@@ -7,7 +7,7 @@ from typing import Any, Callable, ContextManager, Optional, Tuple
 import torch
 from torch import Tensor
 
-from .probes import has, probe
+from .features import has, probe
 
 HALVES = (torch.float16, torch.bfloat16)
 

@@ -1,1 +1,1 @@
-"""How a call reaches the pipeline. `patches.py` puts these parts together."""
+"""How a call reaches the rescue loop. `patches.py` lists every patch."""

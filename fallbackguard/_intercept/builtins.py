@@ -9,16 +9,16 @@ from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple, Union
 import torch
 
 from .._compat import cpython
-from .._compat.builtins import FUNCTIONS, TENSOR_BASE, OpNamespace, public_homes
 from .._compat.compiler import hide_from_compiler
 from .._compat.locks import patch_lock
-from .._compat.script import script_builtins
-from .._model.facts import launches_nothing
-from .._model.names import OPERATOR_METHODS, op_name
-from .._model.ops import Function, Op, op_for
-from .._state.log import warn
+from .._compat.namespaces import FUNCTIONS, TENSOR_BASE, OpNamespace, public_homes
+from .._compat.torchscript import script_builtins
+from .._core.facts import launches_nothing
+from .._core.names import OPERATOR_METHODS, op_name
+from .._core.ops import Function, Op, op_for
+from .._report.log import warn
 from .attribute import Attribute
-from .table import Handlers, Table
+from .handlers import Handlers, Table
 
 _ITEM_METHODS = {name: vars(TENSOR_BASE)[name] for name in ("__getitem__", "__setitem__")}
 _MOST_IDLE_CALLS = 10000

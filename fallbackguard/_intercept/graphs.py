@@ -4,10 +4,10 @@ import functools
 from typing import Any, List
 
 from .._compat.devices import GRAPH_CLASS, is_thread_capturing
-from .._cuda.captures import captures
-from .._cuda.pending import pending
-from .._model.ops import Function
-from .._rescue.launches import raise_pending
+from .._core.launches import raise_pending
+from .._core.ops import Function
+from .._launch.captures import captures
+from .._launch.pending import pending
 from .attribute import Attribute, Patch
 
 _EARLIER = "a capture that began before the patches were in place"

@@ -9,7 +9,8 @@ import itertools
 import operator
 from typing import Any, Callable, Dict, FrozenSet, Iterator, List, Optional, Set
 
-from .._compat.script import (
+from .._compat.tensors import is_plain_memory, storage_key, version
+from .._compat.torchscript import (
     GraphNode,
     Script,
     as_function,
@@ -19,13 +20,12 @@ from .._compat.script import (
     script_owner,
     without_fusion,
 )
-from .._compat.tensors import is_plain_memory, storage_key, version
-from .._model import containers, cures, facts
-from .._model.errors import Obstacle
-from .._model.ops import Args, Kwargs, Op, Place, op_for
-from .._state.process import state
-from .._state.thread import thread
-from .table import Table
+from .._core import containers, cures, facts
+from .._core.ops import Args, Kwargs, Op, Place, op_for
+from .._core.state import state
+from .._core.thread import thread
+from .._errors import Obstacle
+from .handlers import Table
 
 _UNSUPPORTED = {
     "prim::PythonOp": "it calls back into Python",

@@ -6,17 +6,17 @@ Importing this file gives `patching` the function that does so.
 import atexit
 from typing import List, Optional
 
-from .._compat import builtins as torchs
+from .._backward import custom, dispatched, engine, isolation
 from .._compat import dispatch
-from .._cuda.cub import CubErrors
-from .._rescue import launches
-from .._state.patching import FAST_PATH, OFF, SLOW_PATH, Level, patching
-from . import extensions, graphs, script
+from .._compat import namespaces as torchs
+from .._core import launches
+from .._core.cub import CubErrors
+from .._core.patching import FAST_PATH, OFF, SLOW_PATH, Level, patching
+from . import graphs, script, torch_ops
 from .attribute import Patch
-from .backward import compiled, custom, dispatched, engine, isolation
-from .bindings import Loading
 from .builtins import Builtins
-from .table import Table
+from .handlers import Table
+from .pybind11 import Loading
 
 table = Table(isolation.run, isolation.applies_to)
 torch_builtins = Builtins(table, torchs.torch_homes)
@@ -31,8 +31,8 @@ _FOR_ANY_GUARD: List[Patch] = [
     *_loading.patches(),
     *graphs.patches(),
     custom.patch(),
-    *compiled.patches(),
-    *extensions.patches(table, _extension_builtins),
+    *dispatched.patches(),
+    *torch_ops.patches(table, _extension_builtins),
     *script.patches(table),
 ]
 

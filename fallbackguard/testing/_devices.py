@@ -5,7 +5,7 @@ import functools
 import torch
 
 from .._compat import devices
-from .._state.log import warn
+from .._report.log import warn
 
 
 @functools.lru_cache(maxsize=None)

@@ -5,9 +5,9 @@ from typing import Any, Iterable, List, Sequence
 
 from .._compat.cpython import Truth
 from .._compat.locks import patch_lock
-from .._cuda.flag import ErrorSource
-from .._model import containers
-from .._state.thread import HOST, thread
+from .._core import containers
+from .._core.last_error import ErrorSource
+from .._core.thread import HOST, thread
 
 MESSAGE = "CUDA error: too many resources requested for launch (simulated)"
 

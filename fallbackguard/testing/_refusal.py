@@ -7,17 +7,17 @@ from typing import Any, Iterator, Sequence
 from .._compat import autograd, dispatch
 from .._compat.locks import patch_lock
 from .._compat.modes import is_symbolic
-from .._cuda.flag import flag
+from .._core import containers
+from .._core.calls import describe
+from .._core.last_error import flag
+from .._core.ops import SCRIPT, Args, Op, op_for
+from .._core.options import Options, op_names
+from .._core.patching import FAST_PATH, OFF, patching
+from .._core.state import state
+from .._core.thread import thread
 from .._intercept.attribute import Attribute
 from .._intercept.patches import table
-from .._model import containers
-from .._model.calls import describe
-from .._model.ops import SCRIPT, Args, Op, op_for
-from .._model.options import Options, op_names
-from .._state.log import warn
-from .._state.patching import FAST_PATH, OFF, patching
-from .._state.process import state
-from .._state.thread import thread
+from .._report.log import warn
 from ._devices import choose
 from ._launches import Refusal, active, check_launch, refuses, runtime, spoil
 

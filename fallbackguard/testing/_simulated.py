@@ -11,12 +11,12 @@ from typing import Any, Callable, Dict, Set
 import torch
 
 from .._compat import dispatch
-from .._compat.builtins import TENSOR_BASE
 from .._compat.devices import CPU
+from .._compat.namespaces import TENSOR_BASE
 from .._compat.tensors import NO_TORCH_FUNCTION, new_wrapper
-from .._kernels import CPU_SUBSTITUTES
-from .._model import containers
-from .._state.thread import HOST, thread
+from .._core import containers
+from .._core.thread import HOST, thread
+from .._substitutes import CPU_SUBSTITUTES
 from . import _launches
 
 DEVICE = torch.device("lazy", 0)

@@ -129,7 +129,7 @@ def test_variables_are_options_and_code_outranks_them(device, monkeypatch):
 
 
 def test_a_variable_can_hold_a_pattern(monkeypatch):
-    from fallbackguard._model.options import from_environment
+    from fallbackguard._core.options import from_environment
 
     monkeypatch.setenv("FALLBACKGUARD_ALSO", "oom,/CUDNN_{1,2}S/, no_kernel")
     assert from_environment().also == ("oom", re.compile("CUDNN_{1,2}S"), "no_kernel")

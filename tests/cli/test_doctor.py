@@ -9,9 +9,9 @@ import sys
 import pytest
 import torch
 
-from fallbackguard._cli import board, checkup, cures, doctor
-from fallbackguard._cuda import registers
-from fallbackguard._model.rebuilds import NANO_REGISTERS
+from fallbackguard._cli import advice, board, checkup, doctor
+from fallbackguard._core.rebuilds import NANO_REGISTERS
+from fallbackguard._launch import registers
 
 from ..cuda import toy
 from ..support import REFUSED, RESIZE, needs, output_of, python, write
@@ -115,7 +115,7 @@ def test_a_desktop_gpu_runs_the_code_of_earlier_ones_of_its_family(built, words)
 def cure_for(op, package, version, status, detail):
     facts = {"gpu": {"capability": 53}, "packages": {package: {"version": version}}}
     finding = dict(kernel=op, op=op, package=package, status=status, detail=detail)
-    return cures.cure(finding, facts)
+    return advice.cure(finding, facts)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fallbackguard
-from fallbackguard._compat import compiler, devices, dispatch, probes, script
+from fallbackguard._compat import compiler, devices, dispatch, features, torchscript
 
 from ..support import ROOT
 
@@ -22,18 +22,18 @@ PRIVATE = re.compile(
 @pytest.mark.skipif(VERSION < (2, 11) or not torch.version.cuda, reason="needs the newest torch")
 def test_every_probe_finds_its_target():
     with fallbackguard.enabled():
-        script.script_builtins(), devices.architectures()
-    assert len(probes.found) > 25
-    assert [path for path, is_found in probes.found.items() if not is_found] == []
+        torchscript.script_builtins(), devices.architectures()
+    assert len(features.found) > 25
+    assert [path for path, is_found in features.found.items() if not is_found] == []
     assert dispatch.spare_key() is not None
     for plain in (torch.nn.Identity(), lambda x: x):
         assert compiler._source_of(torch.compile(plain, backend="eager")) is plain
 
 
 def test_a_probe_that_finds_nothing_is_listed(monkeypatch):
-    monkeypatch.setattr(probes, "found", {})
-    assert probes.probe("_C.renamed.since", 3) == 3 and probes.has("nn.Module")
-    assert probes.found == {"_C.renamed.since": False, "nn.Module": True}
+    monkeypatch.setattr(features, "found", {})
+    assert features.probe("_C.renamed.since", 3) == 3 and features.has("nn.Module")
+    assert features.found == {"_C.renamed.since": False, "nn.Module": True}
 
 
 def test_no_other_folder_uses_a_private_name_of_torch_s():

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import fallbackguard
 from fallbackguard import FallbackError
-from fallbackguard._kernels import GPU_SUBSTITUTES
+from fallbackguard._substitutes import GPU_SUBSTITUTES
 
 from ..gpu import rig
 from . import properties

@@ -31,7 +31,7 @@ def points(tmp_path_factory):
 @pytest.fixture
 def toy_driver(monkeypatch, ext):
     toy.runtime().cuLaunchKernel.argtypes = toy.LAUNCH_ARGUMENTS
-    monkeypatch.setattr("fallbackguard._cuda.driver._library", toy.runtime)
+    monkeypatch.setattr("fallbackguard._launch.driver._library", toy.runtime)
     yield
     toy.runtime().toy_needs(b"", 16)
     toy.runtime().cudaGetLastError()
@@ -40,13 +40,13 @@ def toy_driver(monkeypatch, ext):
 @pytest.fixture
 def no_relaunch(monkeypatch):
     reason = "the library has no PTX for this GPU"
-    monkeypatch.setattr("fallbackguard._cuda.recompile._source", lambda *_: reason)
+    monkeypatch.setattr("fallbackguard._launch.recompile._source", lambda *_: reason)
 
 
 @pytest.fixture
 def unwatched(monkeypatch):
     """Extensions are as if the hook could not see their launches."""
-    from fallbackguard._rescue.launches import listener
+    from fallbackguard._core.launches import listener
 
     passing_on = listener.callbacks._replace(on_failure=lambda failed: failed.code)
     monkeypatch.setattr(listener, "callbacks", passing_on)

@@ -20,8 +20,8 @@ from loguru import logger
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._cuda import driver
-from fallbackguard._state.process import state
+from fallbackguard._core.state import state
+from fallbackguard._launch import driver
 
 from . import toy
 from .toy import value_after

@@ -8,9 +8,9 @@ import torch
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._kernels import CPU_SUBSTITUTES, pointnet2
-from fallbackguard._kernels.examples import EXAMPLES
-from fallbackguard._kernels.registry import KNOWN_EXTENSIONS
+from fallbackguard._substitutes import CPU_SUBSTITUTES, pointnet2
+from fallbackguard._substitutes.examples import EXAMPLES
+from fallbackguard._substitutes.registry import KNOWN_EXTENSIONS
 
 from ..support import assert_same
 from . import toy

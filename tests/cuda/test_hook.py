@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fallbackguard import enabled
-from fallbackguard._cuda import hook, hook_code
+from fallbackguard._launch import hook, hook_code
 
 from . import toy
 

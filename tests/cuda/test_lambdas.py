@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from fallbackguard._cuda import lambdas, ptx
-from fallbackguard._cuda.binary import Binary
+from fallbackguard._launch import lambdas, ptx
+from fallbackguard._launch.binary import Binary
 
 from ..support import write
 

@@ -10,8 +10,8 @@ import torch
 
 import fallbackguard
 from fallbackguard import enabled, guard
-from fallbackguard._cuda import binary, loads
-from fallbackguard._cuda.libraries import LinkMap
+from fallbackguard._launch import binary, loads
+from fallbackguard._launch.libraries import LinkMap
 
 from . import toy
 from .toy import refuse, value_after

@@ -12,8 +12,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fallbackguard._cuda import ptx
-from fallbackguard._cuda.binary import Binary, Unreadable, images
+from fallbackguard._launch import ptx
+from fallbackguard._launch.binary import Binary, Unreadable, images
 
 from ..support import output_of, write
 from . import toy

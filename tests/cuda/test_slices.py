@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import fallbackguard
 from fallbackguard import enabled, guard
-from fallbackguard._cuda import copies
+from fallbackguard._cpu import copies
 
 from ..support import REFUSED, assert_same
 

@@ -12,10 +12,10 @@ import torch
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._cuda import hook, recompile
-from fallbackguard._cuda.extension import Extension, may_be_an_extension
-from fallbackguard._cuda.libraries import Library
-from fallbackguard._rescue.launches import watch
+from fallbackguard._core.launches import watch
+from fallbackguard._launch import hook, recompile
+from fallbackguard._launch.extension import Extension, may_be_an_extension
+from fallbackguard._launch.libraries import Library
 
 from ..support import REFUSED, assert_same, python, write
 from . import toy
@@ -361,7 +361,7 @@ def test_one_loaded_in_a_scope_is_watched_and_its_table_is_put_back(flags, tmp_p
     path = toy.library(*flags)
     script = f"""
         import ctypes, fallbackguard
-        from fallbackguard._cuda.libraries import Library, permissions
+        from fallbackguard._launch.libraries import Library, permissions
         from tests.cuda import toy
 
         def table(path):

@@ -11,8 +11,8 @@ import pytest
 import torch
 from elftools.elf.elffile import ELFFile
 
-from fallbackguard._cuda import recompile, relaunch
-from fallbackguard._cuda.narrowable import LISTED
+from fallbackguard._launch import recompile, relaunch
+from fallbackguard._launch.narrowable import LISTED
 
 from ..support import ROOT
 

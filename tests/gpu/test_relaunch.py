@@ -9,8 +9,8 @@ import torch
 
 import fallbackguard
 from fallbackguard import enabled
-from fallbackguard._cuda import driver, ptx
-from fallbackguard._rescue.launches import watch
+from fallbackguard._core.launches import watch
+from fallbackguard._launch import driver, ptx
 
 from ..support import ROOT, Lambda, assert_same, needs, python, write
 from .rig import kernels_of, needs_rig, refusing, without_ptx

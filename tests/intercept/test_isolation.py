@@ -9,7 +9,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._kernels.same_gradient import remake_for
+from fallbackguard._substitutes.same_gradient import remake_for
 from fallbackguard.testing import refuse
 
 from ..cuda import toy

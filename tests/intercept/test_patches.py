@@ -34,7 +34,7 @@ def test_a_fork_while_another_thread_holds_the_locks():
     source = """
 import os, signal, threading, torch, fallbackguard
 from fallbackguard._compat.locks import patch_lock
-from fallbackguard._state.process import state
+from fallbackguard._core.state import state
 x = torch.ones(2)
 held, done = threading.Event(), threading.Event()
 def hold():

@@ -231,7 +231,7 @@ def test_a_pass_is_guarded_once_under_somebody_else_s_proxy_of_the_engine():
     source = """
 import torch, fallbackguard
 from fallbackguard._compat.autograd import EngineProxy
-from fallbackguard._state.process import state
+from fallbackguard._core.state import state
 with fallbackguard.enabled():
     home = torch.autograd.Variable
     home._execution_engine = EngineProxy(home._execution_engine)

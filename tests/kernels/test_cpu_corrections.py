@@ -5,9 +5,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fallbackguard._kernels import CPU_CORRECTIONS, registry
-from fallbackguard._model.ops import op_for
-from fallbackguard._routes import cpu
+from fallbackguard._core.ops import op_for
+from fallbackguard._cpu import round_trip
+from fallbackguard._substitutes import CPU_CORRECTIONS, registry
 
 from ..support import assert_same, needs, needs_fake_cuda, on_fake_cuda
 
@@ -16,7 +16,7 @@ CUDA = torch.device("cuda", 0)
 
 def as_cuda_would(qualified, fn, *args, **kwargs):
     assert qualified in CPU_CORRECTIONS
-    return cpu.compute(op_for(qualified, fn), args, kwargs, CUDA)
+    return round_trip.compute(op_for(qualified, fn), args, kwargs, CUDA)
 
 
 def strides(result):

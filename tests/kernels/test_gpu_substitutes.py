@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 import fallbackguard
 from fallbackguard import enabled
 from fallbackguard._compat.tensors import KEEPS_WINDOW_PAST_THE_END
-from fallbackguard._kernels import registry
-from fallbackguard._kernels import resize as resizing
-from fallbackguard._model.ops import op_for
-from fallbackguard._routes import cpu
+from fallbackguard._core.ops import op_for
+from fallbackguard._cpu import round_trip
+from fallbackguard._substitutes import registry
+from fallbackguard._substitutes import resize as resizing
 from fallbackguard.testing import refuse
 
 from ..support import RESIZE, assert_same, has_modes, image, needs_torch, resize
@@ -297,7 +297,7 @@ def layer_norm_backward_as_on_cuda(x, weight, bias, gradient, wanted):
         mean, scale = mean.float(), scale.float()
     op = op_for("aten::native_layer_norm_backward", torch.ops.aten.native_layer_norm_backward)
     given = (gradient, x, [2], mean, scale, weight, bias, wanted)
-    return cpu.compute(op, given, {}, torch.device("cuda", 0))
+    return round_trip.compute(op, given, {}, torch.device("cuda", 0))
 
 
 @needs_torch(torch, "compile")

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fallbackguard._kernels import CPU_SUBSTITUTES, GPU_SUBSTITUTES, registry
+from fallbackguard._substitutes import CPU_SUBSTITUTES, GPU_SUBSTITUTES, registry
 
 from ..support import assert_same
 

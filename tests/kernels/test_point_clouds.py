@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._kernels import CPU_SUBSTITUTES, clouds, cluster_sampling, knn, radius
+from fallbackguard._substitutes import CPU_SUBSTITUTES, clouds, cluster_sampling, knn, radius
 from fallbackguard.testing import refuse
 
 from ..support import REFUSED, assert_same, fallen, needs, needs_second_device

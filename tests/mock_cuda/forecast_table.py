@@ -16,8 +16,8 @@ import torch
 
 import fallbackguard
 from fallbackguard._cli.forecast import table, variants
+from fallbackguard._core.thread import GUARDED, thread
 from fallbackguard._intercept import patches
-from fallbackguard._state.thread import GUARDED, thread
 
 from . import nano
 from .larger_cases import ALL_CASES

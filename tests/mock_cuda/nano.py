@@ -15,9 +15,9 @@ from typing import NamedTuple
 import torch
 import torchvision
 
-from fallbackguard._cuda import registers
-from fallbackguard._cuda.binary import Binary
-from fallbackguard._model.rebuilds import NANO_REGISTERS
+from fallbackguard._core.rebuilds import NANO_REGISTERS
+from fallbackguard._launch import registers
+from fallbackguard._launch.binary import Binary
 
 from ..support import ROOT
 

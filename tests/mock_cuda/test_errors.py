@@ -104,7 +104,7 @@ print("done")
 def test_the_import_table_is_left_as_it_was():
     source = """
 import ctypes, os, mock_cuda, torch, fallbackguard
-from fallbackguard._cuda.libraries import Library
+from fallbackguard._launch.libraries import Library
 path = os.path.join(os.path.dirname(torch.__file__), "lib", "libtorch_cuda.so")
 library = Library.if_loaded(path)
 slot = library and ctypes.c_void_p.from_address(dict(library.imports())["cudaPeekAtLastError"])

@@ -8,8 +8,8 @@ import torch
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._cuda.captures import captures
-from fallbackguard._kernels import resize as resizing
+from fallbackguard._launch.captures import captures
+from fallbackguard._substitutes import resize as resizing
 
 from ..cuda import toy
 from ..support import RESIZE, has_modes, image, resize

@@ -8,7 +8,7 @@ import mock_cuda
 import pytest
 
 import fallbackguard
-from fallbackguard._cuda.narrowable import LISTED
+from fallbackguard._launch.narrowable import LISTED
 
 from ..narrowed_calls import CALLS, both_passes
 from .nano import bare

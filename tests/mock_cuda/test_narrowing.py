@@ -95,7 +95,7 @@ def test_it_serves_where_the_cpu_declines_and_then_comes_first(monkeypatch):
         tries.append(1)
         raise RuntimeError("not implemented for the CPU")
 
-    monkeypatch.setattr("fallbackguard._routes.cpu.compute", no_kernel)
+    monkeypatch.setattr("fallbackguard._cpu.round_trip.compute", no_kernel)
     with enabled():
         for _ in range(3):
             resize(image("cuda"))
@@ -218,7 +218,7 @@ def test_an_earlier_refusal_that_nobody_has_read_is_not_cleared():
 
 
 def test_a_grid_that_would_be_too_large_is_declined(monkeypatch):
-    monkeypatch.setattr("fallbackguard._cuda.narrowing._LARGEST_GRID", (1, 1, 1))
+    monkeypatch.setattr("fallbackguard._launch.narrowing._LARGEST_GRID", (1, 1, 1))
     with enabled(prefer="gpu"):
         resize(image("cuda"))
     assert routes() == {(RESIZE, "gpu")} and not blocks()
@@ -228,7 +228,7 @@ def test_one_call_that_cannot_be_narrowed_does_not_stop_the_next(monkeypatch):
     with enabled(prefer="gpu"):
         resize(image("cuda"))
         with monkeypatch.context() as patches:
-            patches.setattr("fallbackguard._cuda.narrowing._LARGEST_GRID", (1, 1, 1))
+            patches.setattr("fallbackguard._launch.narrowing._LARGEST_GRID", (1, 1, 1))
             resize(image("cuda"))
         resize(image("cuda"))
     assert {r.route: r.calls for r in fallbackguard.report()} == {"relaunch": 2, "gpu": 1}

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fallbackguard._compat import dispatch
-from fallbackguard._model import facts
+from fallbackguard._core import facts
 
 pytestmark = pytest.mark.skipif(not hasattr(torch, "compile"), reason="needs torch 2's tags")
 

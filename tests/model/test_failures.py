@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fallbackguard
-from fallbackguard._model.failures import classify, rescuable
+from fallbackguard._launch.failures import classify, rescuable
 
 from ..support import REFUSED, ROOT, fallen, image
 

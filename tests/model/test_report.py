@@ -7,7 +7,7 @@ import torch
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._model.report_table import wrapped
+from fallbackguard._report.report_table import wrapped
 from fallbackguard.testing import refuse
 
 from ..support import REFUSED, RESIZE, image, output_of, python, resize
@@ -77,7 +77,7 @@ def test_importing_loads_neither_torch_nor_loguru():
 
 
 def test_decisions_and_reports_need_no_torch():
-    modules = "fallbackguard._state.store, fallbackguard._state.ledger"
+    modules = "fallbackguard._report.store, fallbackguard._report.ledger"
     assert output_of("-c", f"import sys, {modules}; print('torch' in sys.modules)") == "False\n"
 
 

@@ -10,10 +10,10 @@ from torch import nn
 
 import fallbackguard
 from fallbackguard import enabled, guard
-from fallbackguard._model.failures import LAUNCH, Failure, Kernel
-from fallbackguard._model.ops import PYBIND11, Op
-from fallbackguard._model.record import Record
-from fallbackguard._rescue import fallbacks, permanent
+from fallbackguard._core import fallbacks, permanent_cures
+from fallbackguard._core.ops import PYBIND11, Op
+from fallbackguard._launch.failures import LAUNCH, Failure, Kernel
+from fallbackguard._report.record import Record
 from fallbackguard.testing import refuse
 
 from ..support import REFUSED, RESIZE, Lambda, image, needs, python, resize, write
@@ -135,7 +135,7 @@ def test_the_cure_suits_the_version_of_torch_cluster(device):
 
 def test_the_cure_is_for_the_package_that_holds_the_kernel():
     failure = Failure(LAUNCH, REFUSED, Kernel("sample_kernel", "ops.so", 1024, 40, "pointops"))
-    cure = permanent.cure(None, failure, "lazy:0")
+    cure = permanent_cures.cure(None, failure, "lazy:0")
     assert cure.startswith("give sample_kernel ") and "rebuild pointops with" in cure
 
 

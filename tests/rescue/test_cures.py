@@ -9,8 +9,8 @@ import torch.nn.functional as F
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._model import cures
-from fallbackguard._routes import cpu
+from fallbackguard._core import cures
+from fallbackguard._cpu import round_trip
 from fallbackguard.testing import refuse
 
 from ..support import REFUSED, assert_same, has_modes, image, in_a_rerun, needs_torch
@@ -51,10 +51,10 @@ def test_strict(device, op):
 def test_a_backward_op_with_no_cpu_kernel(device, monkeypatch, op, fn):
     if not has_modes() or device.type != "lazy":
         pytest.skip("tests/gpu has the real ones, and tests/mock_cuda has old torch's")
-    x, compute = image(device, grad=True), cpu.compute
+    x, compute = image(device, grad=True), round_trip.compute
     healthy = gradient(fn, x)
     monkeypatch.setattr(
-        cpu, "compute", lambda o, *rest: 1 / 0 if o.name == op else compute(o, *rest)
+        round_trip, "compute", lambda o, *rest: 1 / 0 if o.name == op else compute(o, *rest)
     )
     with refuse(op):
         with pytest.raises(FallbackError, match=op) as caught, enabled():
@@ -107,7 +107,7 @@ def test_running_out_of_memory_on_the_way_back_asks_for_no_twin(device, monkeypa
     def bring_back(*_):
         raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
-    monkeypatch.setattr(cpu, "bring_back", bring_back)
+    monkeypatch.setattr(round_trip, "bring_back", bring_back)
     with pytest.raises(FallbackError, match="no memory for its result") as caught:
         with enabled(force=["neg"]):
             -image(device)

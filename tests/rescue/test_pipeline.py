@@ -6,12 +6,11 @@ from torch.utils.checkpoint import checkpoint
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._cuda import generators
-from fallbackguard._cuda.flag import flag
+from fallbackguard._core.last_error import flag
+from fallbackguard._core.ops import op_for
+from fallbackguard._cpu import rng, round_trip
 from fallbackguard._intercept.patches import table
-from fallbackguard._kernels.registry import GPU_SUBSTITUTES, GpuSubstitute
-from fallbackguard._model.ops import op_for
-from fallbackguard._routes import cpu
+from fallbackguard._substitutes.registry import GPU_SUBSTITUTES, GpuSubstitute
 from fallbackguard.testing import _launches, refuse
 
 from ..support import REFUSED, RESIZE, assert_same, fallen, has_modes, image, resize
@@ -137,9 +136,9 @@ def test_the_generator_is_that_of_the_call_s_own_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "_initialized", True)
     monkeypatch.setattr(torch.cuda, "default_generators", every, raising=False)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(generators, "_HAS_OFFSET", False)
+    monkeypatch.setattr(rng, "_HAS_OFFSET", False)
     for device, generator in (("cuda:1", every[1]), ("cuda", every[0])):
-        setter, _ = generators.save(op_for("aten::rand", torch.rand), (3,), {"device": device})
+        setter, _ = rng.save(op_for("aten::rand", torch.rand), (3,), {"device": device})
         assert setter.__self__ is generator
 
 
@@ -224,9 +223,9 @@ def test_a_decided_op_looks_in_every_runtime_s_flag_first(device, monkeypatch):
 
 @pytest.mark.skipif(not has_modes(), reason="needs dispatch modes")
 def test_an_op_that_autograd_has_recorded_is_not_recorded_again(device, monkeypatch):
-    x, recording, rerun = image(device, grad=True), [], cpu.rerun
+    x, recording, rerun = image(device, grad=True), [], round_trip.rerun
     monkeypatch.setattr(
-        cpu, "rerun", lambda *a: recording.append(torch.is_grad_enabled()) or rerun(*a)
+        round_trip, "rerun", lambda *a: recording.append(torch.is_grad_enabled()) or rerun(*a)
     )
     with refuse(RESIZE + "_backward"), enabled():
         torch.autograd.grad(resize(x).pow(2).sum(), x, create_graph=True)

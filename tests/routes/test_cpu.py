@@ -10,7 +10,7 @@ from torch import nn
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._model.containers import MAX_DEPTH, entries
+from fallbackguard._core.containers import MAX_DEPTH, entries
 from fallbackguard.testing import refuse
 
 from ..support import (

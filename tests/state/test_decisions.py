@@ -10,7 +10,7 @@ import pytest
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._state import decision_file as _decision_file
+from fallbackguard._report import decision_file as _decision_file
 from fallbackguard.testing import refuse
 
 from ..support import RESIZE, assert_same, environment, image, resize
@@ -49,7 +49,7 @@ def test_a_guard_keeps_decisions_too(device, tmp_path):
 
 
 def test_the_first_format_opens(device, tmp_path):
-    from fallbackguard._state.environment import environment as current
+    from fallbackguard._core.environment import environment as current
 
     stored = {
         "format": "fallbackguard-decisions",
@@ -139,7 +139,7 @@ def test_out_of_memory_is_never_stored(device, tmp_path):
 
 WRITER = """
 import os, sys
-from fallbackguard._state.decision_file import add
+from fallbackguard._report.decision_file import add
 for number in range(int(sys.argv[3])):
     op = "%s::%d" % (sys.argv[2], number)
     add(sys.argv[1], [dict(op=op, dtype="", options=[], reason="launch_resources", environment={})])

@@ -8,7 +8,7 @@ import torch
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled
-from fallbackguard._state import decision_file
+from fallbackguard._report import decision_file
 from fallbackguard.testing import refuse
 
 from ..support import image

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._model.calls import describe
-from fallbackguard._model.ops import op_for
-from fallbackguard._state.wording import wording_of
+from fallbackguard._core.calls import describe
+from fallbackguard._core.decisions import wording_of
+from fallbackguard._core.ops import op_for
 from fallbackguard.testing import refuse
 
 from ..support import RESIZE, assert_same, image, resize

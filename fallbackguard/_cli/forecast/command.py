@@ -6,8 +6,8 @@ import shutil
 import tempfile
 from typing import Iterator, List, Optional, Tuple
 
-from ..._model.options import Options
-from ..._model.report_table import wrapped
+from ..._core.options import Options
+from ..._report.report_table import wrapped
 from .. import waiting
 from ..run_report import NOT_GUARDED, let_go_of_files, write_last
 from . import sightings, table

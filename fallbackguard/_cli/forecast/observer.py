@@ -11,13 +11,13 @@ from ..._compat.compiler import hide_from_compiler, never_compile
 from ..._compat.devices import was_cuda_started
 from ..._compat.modes import call_untraced
 from ..._compat.tensors import base_of
+from ..._core import containers
+from ..._core.launches import watch
+from ..._core.names import short_name
+from ..._core.ops import Args, Function, Kwargs, Op
+from ..._core.state import state
+from ..._core.thread import HOST, thread
 from ..._intercept import patches
-from ..._model import containers
-from ..._model.names import short_name
-from ..._model.ops import Args, Function, Kwargs, Op
-from ..._rescue.launches import watch
-from ..._state.process import state
-from ..._state.thread import HOST, thread
 from . import sightings, table
 from .sightings import Notes, Sighting
 from .table import Row

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..._compat.modes import autocast_dtype
-from ..._model import containers
-from ..._model.ops import Args, Kwargs
+from ..._core import containers
+from ..._core.ops import Args, Kwargs
 
 _DTYPES = {torch.float64: "float64", torch.float32: "float32"}  # A Nano's only other is float16.
 

@@ -1,0 +1,160 @@
+"""The patch on autograd's engine. A pass cannot be started again, so each op is rescued inside it.
+
+From torch 2.0 `dispatched` guards the pass. Before that, see `isolation` and `nodes`.
+"""
+
+import functools
+import inspect
+import itertools
+import sys
+import traceback
+from typing import Any, Callable, Optional
+
+import torch
+
+from .._compat import autograd, cpython, dispatch
+from .._compat.autograd import EngineProxy, Request
+from .._compat.compiler import hide_from_compiler
+from .._compat.modes import is_symbolic
+from .._compat.tensors import is_ordinary_tensor, without_subclasses
+from .._core import blame, containers, cures, explain
+from .._core.patching import SLOW_PATH, patching
+from .._core.state import state
+from .._core.thread import GUARDED, Guard, thread
+from .._errors import FallbackError, Obstacle
+from .._intercept.attribute import Attribute
+from .._launch.failures import Failure, Kinds
+from . import nodes
+from .dispatched import DispatchedOps
+from .owners import BackwardPass, Claim, Recent, claims
+
+# A guard keeps the claims of its latest calls alive itself, for outputs that leave through a hook.
+RECENT_CALLS = 16
+_MOST_RESULTS = 200
+# torch nests up to 60 passes on one thread, and our frames in each must not use up the program's.
+_FRAMES_OF_A_PASS = 64
+_SHALLOW_PASSES = 2
+_NAME = "the backward pass"
+
+
+def claim(first_node: int, guard: Guard, result: object) -> Optional[Recent]:
+    """Keep the nodes that a call has just made guarded, for as long as its result's graph lives.
+
+    While the guard keeps what this gives, the claim also covers nodes that lead to no result.
+    """
+    if type(result) is torch.Tensor or is_ordinary_tensor(result):
+        assert isinstance(result, torch.Tensor)
+        last = [result.grad_fn]
+    else:
+        nearest = itertools.islice(containers.walk(result), _MOST_RESULTS)
+        with without_subclasses():
+            last = [value.grad_fn for value, _ in nearest if issubclass(type(value), torch.Tensor)]
+    if not autograd.numbers_nodes and not any(last):
+        return None
+    numbers = range(first_node, autograd.next_node_number())
+    made = Claim(state.guard_for_backward(guard), numbers, filter(None, last))
+    claims.add(made)
+    return claims.as_recent(made) if autograd.numbers_nodes else None
+
+
+class _Engine(EngineProxy):
+    """Autograd's engine, while the patches are in place."""
+
+    def __init__(self, dispatched: DispatchedOps, engine: object) -> None:
+        super().__init__(engine)
+        # If another proxy has come over ours, we may be put in again, and must not act twice.
+        self._is_second = hasattr(engine, "_is_second")
+        self._dispatched = dispatched
+
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        """Run a pass, guarded if a scope or a guard covers any of it."""
+        if self._is_second or sys.is_finalizing():  # At exit our modules may be half gone.
+            return self.engine.run_backward(*args, **kwargs)
+        this = BackwardPass(Request.of(args, kwargs), state.users_line())
+
+        def run() -> Any:
+            try:
+                _note_running(this, True)
+                return autograd.call_engine(self.engine, args, kwargs)
+            finally:
+                _note_running(this, False)
+
+        thread.accumulations += this.request.accumulates
+        if thread.rerun is not None:
+            thread.rerun.before_backward()
+        if thread.mode is not GUARDED:
+            return thread.call_unguarded(run)
+        if is_symbolic():
+            return run()
+        guard = state.guard()
+        if not (state.scopes or guard or (claims and this.has_claimed_nodes())):
+            return run()
+
+        also, this.is_guarded = state.options().also, True
+        if guard is not None:
+            this.guard = state.guard_for_backward(guard)
+        try:
+            result = thread.call(lambda: self._guarded(run, this, also), guard=this.guard)
+        except Exception as error:
+            blame.raise_if_unseen(error, also, functools.partial(_out_of_reach, this, error))
+            raise
+        blame.require_clear(_NAME, "in the backward pass", also)
+        return result
+
+    def _guarded(self, run: Callable[[], Any], this: BackwardPass, also: Kinds) -> Any:
+        """Run the pass in the way that lets this torch see its failures."""
+        if not dispatch.has_modes:
+            return nodes.run_checked(run, this, also)
+        guarded = functools.partial(
+            self._dispatched.call, run, _is_any_guard_named(), this.request.makes_graph
+        )
+        return patching.call_at(SLOW_PATH, lambda: autograd.on_this_thread(guarded))
+
+
+def _note_running(this: BackwardPass, is_running: bool) -> None:
+    if is_running:
+        state.passes.append(this)
+    elif this in state.passes:
+        state.passes.remove(this)
+    cpython.make_room(max(0, len(state.passes) - _SHALLOW_PASSES) * _FRAMES_OF_A_PASS)
+
+
+def _is_any_guard_named() -> bool:
+    """Whether an option or a file names a callable's backward pass, and so every op in that."""
+    if not state.named_ops:
+        return False
+    own = None if thread.guard is None else thread.guard.backward_name
+    if own is not None and own.name in state.named_ops:
+        return True
+    return bool(claims) and not state.named_ops.isdisjoint(claims.backward_names)
+
+
+def _function_in(this: BackwardPass, error: Exception) -> Optional[Any]:
+    """The custom `Function` of this pass whose backward the error came through, if there is one."""
+    functions = {}  # By the code of their backward.
+    for function in filter(None, map(autograd.function_of, this.nodes())):
+        functions[getattr(inspect.unwrap(function.backward), "__code__", None)] = function
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return next((functions[code] for code in reversed(codes) if code in functions), None)
+
+
+def _out_of_reach(this: BackwardPass, error: Exception, failure: Failure) -> FallbackError:
+    """The error for a refusal in a step that is no op, and that no guard covers."""
+    function = _function_in(this, error)
+    name, cure = _NAME, cures.ANY_STEP
+    if function is not None:
+        cure = cures.for_function(function)
+        if cures.is_users(function):
+            name = f"{function.__name__}.backward"
+    reason = "a kernel launch was refused in the backward pass, in a step that cannot be rerun"
+    if failure.not_relaunched:
+        obstacle = explain.not_relaunched(failure)
+        reason, cure = obstacle.reason, obstacle.cure if function is None else cure
+    return explain.error_for(name, failure, [Obstacle(reason, cure)])
+
+
+hide_from_compiler(_Engine.run_backward)
+
+
+def patch(dispatched: DispatchedOps) -> Attribute:
+    return Attribute(*autograd.ENGINE_HOME, functools.partial(_Engine, dispatched))

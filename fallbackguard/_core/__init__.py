@@ -1,0 +1,1 @@
+"""The rescue loop, and what it works with. `rescue.py` is the way in."""

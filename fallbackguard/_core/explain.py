@@ -1,0 +1,123 @@
+"""The one place where a `FallbackError` for the program is made."""
+
+from typing import List, Sequence, Set
+
+from .._errors import FallbackError, Obstacle
+from .._launch.failures import OPTIONAL_KINDS, Failure, Inner, Kernel, Note, attach
+from . import cures
+from .ops import BACKWARD_STEP, FUNCTION, Op
+
+
+def _sentences(obstacle: Obstacle) -> str:
+    return f"{obstacle.reason.rstrip('.')}. {obstacle.cure}".rstrip()
+
+
+def error_for(
+    name: str,
+    failure: Failure,
+    obstacles: Sequence[Obstacle],
+    is_open: bool = True,
+    is_builtin: bool = False,
+) -> FallbackError:
+    """The error for a failure that the op `name` cannot be rescued from.
+
+    The real reason comes first: an inner op's if there is one, or else the first obstacle. While
+    the error `is_open`, a guard further out gets its turn.
+    """
+    lines: List[str]
+    if failure.inner is None:
+        lines = [f"{name} cannot be rescued: {_sentences(obstacles[0])}"]
+        if failure.text:
+            lines.append(f"  CUDA said: {failure.text}")
+        said = list(dict.fromkeys(map(_sentences, obstacles)))  # Two may have one reason.
+        lines += [f"  Next, {sentences}" for sentences in said[1:]]
+    else:
+        lines = [failure.inner.message]
+        lines += [f"  For {name} as a whole, {_sentences(obstacle)}" for obstacle in obstacles]
+        name, is_builtin = failure.inner.name, failure.inner.is_builtin
+    error = FallbackError("\n".join(lines))
+    inner = Inner(name, str(error), is_builtin)
+    attach(error, Note(name, failure._replace(inner=inner), is_open))
+    return error
+
+
+def force_option(op: Op) -> str:
+    """The option that keeps the op off the GPU, as the user would type it."""
+    return "force=True" if op.kind is FUNCTION else f"force=[{op.name!r}]"
+
+
+def cure_for_cpu(op: Op, ops_seen: Set[str]) -> str:
+    """What the user can do when the op fails on the CPU too."""
+    if op.forward is not None:
+        is_step = op.kind is BACKWARD_STEP
+        return cures.force_both_passes(force_option(op.forward)) if is_step else cures.GIVE_A_TWIN
+    if op.kind is FUNCTION:
+        return cures.MEND_THE_TWIN if op.has_users_substitute else cures.GIVE_A_TWIN_OR_UNFORCE
+    return cures.for_backward_op(op.name, ops_seen) if op.is_in_backward else cures.WRAP_THE_CALL
+
+
+def cure_for_capture(op: Op) -> str:
+    """What the user can do when the op fails in a CUDA graph."""
+    has_only_cpu = op.has_users_substitute and op.users_gpu is None
+    return cures.GIVE_A_STAND_IN if has_only_cpu else cures.WARM_UP_ON_THE_GPU
+
+
+def changed_its_input(op: Op) -> Obstacle:
+    """The obstacle for a call whose failed try may have written to an argument."""
+    reason = (
+        "it changes its input, and may have done so before it failed. A second run could then "
+        "give a wrong answer"
+    )
+    return Obstacle(reason, cures.never_start(force_option(op)), is_final=True)
+
+
+def not_relaunched(failure: Failure) -> Obstacle:
+    """The obstacle for an extension's kernel that could not be relaunched."""
+    cure = cures.WRAP_THE_CALL
+    if "no PTX" in failure.not_relaunched:
+        cure += f" {cures.REBUILD_WITH_PTX}"
+    cure += f" {cures.FORCE_THE_FORWARD_OP}" if failure.is_in_backward else ""
+    return Obstacle(
+        f"its launch was refused, and cannot be made again: {failure.not_relaunched}", cure
+    )
+
+
+def unchecked(when: str) -> Obstacle:
+    """The obstacle for a launch that was refused in code that we know nothing of."""
+    reason = (
+        f"a kernel launch was refused {when}, probably in code that does not check for errors, "
+        "such as an extension that cannot be watched. Its output is garbage"
+    )
+    obstacle = Obstacle(reason, cures.WRAP_THE_CALL, is_final=True)
+    obstacle.is_of_other_code = True
+    return obstacle
+
+
+def unanswered(name: str, failure: Failure, obstacle: Obstacle) -> FallbackError:
+    """The error for a failure that no op had a turn at. An op round it may take it as its own."""
+    error = error_for(name, failure, [obstacle])
+    attach(error, Note(name, failure, is_open=True))
+    return error
+
+
+def leftover(name: str, failure: Failure, when: str) -> FallbackError:
+    """The error for a refusal that was found in CUDA's last error, with its kernel if known."""
+    if failure.kernel is None:
+        return unanswered(name, failure, unchecked(when))
+    obstacle = Obstacle(f"its launch was refused {when}", cures.WRAP_THE_CALL)
+    if failure.not_relaunched:
+        obstacle = not_relaunched(failure)
+    return unanswered(failure.kernel.name, failure, obstacle)
+
+
+def unasked(kernel: Kernel, failure: Failure) -> str:
+    """What the report says of a launch that failed in a way that we were not asked to rescue."""
+    text = f"{failure.text}, for {kernel}. Unless its library handles that, its output is garbage."
+    if failure.kind in OPTIONAL_KINDS:
+        return f"{text} {cures.ask_for(failure.kind)}"
+    return text
+
+
+def garbage(name: str, failure: Failure) -> FallbackError:
+    """The error for an op that has not checked its refused launch, and is not to be rescued."""
+    return error_for(name, failure, [Obstacle("a launch in it was refused: its output is garbage")])

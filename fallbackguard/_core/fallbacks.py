@@ -1,0 +1,227 @@
+"""Computing a failed op another way: which fallbacks it has, in which order, and trying them.
+
+A fallback is a function of a `Rescue`. It returns an `Outcome`, or raises `Obstacle` to say why it
+cannot handle the call. Any other exception reaches the program, as the call's own.
+"""
+
+import functools
+import time
+from typing import Any, Callable, List, NamedTuple, Optional, Sequence, Union
+
+import torch
+
+from .._compat.compiler import call_uncompiled
+from .._compat.devices import is_thread_capturing
+from .._compat.modes import saves_through_hooks
+from .._cpu import round_trip, under_autocast
+from .._errors import FallbackError, Obstacle
+from .._launch.failures import FORCED, Failure
+from .._substitutes import CPU_SUBSTITUTES
+from . import blame, cures, explain, fork_check, on_gpu, policy, records
+from .blame import Refused
+from .calls import Call, Outcome
+from .ops import COMPILED_MODULE, EXTENSION, FUNCTION, PYBIND11, Op
+from .options import Options
+from .replay import Replay
+from .snapshot import Snapshot
+from .state import state
+from .thread import thread
+
+FirstTry = Union[Replay, Snapshot]  # What the failed try did to the arguments.
+
+
+class Rescue(NamedTuple):
+    """One call that needs a fallback."""
+
+    call: Call
+    failure: Failure  # What has just happened, or what a decision or `force` says.
+    options: Options
+    first_try: Optional[FirstTry]  # None if the GPU was skipped.
+
+
+Fallback = Callable[[Rescue], Outcome]
+
+
+class AskTheGpu(Exception):
+    """No fallback has handled a call that skipped the GPU. Only the GPU can tell what is wrong."""
+
+
+def fallback_order(rescue: Rescue) -> List[Fallback]:
+    """The call's fallbacks, from the first to be tried."""
+    call, failure, prefer = rescue.call, rescue.failure, rescue.options.prefer
+    op, has_memory = call.op, failure.kind != "oom"
+    if op.has_users_substitute:
+        stays = op.users_gpu is not None and call.device is not None and prefer != "cpu"
+        return [_with_users_gpu if stays and has_memory else _on_cpu]
+    if op.script is not None:
+        return [_interpreted] if failure.inner is None else []
+    if op.kind is COMPILED_MODULE:
+        return [_uncompiled] if failure.inner is None and failure.kernel is None else []
+    if op.kind is FUNCTION:
+        if failure.inner is not None and failure.inner.is_builtin:
+            return []  # We did reach that kernel, so it is no reason to start the function again.
+        return [_uncompiled if failure.is_in_compiled_code else _on_cpu]
+    if op.kind is PYBIND11 and op.qualified not in CPU_SUBSTITUTES:
+        return []
+
+    order: List[Fallback] = [_on_cpu]
+    if failure.can_relaunch and not failure.not_relaunched and failure.inner is None:
+        order.append(_again_with_relaunch)
+    if has_memory and on_gpu.substitute_of(op) is not None:
+        if prefer == "gpu":
+            order.insert(0, _on_gpu)
+        elif not is_thread_capturing():  # A warm-up on the CPU has left the substitute unprepared.
+            order.append(_on_gpu)
+    return order
+
+
+def fall_back(call: Call, failure: Failure, first_try: Optional[FirstTry]) -> Any:
+    """Return the call's result, from the first of its fallbacks that handles it."""
+    blame.count_waiting_error()  # The program has caught that one, and gone on.
+    rescue = Rescue(call, failure, state.options(), first_try)
+    try:
+        policy.require_allowed(call, failure, rescue.options)
+    except Obstacle as obstacle:
+        raise error_for(call.op, failure, [obstacle], is_open=False) from None
+
+    obstacles: List[Obstacle] = []
+    try:
+        for fallback in fallback_order(rescue):
+            if fallback is _on_gpu and any(each.own_error for each in obstacles):
+                break  # A substitute checks less than the CPU, which has rejected the call.
+            try:
+                outcome = _run(fallback, rescue)
+            except Obstacle as obstacle:
+                obstacles.append(obstacle)
+                if obstacle.is_final:
+                    break
+            else:
+                records.note_rescue(call, failure, rescue.options, outcome, obstacles)
+                return outcome.result
+        raise _after_every_fallback(rescue, obstacles)
+    finally:
+        obstacles.clear()  # Their tracebacks lead back here, and hold tensors.
+
+
+def _run(fallback: Fallback, rescue: Rescue) -> Outcome:
+    """Try one fallback. If it declines, an error that was raised inside it is not counted."""
+    records_graph = torch.is_grad_enabled()
+    try:
+        torch.set_grad_enabled(records_graph and not rescue.call.op.is_below_autograd)
+        outcome = thread.call(lambda: fallback(rescue), op=None, is_in_fallback=True)
+        if isinstance(rescue.first_try, Snapshot):
+            rescue.first_try.require_no_repeat()
+        return outcome
+    except Obstacle:
+        thread.uncounted = None
+        raise
+    finally:
+        torch.set_grad_enabled(records_graph)
+        if not thread.is_inside_an_op:
+            blame.count_waiting_error()
+
+
+def _on_cpu(rescue: Rescue) -> Outcome:
+    """Rerun the op, or its CPU substitute, on CPU copies of its arguments."""
+    call, op = rescue.call, rescue.call.op
+    round_trip.require_no_capture(call)
+    if call.device is None and op.cpu_substitute is None:
+        raise Obstacle("none of its arguments is a tensor on the GPU", cures.WRAP_THE_CALL)
+    if op.runs_users_code and not op.has_users_substitute and rescue.failure.is_on_own_thread:
+        reason = "it launches from a thread of its own, where a rerun's launches cannot be blocked"
+        raise Obstacle(reason, cures.WRAP_THE_CALL)
+    fork_check.require_no_fork(op, call.device)
+    outcome = under_autocast.rerun(call) if under_autocast.applies(call) else None
+    to_write = None if rescue.first_try is None else rescue.first_try.still_to_write
+    return outcome or round_trip.rerun(call, to_write)
+
+
+def _on_gpu(rescue: Rescue) -> Outcome:
+    """Run our GPU substitute for the op."""
+    fork_check.require_no_fork(rescue.call.op, rescue.call.device)
+    return _timed(lambda: on_gpu.run(rescue.call))
+
+
+def _with_users_gpu(rescue: Rescue) -> Outcome:
+    """Call the guard's `gpu=`. Nothing is tried after it, as it may have changed its arguments."""
+    call = rescue.call
+    assert call.op.users_gpu is not None
+    run = functools.partial(call.op.users_gpu, *call.args, **call.kwargs)
+    try:
+        return _timed(lambda: blame.checked(call.op, run, rescue.options.also))
+    except Refused as refused:
+        reason = f"its gpu= substitute cannot run on the GPU either ({refused.failure.text})"
+        raise Obstacle(reason, cures.PREFER_THE_CPU) from refused.__cause__
+
+
+def _interpreted(rescue: Rescue) -> Outcome:
+    """Run a script one node at a time. If no node needs a rescue, the kernel was a fused one."""
+    call, rescues = rescue.call, thread.rescues
+    assert call.op.script is not None
+    interpret, was_tried = call.op.script.interpret, rescue.first_try is not None
+    outcome = _timed(lambda: interpret(call.args, call.kwargs, was_tried))
+    return outcome._replace(is_recorded=thread.rescues != rescues)
+
+
+def _uncompiled(rescue: Rescue) -> Outcome:
+    """Call compiled code as plain Python, with each op in it guarded."""
+    call = rescue.call
+    run = functools.partial(call_uncompiled, call.op.fn, call.args, call.kwargs)
+    try:
+        return _timed(lambda: blame.checked(call.op, run, rescue.options.also))
+    except Refused as refused:
+        raise Obstacle(f"when run uncompiled, {refused.reason}") from refused.__cause__
+
+
+def _again_with_relaunch(rescue: Rescue) -> Outcome:
+    """Call the op again, now that it has proved to have no CPU path. The hook then relaunches."""
+    call, op, without_cpu_path = rescue.call, rescue.call.op, state.decisions.without_cpu_path
+    if op.kind is EXTENSION and isinstance(rescue.first_try, Replay):
+        rescue.first_try.require_nothing_written()
+    run = functools.partial(thread.call, lambda: op.fn(*call.args, **call.kwargs), op=op)
+    is_learnt = False
+    try:
+        without_cpu_path.add(op.qualified)
+        result = blame.checked(op, run, rescue.options.also)
+        is_learnt = not saves_through_hooks()  # Both of a checkpoint's passes must go one way.
+    except Refused as refused:
+        reason = f"with a relaunch, {refused.reason}"
+        raise Obstacle(reason, is_final=op.may_write(call.kwargs)) from None
+    finally:
+        if not is_learnt:
+            without_cpu_path.discard(op.qualified)
+    return Outcome(result, "relaunch", is_recorded=True)
+
+
+def _timed(on_gpu: Callable[[], Any]) -> Outcome:
+    began = time.perf_counter()
+    result = on_gpu()
+    return Outcome(result, "gpu", compute_seconds=time.perf_counter() - began)
+
+
+def _after_every_fallback(rescue: Rescue, obstacles: List[Obstacle]) -> Exception:
+    """What to raise for a call that no fallback has handled."""
+    op, failure = rescue.call.op, rescue.failure
+    if rescue.first_try is None:
+        own_errors = [each.own_error for each in obstacles if each.own_error is not None]
+        if failure is not FORCED and not op.runs_users_code and (own_errors or not op.is_builtin):
+            return AskTheGpu()
+        if own_errors:  # Nothing was refused in this call, so the exception is the program's.
+            return own_errors[0]
+    if failure.not_relaunched and failure.inner is None:
+        place = len(obstacles) if op.has_cpu_path else 0
+        obstacles.insert(place, explain.not_relaunched(failure))
+    return error_for(op, failure, obstacles)
+
+
+def error_for(
+    op: Op, failure: Failure, obstacles: Sequence[Obstacle], is_open: bool = True
+) -> FallbackError:
+    """The error for an op that cannot be rescued, counted and ready to raise."""
+    if obstacles or failure.inner is not None:
+        is_own_kernel = op.is_builtin and not any(each.is_of_other_code for each in obstacles)
+        error = explain.error_for(op.name, failure, obstacles, is_open, is_own_kernel)
+    else:
+        error = explain.leftover(op.name, failure, f"in a call of {op.public_name}")
+    error.__cause__ = next(filter(None, [obstacle.__cause__ for obstacle in obstacles]), None)
+    return blame.counted(error)

@@ -1,0 +1,92 @@
+"""Whether an extension's function does what our twin of it does. A fork's may not."""
+
+import contextlib
+from typing import Any, List, Optional
+
+import torch
+
+from .._compat.devices import CPU, is_capturing
+from .._compat.modes import autocast_dtype, without_autocast
+from .._errors import COMPUTE_ERRORS, Obstacle, in_one_line
+from .._report.log import warn
+from .._substitutes import CPU_SUBSTITUTES
+from .._substitutes.examples import EXAMPLES
+from . import cures
+from .blame import Refused, checked
+from .ops import PYBIND11, Op
+from .state import state
+from .thread import HOST, PROBE, thread
+
+_TOLERANCE = 1e-2  # A fork may multiply in TF32, and a changed kernel is off by far more.
+
+
+def _parts(result: Any) -> List[Any]:
+    return list(result) if isinstance(result, (list, tuple)) else [result]
+
+
+def _moved(values: List[Any], device: torch.device) -> List[Any]:
+    return [each.to(device) if isinstance(each, torch.Tensor) else each for each in values]
+
+
+def _is_alike(found: object, wanted: torch.Tensor) -> bool:
+    if not isinstance(found, torch.Tensor):
+        return False
+    if found.shape != wanted.shape or found.dtype != wanted.dtype:
+        return False
+    return torch.allclose(found.double(), wanted.double(), _TOLERANCE, _TOLERANCE)
+
+
+def _own_answer(op: Op, arguments: List[Any], device: torch.device) -> List[Any]:
+    """What the real function gives, on the CPU. No failed launch is left to the extension."""
+
+    def call() -> List[Any]:
+        result = checked(op, lambda: op.fn(*_moved(arguments, device)), ())
+        return _moved(_parts(result), CPU)
+
+    return thread.call(call, mode=PROBE, rerun=None, op=op)
+
+
+def _agrees(op: Op, device: torch.device) -> bool:
+    """Whether both give the same for the op's example. It raises if the real one gives nothing."""
+    arguments = EXAMPLES[op.qualified]()
+    wanted = _parts(CPU_SUBSTITUTES[op.qualified](device, *arguments))
+    found = _own_answer(op, arguments, device)
+    return len(found) == len(wanted) and all(map(_is_alike, found, wanted))
+
+
+def _log_unchecked(op: Op, reason: str) -> None:
+    message = (
+        f"Our twin of {op.name} is unchecked: it could not be compared with the extension's own "
+        f"function, since {reason.rstrip('.')}. {cures.IF_IT_IS_A_FORK}"
+    )
+    warn("unchecked_twin", message, op=op.name, error=reason)
+
+
+def _may_serve(op: Op, device: torch.device) -> bool:
+    if is_capturing(device):
+        _log_unchecked(op, "a CUDA graph is being captured")
+        return True
+    try:
+        with contextlib.ExitStack() as stack:
+            if autocast_dtype() is not None:
+                stack.enter_context(without_autocast())
+            return thread.call(lambda: _agrees(op, device), mode=HOST)
+    except Refused as refused:
+        _log_unchecked(op, f"a tiny call fails too: {refused.failure.text}")
+    except COMPUTE_ERRORS as error:
+        _log_unchecked(op, f"a tiny call raised {in_one_line(error)}")
+    return True
+
+
+def require_no_fork(op: Op, device: Optional[torch.device]) -> None:
+    """Raise `Obstacle` if the op is a pybind11 function that is seen to differ from our twin."""
+    if op.kind is not PYBIND11 or op.qualified not in CPU_SUBSTITUTES:
+        return
+    if device is None or device.type == "cpu":
+        return  # Such a function may exit if it is given CPU tensors.
+    known = state.decisions.is_like_ours
+    if op.native not in known:
+        known[op.native] = _may_serve(op, device)
+    if not known[op.native]:
+        reason = "on a tiny input it gives another answer than our twin, so it may be a fork's"
+        raise Obstacle(reason, cures.WRAP_THE_CALL)

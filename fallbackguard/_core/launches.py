@@ -1,0 +1,224 @@
+"""What becomes of a launch that the hook has seen fail: it is relaunched, or its call fails.
+
+    refused -> `may_relaunch`? -> relaunch, and the op never hears of it
+                              \\-> or let the call fail, and `fallbacks.py` takes over
+
+A kernel can be relaunched if it is on the list for narrowing, or if its extension has PTX.
+"""
+
+import threading
+import time
+from types import FrameType
+from typing import List, Optional
+
+from .._compat import autograd
+from .._compat.devices import is_thread_capturing
+from .._compat.modes import is_under_tracer
+from .._launch import failures, narrowable, relaunch
+from .._launch.captures import captures
+from .._launch.extension import Launch
+from .._launch.failures import LAUNCH, Failure
+from .._launch.hook import OK
+from .._launch.hooking import Watch
+from .._launch.listener import Callbacks, FailedLaunch, Listener, is_ours
+from .._launch.pending import PendingError, pending
+from .._launch.ptx import Unfit
+from .._report.record import Unrescued
+from .._substitutes import CPU_SUBSTITUTES
+from . import blame, explain, policy, records
+from .calls import Key
+from .ops import PYBIND11, Op
+from .options import Options
+from .state import state
+from .thread import GUARDED, PROBE, thread
+
+
+def may_relaunch(op: Optional[Op], options: Options) -> bool:
+    """Whether a kernel that is refused in this op is relaunched. With no op, it always is.
+
+    By default the CPU comes first, unless it is known in advance that the CPU cannot help. An op
+    that we expected to have a CPU path joins `without_cpu_path` if that has once failed.
+    """
+    if blame.has_users_substitute(op):
+        return False
+    if options.prefer == "gpu" or op is None:
+        return True
+    if not op.has_cpu_path or op.qualified in state.decisions.without_cpu_path:
+        return True
+    return op.writes or _is_capturing_or_tracing()
+
+
+def _is_capturing_or_tracing() -> bool:
+    return (bool(captures.running) and is_thread_capturing()) or is_under_tracer()
+
+
+def _on_failure(failed: FailedLaunch) -> int:
+    """Return the code that the library gets for its failed launch."""
+    launch, op = failed.launch, thread.op
+    extension, said = launch.extension, launch.extension.error_text(failed.code)
+    if thread.mode is PROBE:
+        return _fail_call(failed, Failure(LAUNCH, said))
+    if not state.is_guarding() or (extension.is_torchs and thread.is_on_host):
+        return failed.code
+    options = state.options()
+    if blame.is_excluded([extension.file], options):
+        return failed.code
+    if failures.classify(said).kind == "launch_config":
+        if failed.shared_bytes:
+            return _on_too_much_shared_memory(failed, said)
+        earlier = pending.take(has_failed=True)
+        if earlier is not None:  # The library has launched without the memory that it asked for.
+            return _fail_call(failed, earlier)
+    failure = None if failed.shared_bytes else failures.rescuable_text(said, options.also)
+    if failure is None:
+        _count_unasked(failed, failures.classify(said))
+        return failed.code
+    if failure.kind == LAUNCH and failed.can_be_repeated and not blame.has_users_substitute(op):
+        why_not = _why_not_possible(launch, options)
+        if not why_not and (may_relaunch(op, options) or _is_allowed_by_name(launch, options)):
+            try:
+                _relaunch(launch, failure, options)
+                return OK
+            except Unfit as reason:
+                why_not = str(reason)
+        can_relaunch = not _why_not_possible(launch, options)
+        failure = failure._replace(can_relaunch=can_relaunch, not_relaunched=why_not)
+    if extension.is_torchs:
+        return _leave_to_torch(failed, failure)
+    kernel = launch.kernel()
+    text = f"{failure.text}, for {kernel}."
+    if failure.not_relaunched:
+        text += f" It was not relaunched: {failure.not_relaunched}."
+    failure = failure._replace(
+        text=text,
+        kernel=kernel,
+        is_on_own_thread=failed.is_on_own_thread,
+        is_in_backward=autograd.running_node() is not None,
+    )
+    return _fail_call(failed, failure)
+
+
+def _names_of(launch: Launch) -> List[str]:
+    """The names by which `force` and `exclude` reach a launch. The first is its kernel's."""
+    return [launch.name, *[each.name for each in blame.names_of(thread.op)]]
+
+
+def _key_of(launch: Launch) -> Key:
+    """The kernel's key in a decisions file."""
+    extension = launch.extension
+    return Key(f"{extension.package}::{launch.name}", f"cuda:{extension.device()}", "any")
+
+
+def _reported_op() -> Optional[Op]:
+    """The op that a launch is reported under, or None if that is the kernel itself."""
+    return None if thread.op is None or thread.op.runs_users_code else thread.op
+
+
+def _why_not_possible(launch: Launch, options: Options) -> str:
+    if options.exclude and blame.is_excluded(_names_of(launch), options):
+        return "it is excluded"
+    return relaunch.why_not(launch)
+
+
+def _is_allowed_by_name(launch: Launch, options: Options) -> bool:
+    """Whether `strict` is set, and allows this kernel. It may allow no fallback of the op."""
+    return bool(options.strict) and policy.allows_kernel(_key_of(launch), launch.name, options)
+
+
+def _relaunch(launch: Launch, failure: Failure, options: Options) -> None:
+    """Relaunch the kernel and count that, or raise `Unfit`."""
+    key = _key_of(launch)
+    if options.strict or options.force:
+        policy.require_relaunch_allowed(key, _names_of(launch), options)
+    began = time.perf_counter()
+    how = relaunch.relaunch(launch)
+    records.note_relaunch(launch, how, key, _reported_op(), failure, time.perf_counter() - began)
+    records.save(key, None, failure, options)
+
+
+def _leave_to_torch(failed: FailedLaunch, failure: Failure) -> int:
+    """Let torch raise for a kernel of its own. The op hears from us only what torch cannot say."""
+    launch, why_not = failed.launch, failure.not_relaunched
+    failure = failure._replace(not_relaunched="")
+    if failed.is_predicted:
+        kernel = launch.kernel()
+        failure = failure._replace(text=f"{failure.text}, for {kernel}", kernel=kernel)
+    elif not (failure.can_relaunch or why_not):
+        return failed.code
+    if why_not and narrowable.rule_for("torch", launch.name) is not None:
+        failure = failure._replace(text=f"{failure.text}. Its kernel was not narrowed: {why_not}")
+    elif why_not and not failed.is_predicted:
+        return failed.code
+    return _fail_call(failed, failure)
+
+
+def _fail_call(failed: FailedLaunch, failure: Failure) -> int:
+    op = thread.op
+    is_known_code = op is not None and op.kind is PYBIND11 and op.qualified in CPU_SUBSTITUTES
+    return listener.fail_call(failed, failure, may_throw=is_known_code)
+
+
+def _on_too_much_shared_memory(failed: FailedLaunch, said: str) -> int:
+    """Note a request for more shared memory than the GPU has. The library may cope with that."""
+    if thread.rerun is not None and thread.rerun.holds_launches:
+        return OK  # The kernel's launch will end the rerun.
+    kernel = failed.launch.kernel()
+    text = f"{said}, since {kernel} asked for {failed.shared_bytes} bytes of shared memory."
+    reason = "it needs more shared memory than this GPU has"
+    failure = Failure(LAUNCH, text, kernel, not_relaunched=reason, is_oversized=True)
+    if failed.launch.extension.may_exit():
+        return _fail_call(failed, failure)
+    error = PendingError(failure, failed.launch, failed.code, is_blocking=False)
+    pending.add(threading.get_ident(), error)
+    return failed.code
+
+
+def _count_unasked(failed: FailedLaunch, failure: Failure) -> None:
+    """List a failure of a kind that we were not asked to rescue. The extension may ignore it."""
+    launch = failed.launch
+    has_sizes = launch.is_plain and not failed.is_on_own_thread
+    if (has_sizes and 0 in launch.sizes[:6]) or thread.mode is not GUARDED:
+        return  # An empty tensor gives a launch with no threads, and that had nothing to compute.
+    kernel, op = launch.kernel(), _reported_op()
+    name = kernel.name if op is None else op.name
+    state.ledger.fail(Unrescued(name, state.users_line(), explain.unasked(kernel, failure)))
+
+
+def _why_blocked(launch: Launch) -> Optional[Failure]:
+    """End a rerun on the CPU at its first launch, which would be given host pointers."""
+    rerun = thread.rerun
+    if rerun is None or not rerun.holds_launches:
+        return None
+    kernel = launch.kernel()
+    rerun.held_kernel = rerun.held_kernel or kernel
+    return Failure(LAUNCH, f"{kernel} is not launched, since its tensors are on the CPU", kernel)
+
+
+def raise_pending() -> None:
+    """Raise for the launch that has just failed in a call through ctypes or Cython."""
+    blame.require_clear("an extension", "in compiled code", state.options().also)
+
+
+def _catches_exceptions(caller: FrameType) -> bool:
+    """Whether the C++ that this frame has called would catch an exception of ours.
+
+    ctypes, Cython and plain C would let it run into the interpreter.
+    """
+    if caller.f_code is autograd.call_engine.__code__:
+        return True
+    if is_ours(caller):
+        return thread.op is not None and thread.op.catches_exceptions
+    return caller.f_globals.get("__name__") in autograd.CALLERS_OF_CPP
+
+
+def count_unanswered() -> None:
+    """Put in the report the launch errors that are still pending as the program ends."""
+    for each in list(pending.by_thread.values()):
+        if each.is_blocking:
+            error = explain.leftover("an extension", each.failure, "before the program ended")
+            name = "an extension" if each.failure.kernel is None else each.failure.kernel.name
+            state.ledger.fail(Unrescued(name, "the end of the program", str(error)))
+
+
+listener = Listener(Callbacks(_on_failure, _why_blocked, raise_pending, _catches_exceptions))
+watch = Watch(listener)

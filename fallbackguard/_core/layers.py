@@ -1,0 +1,85 @@
+"""Naming the layer of a model that is running, from the calls of modules on the stack."""
+
+import sys
+import weakref
+from types import FrameType
+from typing import Dict, List, Optional, Tuple
+
+import torch
+from torch.nn import Module
+
+_MOST_REMEMBERED = 2000
+# By the ids of the running modules: their name, and references that show if an id was used again.
+_remembered: Dict[Tuple[int, ...], Tuple[str, List["weakref.ref[Module]"]]] = {}
+
+
+def _name_inside(parent: Module, wanted: Module) -> Optional[str]:
+    """The name of a module inside another. A child's own name comes before any deeper one."""
+    for modules in (parent.named_children(), parent.named_modules()):
+        for name, module in modules:
+            if module is wanted:
+                return str(name)
+    return None
+
+
+def _path(modules: List[Module]) -> str:
+    """The name of the last module inside the first. One that is registered nowhere is passed by."""
+    parent, names = modules[0], []
+    for module in modules[1:]:
+        name = _name_inside(parent, module)
+        if name:
+            parent = module
+            names.append(name)
+    return ".".join(names)
+
+
+def _still_holds(name: str, modules: List[Module]) -> bool:
+    """Whether the name still leads from the first module to a running one. Models get edited."""
+    reached = submodule(modules[0], name)
+    return any(reached is module for module in modules)
+
+
+def running_layer() -> str:
+    """A name such as "backbone.3.conv", as `named_modules` of the outermost module gives it."""
+    modules = running_modules()
+    if len(modules) < 2:
+        return ""
+    key = tuple(map(id, modules))
+    known = _remembered.get(key)
+    is_same_modules = known is not None and all(each() is not None for each in known[1])
+    if known is None or not is_same_modules or not _still_holds(known[0], modules):
+        if len(_remembered) >= _MOST_REMEMBERED:
+            _remembered.clear()
+        known = _remembered[key] = (_path(modules), list(map(weakref.ref, modules)))
+    return known[0]
+
+
+# Each call of a module has one frame of torch's, in `__call__` on old torch and else `_call_impl`.
+_CALLERS = ("__call__", "_call_impl")
+_HOME = vars(sys.modules["torch.nn.modules.module"])
+
+
+def running_modules() -> List[torch.nn.Module]:
+    """The modules whose calls are on this thread's stack, from the outermost.
+
+    The program's own frames are left alone, since reading their variables would keep tensors alive.
+    """
+    modules = []
+    frame: Optional[FrameType] = sys._getframe()
+    while frame is not None:
+        if frame.f_globals is _HOME and frame.f_code.co_name in _CALLERS:
+            called = frame.f_locals.get("self")
+            if isinstance(called, torch.nn.Module):
+                modules.append(called)
+        frame = frame.f_back
+    return modules[::-1]
+
+
+def submodule(model: torch.nn.Module, name: str) -> Optional[torch.nn.Module]:
+    """The module that `named_modules` would give this name, if there is one."""
+    reached: Optional[torch.nn.Module] = model
+    for part in filter(None, name.split(".")):
+        if reached is None or part not in reached._modules:
+            return None
+        reached = reached._modules[part]
+    return reached

@@ -1,0 +1,76 @@
+"""The route that stays on the GPU: the op, written in other tensor ops."""
+
+from typing import Any, Optional
+
+from .._compat.modes import autocast_dtype, without_autocast
+from .._cpu import autocast
+from .._errors import COMPUTE_ERRORS, Obstacle, in_one_line
+from .._launch import failures
+from .._substitutes import GPU_SUBSTITUTES
+from .._substitutes.registry import GpuSubstitute
+from .blame import Refused, checked
+from .calls import Call
+from .ops import Args, Kwargs, Op
+from .state import state
+from .thread import PROBE, thread
+
+
+def substitute_of(op: Op) -> Optional[GpuSubstitute]:
+    """Return our GPU substitute for the op, or None if we have none."""
+    if op.gpu_substitute is not None:
+        return GpuSubstitute(*op.gpu_substitute)
+    return GPU_SUBSTITUTES.get(op.qualified)
+
+
+def accepts(op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Whether the op has a GPU substitute that can handle these arguments."""
+    substitute = substitute_of(op)
+    return substitute is not None and "out" not in kwargs and substitute.accepts(*args, **kwargs)
+
+
+def compute(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Return the result of the op's GPU substitute, for a call that `accepts` has passed."""
+    substitute = substitute_of(op)
+    assert substitute is not None
+    if autocast_dtype() is None:
+        return substitute.compute(*args, **kwargs)
+    args, kwargs = autocast.cast(op, args, kwargs)
+    with without_autocast():
+        return substitute.compute(*args, **kwargs)
+
+
+def could_serve(call: Call) -> bool:
+    """Whether a GPU substitute accepts the call, and has not been refused for a call like it."""
+    if call.key in state.decisions.refused_gpu_substitutes:
+        return False
+    try:
+        return accepts(call.op, call.args, call.kwargs)
+    except COMPUTE_ERRORS:  # The answer is only for a hint in the report.
+        return False
+
+
+def run(call: Call) -> Any:
+    """Return the result of the op's GPU substitute, or raise `Obstacle`."""
+    if call.key in state.decisions.refused_gpu_substitutes:
+        raise Obstacle("its GPU substitute was refused too, in an earlier call")
+
+    def checked_call() -> Any:
+        if not accepts(call.op, call.args, call.kwargs):
+            raise Obstacle("its GPU substitute cannot handle this call")
+        return compute(call.op, call.args, call.kwargs)
+
+    try:
+        return checked(
+            call.op, lambda: thread.call(checked_call, mode=PROBE), failures.OPTIONAL_KINDS
+        )
+    except Refused as refused:
+        if refused.failure.kind not in failures.SIZE_DEPENDENT:
+            state.decisions.refused_gpu_substitutes.add(call.key)
+        obstacle = Obstacle(f"its GPU substitute failed too: {refused.failure.text}")
+    except Obstacle:
+        raise
+    except COMPUTE_ERRORS as error:
+        obstacle = Obstacle(f"its GPU substitute raised {in_one_line(error)}")
+        obstacle.is_logged = True
+    # Raised out here, the obstacle holds no traceback that would keep the temporaries alive.
+    raise obstacle

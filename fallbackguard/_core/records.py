@@ -1,0 +1,128 @@
+"""What we keep of a rescue: the decision, the count and the log."""
+
+from typing import List, Optional
+
+from .._compat.tensors import shape
+from .._errors import Obstacle
+from .._launch.extension import Launch
+from .._launch.failures import FORCED, SIZE_DEPENDENT, Failure, Kernel
+from .._launch.relaunch import Relaunched
+from .._report.ledger import Row
+from .._report.log import warn
+from .._report.record import Record, Site
+from . import on_gpu, permanent_cures, policy
+from .calls import Call, Key, Outcome
+from .environment import environment
+from .layers import running_layer
+from .ops import SCRIPT, Op
+from .options import Options
+from .state import state
+from .thread import thread
+
+_MOST_SHAPES = 4
+
+
+def note_rescue(
+    call: Call, failure: Failure, options: Options, outcome: Outcome, obstacles: List[Obstacle]
+) -> None:
+    """Take note that a fallback has handled the call, after others met these obstacles."""
+    thread.rescues += 1
+    state.decisions.note_rescued(call)
+    is_lasting = failure.kind != FORCED.kind and failure.kind not in SIZE_DEPENDENT
+    if is_lasting and outcome.route != "relaunch":  # That needs the kernel to be tried each time.
+        state.decisions.remember(call, failure)
+        state.named_ops.add(call.op.name)
+        if call.op.kind is not SCRIPT:  # A file could not tell one script from another.
+            save(policy.key_in_file(call.key, failure), call.op, failure, options)
+    for obstacle in obstacles:
+        if obstacle.is_logged:
+            _log_once(call.op.name, obstacle.reason)
+    if not outcome.is_recorded:
+        _count(call, failure, options, outcome)
+
+
+def note_relaunch(
+    launch: Launch, how: Relaunched, key: Key, op: Optional[Op], failure: Failure, seconds: float
+) -> None:
+    """Count a relaunch, under the name of its op or, with None, of its kernel."""
+    name = launch.name if op is None else op.name
+
+    def first_record() -> Record:
+        kernel = launch.kernel()
+        return Record.first(
+            op=name,
+            route="relaunch",
+            reason=failure.kind,
+            device=key.device,
+            dtype=key.dtype,
+            error=failure.text,
+            kernel=kernel.name,
+            library=kernel.library,
+            registers=kernel.registers,
+            cure=permanent_cures.cure(op, failure._replace(kernel=kernel), key.device),
+            **how._asdict(),
+        )
+
+    detail = (launch.extension.path, how)
+    row = Row(key.op, key.device, key.dtype, key.options, name, "relaunch", detail)
+    site = Site(state.users_line(), (), 1, 0.0, seconds, 0, running_layer())
+    state.ledger.count(row, first_record, site)
+    thread.rescues += 1
+
+
+def _log_once(name: str, reason: str) -> None:
+    key = (name, reason.partition(":")[0])  # The rest may name sizes.
+    if key not in state.decisions.logged_obstacles:
+        state.decisions.logged_obstacles.add(key)
+        warn("route_failed", f"{name} takes another way, since {reason}", op=name, error=reason)
+
+
+def save(key: Key, op: Optional[Op], failure: Failure, options: Options) -> None:
+    """Add a decision to the decisions file, if there is a file and it lacks the decision."""
+    decisions, path = state.decisions, options.decisions
+    if path is None or (path, key) in decisions.saved:
+        return
+    if not policy.is_listed(key, op, options):
+        entry_key = decisions.entry_key(key, op)
+        decisions.store(path).save(entry_key, failure.kind, environment(key.op, key.device))
+    decisions.saved.add((path, key))
+
+
+def _count(call: Call, failure: Failure, options: Options, outcome: Outcome) -> None:
+    """Add the call to the report."""
+    key = call.key
+    name = call.op.name if call.op.script is None else f"fused kernel of {call.op.script.name}"
+
+    def has_faster_way() -> bool:
+        if options.prefer == "gpu" or outcome.route != "cpu" or failure.kind == "oom":
+            return False
+        return failure.can_relaunch or on_gpu.could_serve(call)
+
+    def first_record() -> Record:
+        kernel = failure.kernel or Kernel("", "", threads=0, registers=0)
+        return Record.first(
+            op=name,
+            route=outcome.route,
+            reason=failure.kind,
+            device=key.device,
+            dtype=key.dtype,
+            options=tuple(sorted(key.options)),
+            error=failure.text,
+            unused_stand_in=has_faster_way(),
+            kernel=kernel.name,
+            library=kernel.library,
+            registers=kernel.registers,
+            cure=permanent_cures.cure(call.op, failure, key.device),
+        )
+
+    site = Site(
+        where=state.users_line(),
+        shapes=tuple([tuple(map(int, shape(tensor))) for tensor in call.tensors[:_MOST_SHAPES]]),
+        calls=1,
+        transfer_seconds=outcome.transfer_seconds,
+        compute_seconds=outcome.compute_seconds,
+        bytes_moved=outcome.bytes_moved,
+        layer=running_layer(),
+    )
+    row = Row(key.op, key.device, key.dtype, key.options, name, outcome.route, failure.kind)
+    state.ledger.count(row, first_record, site)

@@ -1,0 +1,126 @@
+"""The arguments of a guarded function on the CPU. The user's code can change more than an op."""
+
+import functools
+from typing import Any, Callable, List, Tuple
+
+import torch
+
+from .._compat.autograd import Node, nodes_under
+from .._compat.tensors import count_hooks, is_plain_memory, keeps_grad
+from .._core import containers
+from .._core.calls import Call
+from .._core.containers import Entries
+from .._core.ops import Args, Kwargs
+from .._core.thread import Rerun
+from .._errors import Obstacle
+from .arguments import Edit, HostArguments, HostCopy
+
+
+class FunctionArguments(HostArguments):
+    """Also sees what the rerun does to containers, attributes, `.grad` and tensors on the CPU."""
+
+    into_tensors = True
+
+    def __init__(self, call: Call, rerun: Rerun) -> None:
+        with torch.enable_grad():  # The function may turn gradients on itself.
+            super().__init__(call, rerun)
+        for copy in self.copies:
+            if copy.host.requires_grad and keeps_grad(copy.original):
+                copy.host.retain_grad()
+        self._shared = [HostCopy(tensor, tensor, by_value=True) for tensor in self._staying]
+        self._containers: List[Tuple[object, Entries]] = []
+        for value, held in containers.walk((*self.args, *self.kwargs.values()), into_tensors=True):
+            if isinstance(value, torch.nn.Module):  # A module stays, but what it is given moves.
+                value, held = vars(value), list(vars(value).items())
+            if held is not None:
+                self._containers.append((value, held))
+                self.originals.setdefault(id(value), value)
+        self._hooks = self._count_hooks()
+        hosts = [copy.host for copy in self.copies]
+        rerun.before_backward = functools.partial(_require_independent, hosts)
+
+    def _count_hooks(self) -> int:
+        return sum(count_hooks(copy.host) for copy in self.copies)
+
+    def changed_tensors(self) -> List[HostCopy]:
+        if self._count_hooks() != self._hooks:
+            raise Obstacle("it registers a hook on an argument: do that before the call")
+        return [copy for copy in self.copies + self._shared if copy.changed]
+
+    def edits(self) -> List[Edit]:
+        found = []
+        for value, before in self._containers:
+            after = containers.entries(value) or []
+            if not containers.is_same(before, after):
+                found.append(Edit(self.originals[id(value)], before, after))
+        return found
+
+    def pass_on_requires_grad(self) -> bool:
+        """Whether the rerun made an argument need a gradient. The original then needs one too."""
+        turned = [c for c in self.copies if c.host.requires_grad and c.host.is_leaf]
+        turned = [copy for copy in turned if not copy.original.requires_grad]
+        if turned and not self.untouched():
+            raise Obstacle("it sets an argument's requires_grad: do that before the call")
+        for copy in turned:
+            copy.original.requires_grad_()
+        return bool(turned)
+
+
+def _require_independent(hosts: List[torch.Tensor]) -> None:
+    """Raise if one original was computed from another. Autograd cannot know that of the copies."""
+    tied: List[Node] = [host.grad_fn for host in hosts if host.grad_fn]
+    sources = {node.next_functions[0][0] for node in tied if node.next_functions} - {None}
+    earlier = [node for source in sources for node, _ in source.next_functions]
+    if len(sources) > 1 and not sources.isdisjoint(nodes_under(earlier)):
+        raise Obstacle("it takes a gradient, and one argument is computed from another")
+
+
+def _same(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """For each element, whether the two agree. Old torch cannot compare halves on the CPU."""
+    if one.is_floating_point():
+        one, other = one.double(), other.double()
+    return (one == other) | ((one != one) & (other != other))
+
+
+def _agree(first: Any, second: Any, outputs: List[torch.Tensor]) -> bool:
+    """Whether two runs gave the same result, beside the output arguments."""
+    if type(first) in containers.ATOMS:
+        return bool(first == second)
+    skipped = set(map(id, outputs))
+    ones = [tensor for tensor in containers.tensors(first) if id(tensor) not in skipped]
+    others = [tensor for tensor in containers.tensors(second) if id(tensor) not in skipped]
+    if [tensor.shape for tensor in ones] != [tensor.shape for tensor in others]:
+        return False
+    return all(bool(_same(one, other).all()) for one, other in zip(ones, others))
+
+
+def only_fills(
+    run: Callable[[Args, Kwargs], Any],
+    arguments: HostArguments,
+    changed: List[HostCopy],
+    result: Any,
+) -> bool:
+    """Whether `run`, which has given `result`, ignored what the `changed` arguments held.
+
+    Native code fills its outputs where no version counter sees, so the failed try may have written
+    there too. That does not matter if the substitute ignores what was there. To learn that, we run
+    it again on other values.
+    """
+    memories = [copy.memory for copy in arguments.copies]
+    for copy in changed:
+        if not is_plain_memory(copy.host) or copy.is_reshaped or memories.count(copy.memory) > 1:
+            return False
+    if arguments.edits():
+        return False
+    befores = [copy.values_before() for copy in changed]
+    # Zeros and ones are safe even as indices, and each differs from the value that it replaces.
+    starts = [_same(before, before.new_zeros(())).to(before.dtype) for before in befores]
+    others = [start.clone() for start in starts]
+    firsts = [copy.host for copy in changed]
+    given = (arguments.args, arguments.kwargs)
+    again = run(*containers.replaced(given, dict(zip(map(id, firsts), others))))
+    for first, before, other, start in zip(firsts, befores, others, starts):
+        is_left_alone = _same(first, before) & _same(other, start)
+        if not (_same(first, other) | is_left_alone).all():
+            return False
+    return _agree(result, again, firsts + others)

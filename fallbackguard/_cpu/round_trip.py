@@ -1,0 +1,223 @@
+"""A rerun on the CPU: the arguments go there, the op or its twin runs, the results come back."""
+
+import functools
+import time
+from typing import Any, Callable, List, Optional, TypeVar
+
+import torch
+
+from .._compat.devices import CPU, is_capturing
+from .._compat.modes import with_any_attention
+from .._compat.tensors import identity_of
+from .._core import cures, explain
+from .._core.calls import Call, Outcome
+from .._core.ops import FUNCTION, Args, Function, Kwargs, Op
+from .._core.patching import SLOW_PATH, patching
+from .._core.state import state
+from .._core.thread import RERUN, Rerun, thread
+from .._errors import COMPUTE_ERRORS, Obstacle, in_one_line
+from .._launch import failures
+from .._launch.pending import pending
+from .._substitutes import CPU_CORRECTIONS, CPU_SUBSTITUTES
+from . import autocast, copies, precision, rng
+from .arguments import HostArguments, HostCopy
+from .function_arguments import FunctionArguments, only_fills
+from .results import bring_back
+
+T = TypeVar("T")
+# Given the tensors that a rerun has changed, this gives those that the failed try had not changed
+# yet. Its last argument tells, by a further run, whether the rerun ignores what they held.
+ToWrite = Callable[[HostArguments, List[HostCopy], Callable[[], bool]], List[HostCopy]]
+
+
+def host_function(op: Op) -> Function:
+    """The function that does the op's job on the CPU, if we ship no twin for it."""
+    if op.cpu_substitute is not None:
+        return op.cpu_substitute
+    if op.kind is FUNCTION:
+        return functools.partial(_call_following_ops, op)
+    if op.catches_exceptions:  # As the running op, its call can be ended at a launch.
+        return lambda *args, **kwargs: thread.call(lambda: op.native(*args, **kwargs), op=op)
+    return op.native
+
+
+def _call_following_ops(__op: Op, *args: Any, **kwargs: Any) -> Any:
+    """Call a guarded callable that has no twin, with each op in it sent to `inner_ops.py`."""
+    rerun = thread.rerun
+    assert rerun is not None
+    before = rerun.follows_ops
+    rerun.follows_ops = True
+    try:
+        return patching.call_at(SLOW_PATH, lambda: __op.native(*args, **kwargs))
+    finally:
+        rerun.follows_ops = before
+
+
+def compute(
+    op: Op,
+    args: Args,
+    kwargs: Kwargs,
+    device: torch.device,
+    untouched: Callable[[], bool] = lambda: True,
+) -> Any:
+    """The answer that `device` would give, for arguments that are on the CPU.
+
+    `untouched()` says whether the arguments are still as they were, after a try that raised.
+    """
+    args, kwargs = autocast.cast(op, args, kwargs)
+    if op.qualified in CPU_SUBSTITUTES:
+        result = CPU_SUBSTITUTES[op.qualified](device, *args, **kwargs)
+        if result is not NotImplemented:
+            return result
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return precision.run(op, host_function(op), args, kwargs, device, untouched)
+
+    if op.cpu_substitute is None and device.type == "cuda" and op.qualified in CPU_CORRECTIONS:
+        return CPU_CORRECTIONS[op.qualified](run, *args, **kwargs)
+    return run(*args, **kwargs)
+
+
+def without_launches(rerun: Rerun, fn: Callable[[], T], cure: str) -> T:
+    """Call code that we do not know on host tensors. If it launches, it has no CPU path."""
+    if not rerun.holds_launches:
+        return fn()
+    try:
+        result = pending.block_during(fn)
+    except Exception:
+        if rerun.held_kernel is None:
+            raise
+    if rerun.held_kernel is not None:
+        reason = f"it has no CPU path: on the CPU it still tries to launch {rerun.held_kernel}"
+        raise Obstacle(reason, cure)
+    return result
+
+
+def _failed_on_cpu(op: Op, error: Exception) -> Obstacle:
+    reason = f"its rerun on the CPU failed too. On the CPU: {in_one_line(error)}"
+    return Obstacle(reason, explain.cure_for_cpu(op, state.ops_seen))
+
+
+def _run_on_host(call: Call, arguments: HostArguments, rerun: Rerun) -> Any:
+    """Run the op on the host copies, with the draws and the devices that the GPU would give."""
+    op = call.op
+
+    def run() -> Any:
+        return compute(op, arguments.args, arguments.kwargs, rerun.device, arguments.untouched)
+
+    try:
+        if op.may_use_rng and not op.runs_users_code and op.qualified not in CPU_SUBSTITUTES:
+            result = rng.draw_for(rerun.device, arguments.kwargs, run)
+        else:
+            result = run()
+    except Obstacle:
+        raise
+    except COMPUTE_ERRORS as error:
+        obstacle = _failed_on_cpu(op, error)
+        # What it wrote before it raised would stay on the host, so that error cannot pass as is.
+        if not failures.is_about_devices(error) and arguments.untouched():
+            obstacle.own_error = error
+        raise obstacle from error
+    if not op.is_builtin:
+        return result
+    if op.facts.answers_partly_on_cpu:
+        rerun.on_host[identity_of(result[1])] = result[1]
+    converts = op.facts.is_conversion or op.name == "as_tensor"
+    if converts and call.tensors and isinstance(result, torch.Tensor):
+        if call.target != call.tensors[0].device:
+            return result.clone()  # Here the op had nothing to do. There it makes a new tensor.
+    return result
+
+
+def _with_our_twin(call: Call, device: torch.device) -> Optional[Outcome]:
+    """A short cut that small point clouds feel. These twins take plain values, and change none."""
+    began = time.perf_counter()
+    detached = [tensor.detach() if tensor.requires_grad else tensor for tensor in call.tensors]
+    hosts = copies.copy_to(detached, CPU, clones_slices=True)
+    host_of = dict(zip(map(id, call.tensors), hosts))
+    arrived = time.perf_counter()
+    result = CPU_SUBSTITUTES[call.op.qualified](
+        device, *[host_of.get(id(arg), arg) for arg in call.args]
+    )
+    seconds = time.perf_counter() - arrived
+    if result is NotImplemented:
+        return None
+    parts = result if isinstance(result, (tuple, list)) else (result,)
+    back = copies.copy_to(parts, device)
+    return Outcome(
+        type(result)(back) if result is parts else back[0],
+        "cpu",
+        transfer_seconds=time.perf_counter() - began - seconds,
+        compute_seconds=seconds,
+        bytes_moved=sum([tensor.numel() * tensor.element_size() for tensor in (*hosts, *parts)]),
+    )
+
+
+def _round_trip(
+    call: Call, to_write: Optional[ToWrite], rerun: Rerun, may_clone: bool = True
+) -> Outcome:
+    """Copy the arguments to the CPU, run the op there, and bring back what it gives and changes."""
+    op = call.op
+    if not op.is_builtin and op.qualified in CPU_SUBSTITUTES and not call.kwargs:
+        outcome = _with_our_twin(call, rerun.device)
+        if outcome is not None:
+            return outcome
+
+    def on_host(fn: Callable[[], T]) -> T:
+        cure = explain.cure_for_cpu(op, state.ops_seen) if rerun.holds_launches else ""
+        return without_launches(rerun, fn, cure)
+
+    def run_again(args: Args, kwargs: Kwargs) -> Any:
+        return on_host(lambda: compute(op, args, kwargs, rerun.device))
+
+    began = time.perf_counter()
+    only_reads = not op.may_write(call.kwargs) and not op.facts.reads_between_elements
+    clones_slices = may_clone and only_reads
+    arguments: HostArguments
+    if op.runs_users_code:
+        arguments = FunctionArguments(call, rerun)
+    else:
+        arguments = HostArguments(call, rerun, clones_slices)
+    arrived = time.perf_counter()
+    result = on_host(lambda: _run_on_host(call, arguments, rerun))
+    seconds = time.perf_counter() - arrived
+    if clones_slices and arguments.views_a_clone(result):
+        return _round_trip(call, to_write, rerun, may_clone=False)
+    if arguments.pass_on_requires_grad():  # Only new copies can be tied to them in the graph.
+        return _round_trip(call, to_write, rerun)
+    changed = arguments.changed_tensors()
+    if to_write is not None:
+        fills = functools.partial(only_fills, run_again, arguments, changed, result)
+        changed = to_write(arguments, changed, fills)
+    result, brought = bring_back(result, arguments, changed, rerun)
+    return Outcome(
+        result,
+        "cpu",
+        transfer_seconds=time.perf_counter() - began - seconds,
+        compute_seconds=seconds,
+        bytes_moved=arguments.bytes_moved + brought,
+    )
+
+
+def require_no_capture(call: Call) -> None:
+    """Raise `Obstacle` if the call is for a CUDA graph."""
+    if call.device is not None and is_capturing(call.device):
+        reason = "a CUDA graph is being captured, and it cannot record CPU work"
+        raise Obstacle(reason, explain.cure_for_capture(call.op))
+
+
+def rerun(call: Call, to_write: Optional[ToWrite] = None) -> Outcome:
+    """Run the call on the CPU, or raise an `Obstacle`."""
+    holds_launches = not call.op.is_builtin and call.device is not None
+    work = Rerun(call.device or CPU, holds_launches)
+    trip = functools.partial(with_any_attention, lambda: _round_trip(call, to_write, work))
+    try:
+        return thread.call(trip, mode=RERUN, rerun=work)
+    except Obstacle:
+        raise
+    except COMPUTE_ERRORS as error:
+        failure = failures.classify(str(error))
+        if failure.kind == "oom":
+            reason = f"the GPU has no memory for its result, or to pack its input ({failure.text})"
+            raise Obstacle(reason, cures.FREE_MEMORY) from error
+        raise _failed_on_cpu(call.op, error) from error

@@ -1,0 +1,1 @@
+"""The launch hook, and relaunching a refused kernel. Nothing here imports torch."""

@@ -1,1 +1,0 @@
-"""The vocabulary: ops, calls, failures, options, records and errors."""

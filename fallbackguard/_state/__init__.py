@@ -1,1 +1,0 @@
-"""What changes while a program runs: scopes, decisions and the ledger."""
