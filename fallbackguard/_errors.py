@@ -21,7 +21,7 @@ class FallbackError(RuntimeError):
     __module__ = "fallbackguard"
 
 
-class Obstacle(FallbackError):
+class CannotFallBack(FallbackError):
     """Says why a route cannot serve a call. The ladder catches it, and tries the next route.
 
     `reason` is a clause that can follow "conv2d cannot be rescued:". `cure` is whole sentences.

@@ -27,7 +27,7 @@ from .._core.patching import FAST_PATH, patching
 from .._core.state import state
 from .._core.thread import GUARDED, RERUN, Guard, Rerun, thread
 from .._cpu import copies, round_trip
-from .._errors import Obstacle
+from .._errors import CannotFallBack
 from .._intercept.attribute import Attribute
 from .._launch.failures import FORCED
 from .recompute import FallbackGuard, backward_of, without_code
@@ -64,7 +64,7 @@ def _as_an_op(forward: Op, ctx: Context, backward: Backward, *gradients: Any) ->
 
 def _step_under(guard: Guard, may_rerun: bool) -> Step:
     """The step of a Function that is being applied under this guard."""
-    own_guard, twinned_calls = state.guard_for_backward(guard), guard.twinned_calls
+    own_guard, substituted_calls = state.guard_for_backward(guard), guard.substituted_calls
     forward = None
     if may_rerun and guard.function is not None and not guard.function.has_users_substitute:
         forward = without_code(guard.function)
@@ -80,7 +80,7 @@ def _step_under(guard: Guard, may_rerun: bool) -> Step:
         if forward is not None:
             backward = partial(_as_an_op, forward, ctx, backward)
         backward = partial(under_own_guard, backward)
-        for call in twinned_calls:
+        for call in substituted_calls:
             backward = partial(call.run_backward, ctx, backward)
         return under_own_guard(patching.call_at, FAST_PATH, partial(backward, *gradients))
 
@@ -89,12 +89,12 @@ def _step_under(guard: Guard, may_rerun: bool) -> Step:
 
 def _step_on_host(device: torch.device, ctx: Context, *gradients: Any) -> Any:
     """The step of a Function that a CPU rerun applied. Its backward gets host tensors too."""
-    rerun = Rerun(device, holds_launches=True)
+    rerun = Rerun(device, blocks_launches=True)
     backward = partial(_native_step, ctx, *gradients)
-    run = partial(round_trip.without_launches, rerun, backward, cures.GIVE_A_TWIN)
+    run = partial(round_trip.without_launches, rerun, backward, cures.GIVE_A_CPU_SUBSTITUTE)
     try:
         return patching.call_at(FAST_PATH, lambda: thread.call(run, mode=RERUN, rerun=rerun))
-    except Obstacle as obstacle:
+    except CannotFallBack as obstacle:
         name = f"{type(ctx).__name__[: -len('Backward')]}.backward"
         raise counted(explain.error_for(name, FORCED, [obstacle], is_open=False)) from None
 
@@ -109,7 +109,7 @@ def _init_node(ctx: Context) -> None:
         return
     node = weakref.ref(ctx)  # The node holds its `apply`, which must not hold the node.
     if rerun is not None:
-        if rerun.holds_launches:
+        if rerun.blocks_launches:
             on_host = partial(_step_on_host, rerun.device)
             ctx.apply = lambda *gradients: on_host(node(), *gradients)
     elif thread.mode is GUARDED:
@@ -117,7 +117,7 @@ def _init_node(ctx: Context) -> None:
         if guard is not None:
             # Kernels that torch.compile generated must not be given host tensors.
             step = _step_under(guard, may_rerun=not is_compilers(function))
-            for call in guard.twinned_calls:
+            for call in guard.substituted_calls:
                 call.note_function()
         ctx.apply = lambda *gradients: thread.call_step(lambda: step(node(), *gradients))
 

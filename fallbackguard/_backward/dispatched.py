@@ -61,10 +61,10 @@ def _kernel(table: Table, name: str, spare: SpareKey) -> Function:
             entry = table.add(
                 kernel, op_for(dispatch.qualified_name(func), fn, place=Place.BACKWARD)
             )
-        handler = table.quick[entry]
+        handler = table.fast[entry]
         if is_profiling() and entry.op is not None:
             going_on = spare.going_on(dispatch.overload(name), keys)
-            handler = table.quick_handler(entry.op._replace(fn=going_on))
+            handler = table.fast_handler(entry.op._replace(fn=going_on))
         switch(False)
         try:
             with as_from_cpp():
@@ -96,7 +96,7 @@ class DispatchedOps:
             return spare.call(True, run)
         mode = dispatch.mode_class(_each_op)()
         mode.table = self._table
-        mode.handlers = self._table.careful if is_careful else self._table.quick
+        mode.handlers = self._table.slow if is_careful else self._table.fast
         return as_in_forward(functools.partial(dispatch.call_with_mode, mode, True, run))
 
     def _register_kernels(self, spare: SpareKey) -> None:

@@ -21,12 +21,12 @@ from .._core import blame, containers, cures, explain
 from .._core.patching import SLOW_PATH, patching
 from .._core.state import state
 from .._core.thread import GUARDED, Guard, thread
-from .._errors import FallbackError, Obstacle
+from .._errors import CannotFallBack, FallbackError
 from .._intercept.attribute import Attribute
 from .._launch.failures import Failure, Kinds
 from . import nodes
 from .dispatched import DispatchedOps
-from .owners import BackwardPass, Claim, Recent, claims
+from .owners import BackwardPass, NodeOwner, RecentCall, node_owners
 
 # A guard keeps the claims of its latest calls alive itself, for outputs that leave through a hook.
 RECENT_CALLS = 16
@@ -37,7 +37,7 @@ _SHALLOW_PASSES = 2
 _NAME = "the backward pass"
 
 
-def claim(first_node: int, guard: Guard, result: object) -> Optional[Recent]:
+def own_nodes(first_node: int, guard: Guard, result: object) -> Optional[RecentCall]:
     """Keep the nodes that a call has just made guarded, for as long as its result's graph lives.
 
     While the guard keeps what this gives, the claim also covers nodes that lead to no result.
@@ -52,9 +52,9 @@ def claim(first_node: int, guard: Guard, result: object) -> Optional[Recent]:
     if not autograd.numbers_nodes and not any(last):
         return None
     numbers = range(first_node, autograd.next_node_number())
-    made = Claim(state.guard_for_backward(guard), numbers, filter(None, last))
-    claims.add(made)
-    return claims.as_recent(made) if autograd.numbers_nodes else None
+    made = NodeOwner(state.guard_for_backward(guard), numbers, filter(None, last))
+    node_owners.add(made)
+    return node_owners.as_recent(made) if autograd.numbers_nodes else None
 
 
 class _Engine(EngineProxy):
@@ -87,7 +87,7 @@ class _Engine(EngineProxy):
         if is_symbolic():
             return run()
         guard = state.guard()
-        if not (state.scopes or guard or (claims and this.has_claimed_nodes())):
+        if not (state.scopes or guard or (node_owners and this.has_owned_nodes())):
             return run()
 
         also, this.is_guarded = state.options().also, True
@@ -126,7 +126,7 @@ def _is_any_guard_named() -> bool:
     own = None if thread.guard is None else thread.guard.backward_name
     if own is not None and own.name in state.named_ops:
         return True
-    return bool(claims) and not state.named_ops.isdisjoint(claims.backward_names)
+    return bool(node_owners) and not state.named_ops.isdisjoint(node_owners.backward_names)
 
 
 def _function_in(this: BackwardPass, error: Exception) -> Optional[Any]:
@@ -150,11 +150,11 @@ def _out_of_reach(this: BackwardPass, error: Exception, failure: Failure) -> Fal
     if failure.not_relaunched:
         obstacle = explain.not_relaunched(failure)
         reason, cure = obstacle.reason, obstacle.cure if function is None else cure
-    return explain.error_for(name, failure, [Obstacle(reason, cure)])
+    return explain.error_for(name, failure, [CannotFallBack(reason, cure)])
 
 
 hide_from_compiler(_Engine.run_backward)
 
 
 def patch(dispatched: DispatchedOps) -> Attribute:
-    return Attribute(*autograd.ENGINE_HOME, functools.partial(_Engine, dispatched))
+    return Attribute(*autograd.ENGINE_ATTRIBUTE, functools.partial(_Engine, dispatched))

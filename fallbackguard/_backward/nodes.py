@@ -18,11 +18,11 @@ from .._compat.devices import cuda_started
 from .._core import cures, explain
 from .._core.blame import counted, take_leftover, vague_failure
 from .._core.facts import is_op_name
-from .._core.last_error import flag
+from .._core.last_error import last_error
 from .._core.names import op_of_node
 from .._core.state import state
 from .._core.thread import thread
-from .._errors import FallbackError, Obstacle
+from .._errors import CannotFallBack, FallbackError
 from .._launch import failures
 from .._launch.failures import Failure, Kinds
 from .owners import BackwardPass
@@ -36,18 +36,18 @@ def _cannot_rescue(failure: Failure, suspects: List[Node]) -> FallbackError:
     reason = "a kernel launch was refused in the backward pass"
     for function in map(function_of, suspects):
         if function is not None and cures.is_users(function):
-            obstacle = Obstacle(f"{reason}, outside any guard", cures.for_function(function))
+            obstacle = CannotFallBack(f"{reason}, outside any guard", cures.for_function(function))
             return explain.error_for(f"{function.__name__}.backward", failure, [obstacle])
     names = sorted({op_of_node(type(node).__name__) for node in suspects})
     # A node does not tell whether its op was the in-place one.
     spellings = [op for name in names for op in (name, name + "_")]
     ops = list(filter(is_op_name, spellings))
     reason += f", at the step of {' or '.join(names)}, which this torch cannot rescue"
-    obstacle = Obstacle(reason, cures.for_old_step(ops, state.ops_seen))
+    obstacle = CannotFallBack(reason, cures.for_old_step(ops, state.ops_seen))
     return explain.error_for(" or ".join(f"{name}_backward" for name in names), failure, [obstacle])
 
 
-def _on_autograd_s_thread(device: str, node_for: Callable[[torch.Tensor], torch.Tensor]) -> None:
+def _on_autograd_thread(device: str, node_for: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """Run a backward pass of one node, which launches nothing."""
 
     def run() -> None:
@@ -67,20 +67,20 @@ def _wait_at_exit() -> None:
     def wait(pid: int) -> None:
         if pid == os.getpid():  # A forked child has no such threads, and would wait for ever.
             for device in ("cpu", "cuda"):
-                _on_autograd_s_thread(device, lambda leaf: leaf.view(0))
+                _on_autograd_thread(device, lambda leaf: leaf.view(0))
 
     atexit.register(wait, os.getpid())
 
 
-def _take_on_autograd_s_thread(also: Kinds) -> Optional[Failure]:
+def _take_on_autograd_thread(also: Kinds) -> Optional[Failure]:
     """Empty that thread's flag. thrust raises and leaves it set, which would fail the next pass."""
     left: List[Optional[Failure]] = []
 
     def take(gradients: Gradients) -> Gradients:
-        left.append(flag.take(also))
+        left.append(last_error.take(also))
         return gradients
 
-    _on_autograd_s_thread("cuda", lambda leaf: new_node([leaf], [leaf], take)[0])
+    _on_autograd_thread("cuda", lambda leaf: new_node([leaf], [leaf], take)[0])
     return left[0] if left else None
 
 
@@ -102,7 +102,7 @@ def run_checked(run: Callable[[], T], this: BackwardPass, also: Kinds) -> T:
     handles: List[RemovableHandle] = []
 
     def after(node: Node) -> None:
-        failure = flag.take(also) if flag.may_be_set else None
+        failure = last_error.take(also) if last_error.may_be_set else None
         if failure is not None:
             unchecked.append((failure, node))
             raise RuntimeError(failure.text)
@@ -119,7 +119,7 @@ def run_checked(run: Callable[[], T], this: BackwardPass, also: Kinds) -> T:
         if unchecked:
             raise counted(_cannot_rescue(unchecked[0][0], [unchecked[0][1]])) from None
         left = take_leftover(also)
-        left = _take_on_autograd_s_thread(also) or left
+        left = _take_on_autograd_thread(also) or left
         if isinstance(error, FallbackError) or failures.is_interrupt(error):
             raise
         failure = failures.rescuable(error, also)

@@ -14,7 +14,7 @@ _NEAREST_NODES = 50
 _order = itertools.count()
 
 
-class Claim:
+class NodeOwner:
     """The autograd nodes that one guarded call made.
 
     The nodes of the call's results keep the claim alive. Each thread numbers its own nodes from 0,
@@ -33,35 +33,35 @@ class Claim:
         return not autograd.numbers_nodes or autograd.number_of(node) in self.numbers
 
 
-class Recent:
+class RecentCall:
     """What a guard holds for one of its latest calls."""
 
-    def __init__(self, claim: Claim) -> None:
+    def __init__(self, claim: NodeOwner) -> None:
         self.claim = claim
 
 
-class Claims:
+class NodeOwners:
     """The claims that are alive. Any thread, and the garbage collector, may change this.
 
     A loop that adds up its losses keeps every step's claim alive, so nothing here goes through all.
     """
 
     def __init__(self) -> None:
-        self._alive: Dict["weakref.ref[Claim]", None] = {}
-        self._recent: Dict["weakref.ref[Recent]", None] = {}
+        self._alive: Dict["weakref.ref[NodeOwner]", None] = {}
+        self._recent: Dict["weakref.ref[RecentCall]", None] = {}
         self.backward_names: Set[str] = set()  # Those of every guard that has made a claim.
 
-    def add(self, claim: Claim) -> None:
+    def add(self, claim: NodeOwner) -> None:
         self._alive[weakref.ref(claim, self._alive.pop)] = None
         if claim.guard.backward_name is not None:
             self.backward_names.add(claim.guard.backward_name.name)
 
-    def as_recent(self, claim: Claim) -> Recent:
-        recent = Recent(claim)
+    def as_recent(self, claim: NodeOwner) -> RecentCall:
+        recent = RecentCall(claim)
         self._recent[weakref.ref(recent, self._recent.pop)] = None
         return recent
 
-    def recent(self) -> List[Claim]:
+    def recent(self) -> List[NodeOwner]:
         held = [reference() for reference in list(self._recent)]
         return [each.claim for each in held if each is not None]
 
@@ -69,7 +69,7 @@ class Claims:
         return bool(self._alive)
 
 
-claims = Claims()
+node_owners = NodeOwners()
 
 
 class BackwardPass:
@@ -86,7 +86,7 @@ class BackwardPass:
     def nodes(self) -> Iterable[Node]:
         return autograd.nodes_under(autograd.root_nodes(self.request.roots))
 
-    def has_claimed_nodes(self) -> bool:
+    def has_owned_nodes(self) -> bool:
         """Whether a guard covers any node. A guarded model's result is usually near the loss."""
         if not autograd.numbers_nodes:  # A node that left through a hook could not be told.
             return True
@@ -95,7 +95,7 @@ class BackwardPass:
 
     def owner_of_running_node(self) -> Optional[Guard]:
         """The guard of the node that this thread is running, if the node is one of this pass's."""
-        node = autograd.running_node() if claims else None
+        node = autograd.running_node() if node_owners else None
         return None if node is None else self.owners().get(node)
 
     def owners(self) -> Dict[Node, Guard]:
@@ -106,11 +106,11 @@ class BackwardPass:
             if autograd.numbers_nodes:
                 unowned = [node for node in nodes if node not in owners]
                 in_graph = [claim for node in nodes for claim in node.metadata.get(_KEY, ())]
-                owners.update(self._owners_by_number(unowned, {*in_graph, *claims.recent()}))
+                owners.update(self._owners_by_number(unowned, {*in_graph, *node_owners.recent()}))
             self._owners = owners
         return self._owners
 
-    def _owners_by_number(self, nodes: List[Node], candidates: Set[Claim]) -> Dict[Node, Guard]:
+    def _owners_by_number(self, nodes: List[Node], candidates: Set[NodeOwner]) -> Dict[Node, Guard]:
         """The guards of nodes that left a call other than by its result, as through a hook."""
         nodes = sorted(nodes, key=autograd.number_of)
         numbers = list(map(autograd.number_of, nodes))
@@ -125,7 +125,7 @@ class BackwardPass:
 
 def _owners_under_results(nodes: List[Node]) -> Dict[Node, Guard]:
     """The guards of the nodes that guarded calls' results lead to, on whichever thread."""
-    results: Dict[Claim, List[Node]] = {}
+    results: Dict[NodeOwner, List[Node]] = {}
     for node in nodes:
         for claim in node.metadata.get(_KEY, ()):
             results.setdefault(claim, []).append(node)
@@ -136,7 +136,7 @@ def _owners_under_results(nodes: List[Node]) -> Dict[Node, Guard]:
     return owners
 
 
-def _made_by(claim: Claim, result_nodes: List[Node]) -> Iterable[Node]:
+def _made_by(claim: NodeOwner, result_nodes: List[Node]) -> Iterable[Node]:
     """The nodes from a call's results back to its inputs, where their numbers leave its range."""
     stack = list(filter(claim.may_own, result_nodes))
     made = set(stack)

@@ -14,7 +14,7 @@ from .._core.ops import BACKWARD_STEP, Args, Function, Kind, Kwargs, Op, Place
 from .._core.state import state
 from .._core.thread import Guard, thread
 from .._cpu import round_trip
-from .._errors import Obstacle
+from .._errors import CannotFallBack
 from .._substitutes.same_gradient import remake_for
 
 Gradients = Sequence[Any]  # Each is a tensor, or None.
@@ -192,7 +192,7 @@ class Recomputation:
         def forward(*args: Any, **kwargs: Any) -> Any:
             # The copies of the arguments may differ from them, in layout or in `requires_grad`.
             if not on_gpu.accepts(self._op, args, kwargs):
-                raise Obstacle("its GPU substitute cannot handle this call")
+                raise CannotFallBack("its GPU substitute cannot handle this call")
             return on_gpu.compute(self._op, args, kwargs)
 
         return self._differentiate(forward, *given, **named)
@@ -204,7 +204,9 @@ class Recomputation:
         self.was_recomputed = True
         cure = cures.force_both_passes(explain.force_option(self._op))
         if self._read_versions() != self._versions:
-            raise Obstacle("its input was changed after the forward pass", cure, is_final=True)
+            raise CannotFallBack(
+                "its input was changed after the forward pass", cure, is_final=True
+            )
         inputs, gradients, picks = _step
         # Copies, so that running statistics are not updated a second time.
         given = (args, kwargs, inputs)
@@ -218,10 +220,10 @@ class Recomputation:
         with torch.enable_grad():
             every = containers.tensors(_forward(*args, **kwargs))
         if not torch.equal(draws, _draws(inputs[0])):
-            raise Obstacle("it draws random numbers, so it cannot be recomputed", cure)
+            raise CannotFallBack("it draws random numbers, so it cannot be recomputed", cure)
         outputs = [every[index] for index in self._places]
         if not all(output.requires_grad for output in outputs):
-            raise Obstacle("the version that stands for it is not differentiable")
+            raise CannotFallBack("the version that stands for it is not differentiable")
         gradients = [g if g is None else g.to(out.dtype) for g, out in zip(gradients, outputs)]
         return differentiate(outputs, inputs, gradients, keep=True)
 

@@ -26,7 +26,7 @@ from .._core.blame import counted
 from .._core.ops import Args, Kwargs, Op
 from .._core.state import state
 from .._core.thread import Guard
-from .._errors import FallbackError, Obstacle
+from .._errors import CannotFallBack, FallbackError
 from .._launch import failures
 from .._launch.failures import FORCED, Failure
 from .recompute import (
@@ -64,7 +64,7 @@ class _Forward(NamedTuple):
     bypasses: List[_Bypass]
 
 
-class Twinned:
+class SubstitutedCall:
     """One call of such a guard. Its nodes join the graph only if the call applies a Function."""
 
     def __init__(self, op: Op, args: Args, kwargs: Kwargs) -> None:
@@ -202,5 +202,5 @@ def _run_without_version(ctx: Any, backward: Backward, gradients: Args) -> Any:
 def _cannot_stand_for(ctx: Any, failure: Failure, why: str) -> FallbackError:
     function: Any = function_of(ctx)
     reason = f"it was refused, and its guard's cpu= or gpu= version cannot stand for it: {why}"
-    obstacle = Obstacle(reason, cures.FORCE_THE_GUARD)
+    obstacle = CannotFallBack(reason, cures.FORCE_THE_GUARD)
     return counted(explain.error_for(f"{function.__name__}.backward", failure, [obstacle]))

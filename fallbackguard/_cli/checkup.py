@@ -14,7 +14,7 @@ import torch
 from .._api import enabled
 from .._core.blame import vague_failure
 from .._core.environment import environment
-from .._core.last_error import flag
+from .._core.last_error import last_error
 from .._core.state import state
 from .._core.thread import HOST, thread
 from .._launch import failures
@@ -101,7 +101,7 @@ def _try(run: Callable[[], List[Any]], expected: List[Any], dtype: torch.dtype) 
         if _NO_SUCH_KERNEL.search(str(error)):  # TorchScript puts it on a later line.
             return "ok", ""  # This build has no such kernel to refuse.
         return "refused" if failure.kind == LAUNCH else "error", failure.text
-    pending = flag.take(failures.OPTIONAL_KINDS)
+    pending = last_error.take(failures.OPTIONAL_KINDS)
     if pending or not _agree(found, expected, dtype):
         return "silent", pending.text if pending else "its values differ from the CPU's"
     return "ok", ""

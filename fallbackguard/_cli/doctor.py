@@ -101,7 +101,9 @@ def findings_text(findings: List[Finding]) -> Iterator[str]:
         calls = ", ".join([finding["op"], *finding["dtypes"]])
         yield from wrapped(f"{finding['kernel']} ({calls}) {_MEANINGS[finding['status']]}")
         yield from wrapped(finding["detail"], "  ")
-        rescue = finding["rescue"] or "fallbackguard.guard(fn, cpu=twin, force=True) on its caller"
+        rescue = (
+            finding["rescue"] or "fallbackguard.guard(fn, cpu=substitute, force=True) on its caller"
+        )
         if finding["rescue"] or not lacked_memory(finding):
             yield from wrapped(f"Rescue: {rescue}", "  ")
         yield from wrapped(f"Cure: {finding['cure']}", "  ")

@@ -25,7 +25,7 @@ Node = Any  # One step of a backward pass. Before torch 2.0 the nodes share no c
 _C: Any = torch._C
 
 # `backward` and `grad` look the engine up here at each call, however they were imported.
-ENGINE_HOME = (torch.autograd.Variable, "_execution_engine")
+ENGINE_ATTRIBUTE = (torch.autograd.Variable, "_execution_engine")
 FunctionNode: type = torch.autograd.function.BackwardCFunction  # That of a custom Function.
 FunctionContext: type = _C._FunctionBase
 # The Python modules from which torch calls its dispatcher and its engine.

@@ -251,7 +251,7 @@ def can_retype() -> bool:
         write_all(trial.restore)
 
 
-class Truth:
+class LazyBool:
     """An object that is true whenever `test()` is."""
 
     def __init__(self, test: Callable[[], object]) -> None:
@@ -279,7 +279,9 @@ class _TypeSpec(ctypes.Structure):
     ]
 
 
-_TYPE_NAME = b"fallbackguard.Truth"  # A type may keep a pointer to its name, so this must live on.
+_TYPE_NAME = (
+    b"fallbackguard.LazyBool"  # A type may keep a pointer to its name, so this must live on.
+)
 
 
 def _with_bool_slot(function: "CFuncPtr") -> object:
@@ -303,13 +305,13 @@ def can_call_from_a_slot() -> bool:
     return bool(_with_bool_slot(one)) and not _with_bool_slot(zero)
 
 
-def truth_of(function: "CFuncPtr") -> object:
+def lazy_bool_of(function: "CFuncPtr") -> object:
     """An object that is true when the C function `int function(void)` gives non-zero.
 
     Python calls the function directly, as the object's `__bool__`. A ctypes call at every op would
     take several times as long.
     """
-    return _with_bool_slot(function) if can_call_from_a_slot() else Truth(function)
+    return _with_bool_slot(function) if can_call_from_a_slot() else LazyBool(function)
 
 
 def instances_of(kind: type) -> List[Any]:

@@ -17,7 +17,7 @@ _MODULES = [probe(f"_C.{name}") for name in ("_linalg", "_special", "_sparse")]
 _FFT = probe("_C._fft")
 
 
-def torch_homes() -> List[Any]:
+def torch_namespaces() -> List[Any]:
     """The classes and modules that hold torch's own builtins."""
     homes = [TENSOR_BASE, FUNCTIONS, NN_FUNCTIONS, *_MODULES]
     # In torch 1.7, a later `import torch.fft` would reject the new type of its functions.
@@ -33,7 +33,7 @@ def op_namespaces() -> List[Any]:
     return [value for value in list(vars(torch.ops).values()) if isinstance(value, OpNamespace)]
 
 
-def public_homes() -> List[Optional[Any]]:
+def public_namespaces() -> List[Optional[Any]]:
     """The modules and classes under which programs find torch's builtins."""
     return [torch, torch.nn.functional, sys.modules.get("torch._VF"), torch.Tensor]
 

@@ -9,13 +9,13 @@ from typing import Callable, Iterable, List, Optional, TypeVar
 
 from .._compat import dispatch
 from .._compat.compiler import came_through_compiled_code
-from .._errors import FallbackError, Obstacle
+from .._errors import CannotFallBack, FallbackError
 from .._launch import failures
 from .._launch.failures import Failure, Kinds, Note
 from .._launch.pending import pending
 from .._report.record import Unrescued
 from . import explain
-from .last_error import flag
+from .last_error import last_error
 from .names import Name
 from .ops import Op
 from .options import Options
@@ -27,7 +27,7 @@ E = TypeVar("E", bound=BaseException)
 _MOST_CHARACTERS = 2000
 
 
-class Refused(Obstacle):
+class Refused(CannotFallBack):
     """Our own work on the GPU has failed too."""
 
     def __init__(self, failure: Failure) -> None:
@@ -75,7 +75,7 @@ def failure_of(
     failure = None if error is None else failures.rescuable(error, also)
     if isinstance(error, FallbackError):
         return failure
-    if flag.may_be_set_around(op):
+    if last_error.may_be_set_around(op):
         # Garbage from an unchecked launch can make the code after it raise anything.
         failure = take_last_error(also, has_raised=error is not None) or failure
     if failure is None and error is not None and not had_other_error:
@@ -86,7 +86,7 @@ def failure_of(
 def vague_failure(error: Exception, name: str = "") -> Optional[Failure]:
     """The failure behind an op's error that says only that some launch failed."""
     # An error that stays CUDA's last error has killed the context, and is the true cause.
-    if failures.is_handled(error) or flag.is_set:
+    if failures.is_handled(error) or last_error.is_set:
         return None
     # One launch in torch's large sort is unchecked, and cub then reports it under another name.
     if "sort" in name and "invalid device ordinal" in str(error):
@@ -175,7 +175,7 @@ def count_waiting_error() -> None:
 
 def take_last_error(also: Kinds, has_raised: bool = False) -> Optional[Failure]:
     """Clear and return this thread's refusal. Raise for one that another thread has left behind."""
-    failure = flag.take(also, has_raised)
+    failure = last_error.take(also, has_raised)
     orphan = pending.take_orphan(from_any_thread=not (state.scopes or state.passes))
     if orphan is not None:
         raise counted(explain.leftover("an extension", orphan, "in another thread"))
@@ -191,7 +191,7 @@ def require_clear(name: str, when: str, also: Kinds) -> None:
 
 def take_leftover(also: Kinds) -> Optional[Failure]:
     """Clear and return the refusal that code which has raised left behind, if it left one."""
-    own = flag.take(also) if flag.may_be_set_anywhere() else None
+    own = last_error.take(also) if last_error.may_be_set_anywhere() else None
     return pending.take_orphan(from_any_thread=False) or own  # As autograd's threads leave one.
 
 

@@ -13,7 +13,7 @@ import torch
 
 from .._compat.autograd import FunctionContext
 from .._compat.tensors import keeps_grad
-from .._errors import Obstacle
+from .._errors import CannotFallBack
 
 T = TypeVar("T")
 MAX_DEPTH = 100
@@ -213,7 +213,7 @@ class Replacer:
             kept: T = self._done.get(id(value), value)
             return kept
         if depth > MAX_DEPTH:
-            raise Obstacle(f"its containers are nested more than {MAX_DEPTH} deep")
+            raise CannotFallBack(f"its containers are nested more than {MAX_DEPTH} deep")
         held = self._entries[id(value)]
         made: T
         if isinstance(value, (tuple, frozenset)):
@@ -232,7 +232,7 @@ def _empty_like(model: Any) -> Any:
         return type(model)()
     made = copy.copy(model)
     if made is model:
-        raise Obstacle(f"a {type(model).__name__} holds tensors, and cannot be copied")
+        raise CannotFallBack(f"a {type(model).__name__} holds tensors, and cannot be copied")
     rewrite(made, entries(made) or [], [])
     return made
 

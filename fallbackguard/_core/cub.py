@@ -13,10 +13,10 @@ from typing import Dict, Iterator, List, Optional
 
 import torch
 
-from .._compat.cpython import Truth
+from .._compat.cpython import LazyBool
 from .._launch.hook import REFUSED, Frame, Hook, Shared
 from .._launch.libraries import Library, Slot
-from .last_error import ErrorSource, Runtime, flag, torch_runtime
+from .last_error import ErrorSource, Runtime, last_error, torch_runtime
 from .state import state
 from .thread import thread
 
@@ -31,7 +31,7 @@ class CubErrors(ErrorSource):
         self._runtime: Optional[Runtime] = None
         self._slots: Optional[List[Slot]] = None
         self._hook = 0
-        self.is_set = Truth(lambda: threading.get_ident() in self._texts)
+        self.is_set = LazyBool(lambda: threading.get_ident() in self._texts)
 
     def switch(self, on: bool) -> None:
         with contextlib.suppress(OSError):  # This machine has no hook, or a slot's page is locked.
@@ -56,7 +56,7 @@ class CubErrors(ErrorSource):
         code: int = frame.code
         if code in REFUSED and (state.scopes or thread.guard or state.passes):
             self._texts[threading.get_ident()] = self._runtime.text()
-            flag.include(self, True)
+            last_error.include(self, True)
         return code
 
     def text(self) -> str:

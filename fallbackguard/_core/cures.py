@@ -7,21 +7,25 @@ from .facts import is_op_name
 from .names import forward_ops
 
 WRAP_THE_CALL = (
-    "Wrap the call that launched it: fallbackguard.guard(fn, cpu=twin), where twin does the same "
-    "job on the CPU."
+    "Wrap the call that launched it: fallbackguard.guard(fn, cpu=substitute), where substitute "
+    "does the same job on the CPU."
 )
 WRAP_UNSEEN_CODE = (
-    "Wrap that call: fallbackguard.guard(fn), with cpu=twin if it has no CPU path. A compiled "
-    "function or model then runs uncompiled."
+    "Wrap that call: fallbackguard.guard(fn), with cpu=substitute if it has no CPU path. A "
+    "compiled function or model then runs uncompiled."
 )
 FORCE_THE_FORWARD_OP = (
     "If it is an op's backward kernel, pass force=[that op], and both passes run on the CPU."
 )
 REBUILD_WITH_PTX = 'Or rebuild it with "+PTX" after the architecture in TORCH_CUDA_ARCH_LIST.'
-IF_IT_IS_A_FORK = "If that is a fork with other kernels, give it your own: guard(fn, cpu=twin)."
-GIVE_A_TWIN = "If it has no CPU path, give it one with guard(fn, cpu=twin)."
-GIVE_A_TWIN_OR_UNFORCE = f"{GIVE_A_TWIN} If it calls a model on the GPU, it cannot be forced."
-MEND_THE_TWIN = "Mend the twin in its guard, or use fallbackguard.enabled()."
+IF_IT_IS_A_FORK = (
+    "If that is a fork with other kernels, give it your own: guard(fn, cpu=substitute)."
+)
+GIVE_A_CPU_SUBSTITUTE = "If it has no CPU path, give it one with guard(fn, cpu=substitute)."
+GIVE_A_CPU_SUBSTITUTE_OR_UNFORCE = (
+    f"{GIVE_A_CPU_SUBSTITUTE} If it calls a model on the GPU, it cannot be forced."
+)
+MEND_THE_SUBSTITUTE = "Mend the twin in its guard, or use fallbackguard.enabled()."
 PREFER_THE_CPU = 'Pass prefer="cpu" to its guard.'
 FORCE_THE_GUARD = "Pass force=True to that guard."
 FREE_MEMORY = "Free some GPU memory, or use a smaller input."
@@ -29,7 +33,9 @@ WARM_UP_ON_THE_GPU = (
     'Run it uncaptured or, if it has a way to stay on the GPU, use prefer="gpu" and run it once '
     "before the capture."
 )
-GIVE_A_STAND_IN = "Run it uncaptured, or give its guard a gpu= version and run it once before."
+GIVE_A_GPU_SUBSTITUTE = (
+    "Run it uncaptured, or give its guard a gpu= version and run it once before."
+)
 TRACE_ON_THE_CPU = "Trace or export the model on the CPU."
 WITHOUT_AUTOCAST = "Call it with autocast off."
 WITHOUT_JIT = (

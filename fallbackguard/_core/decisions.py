@@ -24,7 +24,7 @@ class Decisions:
         self.without_cpu_path: Set[str] = set()  # The qualified names of ops that the CPU failed.
         self.refused_gpu_substitutes: Set[Key] = set()
         self.is_like_ours: Dict[Function, bool] = {}  # By each pybind11 function that was compared.
-        self.logged_obstacles: Set[Tuple[str, str]] = set()
+        self.logged_reasons: Set[Tuple[str, str]] = set()
         self.saved: Set[Tuple[str, Key]] = set()  # Each with the path of its decisions file.
         self._function_keys: Dict[str, Set[Key]] = {}  # By a guarded function's qualified name.
         self._stores: Dict[str, Store] = {}

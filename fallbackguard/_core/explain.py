@@ -2,20 +2,20 @@
 
 from typing import List, Sequence, Set
 
-from .._errors import FallbackError, Obstacle
+from .._errors import CannotFallBack, FallbackError
 from .._launch.failures import OPTIONAL_KINDS, Failure, Inner, Kernel, Note, attach
 from . import cures
 from .ops import BACKWARD_STEP, FUNCTION, Op
 
 
-def _sentences(obstacle: Obstacle) -> str:
+def _sentences(obstacle: CannotFallBack) -> str:
     return f"{obstacle.reason.rstrip('.')}. {obstacle.cure}".rstrip()
 
 
 def error_for(
     name: str,
     failure: Failure,
-    obstacles: Sequence[Obstacle],
+    obstacles: Sequence[CannotFallBack],
     is_open: bool = True,
     is_builtin: bool = False,
 ) -> FallbackError:
@@ -50,50 +50,58 @@ def cure_for_cpu(op: Op, ops_seen: Set[str]) -> str:
     """What the user can do when the op fails on the CPU too."""
     if op.forward is not None:
         is_step = op.kind is BACKWARD_STEP
-        return cures.force_both_passes(force_option(op.forward)) if is_step else cures.GIVE_A_TWIN
+        return (
+            cures.force_both_passes(force_option(op.forward))
+            if is_step
+            else cures.GIVE_A_CPU_SUBSTITUTE
+        )
     if op.kind is FUNCTION:
-        return cures.MEND_THE_TWIN if op.has_users_substitute else cures.GIVE_A_TWIN_OR_UNFORCE
+        return (
+            cures.MEND_THE_SUBSTITUTE
+            if op.has_users_substitute
+            else cures.GIVE_A_CPU_SUBSTITUTE_OR_UNFORCE
+        )
     return cures.for_backward_op(op.name, ops_seen) if op.is_in_backward else cures.WRAP_THE_CALL
 
 
 def cure_for_capture(op: Op) -> str:
     """What the user can do when the op fails in a CUDA graph."""
     has_only_cpu = op.has_users_substitute and op.users_gpu is None
-    return cures.GIVE_A_STAND_IN if has_only_cpu else cures.WARM_UP_ON_THE_GPU
+    return cures.GIVE_A_GPU_SUBSTITUTE if has_only_cpu else cures.WARM_UP_ON_THE_GPU
 
 
-def changed_its_input(op: Op) -> Obstacle:
+def changed_its_input(op: Op) -> CannotFallBack:
     """The obstacle for a call whose failed try may have written to an argument."""
     reason = (
         "it changes its input, and may have done so before it failed. A second run could then "
         "give a wrong answer"
     )
-    return Obstacle(reason, cures.never_start(force_option(op)), is_final=True)
+    return CannotFallBack(reason, cures.never_start(force_option(op)), is_final=True)
 
 
-def not_relaunched(failure: Failure) -> Obstacle:
+def not_relaunched(failure: Failure) -> CannotFallBack:
     """The obstacle for an extension's kernel that could not be relaunched."""
     cure = cures.WRAP_THE_CALL
     if "no PTX" in failure.not_relaunched:
         cure += f" {cures.REBUILD_WITH_PTX}"
     cure += f" {cures.FORCE_THE_FORWARD_OP}" if failure.is_in_backward else ""
-    return Obstacle(
+    return CannotFallBack(
         f"its launch was refused, and cannot be made again: {failure.not_relaunched}", cure
     )
 
 
-def unchecked(when: str) -> Obstacle:
+def unchecked(when: str) -> CannotFallBack:
     """The obstacle for a launch that was refused in code that we know nothing of."""
     reason = (
         f"a kernel launch was refused {when}, probably in code that does not check for errors, "
         "such as an extension that cannot be watched. Its output is garbage"
     )
-    obstacle = Obstacle(reason, cures.WRAP_THE_CALL, is_final=True)
+    obstacle = CannotFallBack(reason, cures.WRAP_THE_CALL, is_final=True)
     obstacle.is_of_other_code = True
     return obstacle
 
 
-def unanswered(name: str, failure: Failure, obstacle: Obstacle) -> FallbackError:
+def unanswered(name: str, failure: Failure, obstacle: CannotFallBack) -> FallbackError:
     """The error for a failure that no op had a turn at. An op round it may take it as its own."""
     error = error_for(name, failure, [obstacle])
     attach(error, Note(name, failure, is_open=True))
@@ -104,7 +112,7 @@ def leftover(name: str, failure: Failure, when: str) -> FallbackError:
     """The error for a refusal that was found in CUDA's last error, with its kernel if known."""
     if failure.kernel is None:
         return unanswered(name, failure, unchecked(when))
-    obstacle = Obstacle(f"its launch was refused {when}", cures.WRAP_THE_CALL)
+    obstacle = CannotFallBack(f"its launch was refused {when}", cures.WRAP_THE_CALL)
     if failure.not_relaunched:
         obstacle = not_relaunched(failure)
     return unanswered(failure.kernel.name, failure, obstacle)
@@ -120,4 +128,6 @@ def unasked(kernel: Kernel, failure: Failure) -> str:
 
 def garbage(name: str, failure: Failure) -> FallbackError:
     """The error for an op that has not checked its refused launch, and is not to be rescued."""
-    return error_for(name, failure, [Obstacle("a launch in it was refused: its output is garbage")])
+    return error_for(
+        name, failure, [CannotFallBack("a launch in it was refused: its output is garbage")]
+    )

@@ -1,7 +1,7 @@
 """Computing a failed op another way: which fallbacks it has, in which order, and trying them.
 
-A fallback is a function of a `Rescue`. It returns an `Outcome`, or raises `Obstacle` to say why it
-cannot handle the call. Any other exception reaches the program, as the call's own.
+A fallback is a function of a `Rescue`. It returns an `Outcome`, or raises `CannotFallBack` to
+say why it cannot handle the call. Any other exception reaches the program, as the call's own.
 """
 
 import functools
@@ -14,7 +14,7 @@ from .._compat.compiler import call_uncompiled
 from .._compat.devices import is_thread_capturing
 from .._compat.modes import saves_through_hooks
 from .._cpu import round_trip, under_autocast
-from .._errors import FallbackError, Obstacle
+from .._errors import CannotFallBack, FallbackError
 from .._launch.failures import FORCED, Failure
 from .._substitutes import CPU_SUBSTITUTES
 from . import blame, cures, explain, fork_check, on_gpu, policy, records
@@ -81,17 +81,17 @@ def fall_back(call: Call, failure: Failure, first_try: Optional[FirstTry]) -> An
     rescue = Rescue(call, failure, state.options(), first_try)
     try:
         policy.require_allowed(call, failure, rescue.options)
-    except Obstacle as obstacle:
+    except CannotFallBack as obstacle:
         raise error_for(call.op, failure, [obstacle], is_open=False) from None
 
-    obstacles: List[Obstacle] = []
+    obstacles: List[CannotFallBack] = []
     try:
         for fallback in fallback_order(rescue):
             if fallback is _on_gpu and any(each.own_error for each in obstacles):
                 break  # A substitute checks less than the CPU, which has rejected the call.
             try:
                 outcome = _run(fallback, rescue)
-            except Obstacle as obstacle:
+            except CannotFallBack as obstacle:
                 obstacles.append(obstacle)
                 if obstacle.is_final:
                     break
@@ -112,7 +112,7 @@ def _run(fallback: Fallback, rescue: Rescue) -> Outcome:
         if isinstance(rescue.first_try, Snapshot):
             rescue.first_try.require_no_repeat()
         return outcome
-    except Obstacle:
+    except CannotFallBack:
         thread.uncounted = None
         raise
     finally:
@@ -126,10 +126,10 @@ def _on_cpu(rescue: Rescue) -> Outcome:
     call, op = rescue.call, rescue.call.op
     round_trip.require_no_capture(call)
     if call.device is None and op.cpu_substitute is None:
-        raise Obstacle("none of its arguments is a tensor on the GPU", cures.WRAP_THE_CALL)
+        raise CannotFallBack("none of its arguments is a tensor on the GPU", cures.WRAP_THE_CALL)
     if op.runs_users_code and not op.has_users_substitute and rescue.failure.is_on_own_thread:
         reason = "it launches from a thread of its own, where a rerun's launches cannot be blocked"
-        raise Obstacle(reason, cures.WRAP_THE_CALL)
+        raise CannotFallBack(reason, cures.WRAP_THE_CALL)
     fork_check.require_no_fork(op, call.device)
     outcome = under_autocast.rerun(call) if under_autocast.applies(call) else None
     to_write = None if rescue.first_try is None else rescue.first_try.still_to_write
@@ -151,7 +151,7 @@ def _with_users_gpu(rescue: Rescue) -> Outcome:
         return _timed(lambda: blame.checked(call.op, run, rescue.options.also))
     except Refused as refused:
         reason = f"its gpu= substitute cannot run on the GPU either ({refused.failure.text})"
-        raise Obstacle(reason, cures.PREFER_THE_CPU) from refused.__cause__
+        raise CannotFallBack(reason, cures.PREFER_THE_CPU) from refused.__cause__
 
 
 def _interpreted(rescue: Rescue) -> Outcome:
@@ -170,7 +170,7 @@ def _uncompiled(rescue: Rescue) -> Outcome:
     try:
         return _timed(lambda: blame.checked(call.op, run, rescue.options.also))
     except Refused as refused:
-        raise Obstacle(f"when run uncompiled, {refused.reason}") from refused.__cause__
+        raise CannotFallBack(f"when run uncompiled, {refused.reason}") from refused.__cause__
 
 
 def _again_with_relaunch(rescue: Rescue) -> Outcome:
@@ -186,7 +186,7 @@ def _again_with_relaunch(rescue: Rescue) -> Outcome:
         is_learnt = not saves_through_hooks()  # Both of a checkpoint's passes must go one way.
     except Refused as refused:
         reason = f"with a relaunch, {refused.reason}"
-        raise Obstacle(reason, is_final=op.may_write(call.kwargs)) from None
+        raise CannotFallBack(reason, is_final=op.may_write(call.kwargs)) from None
     finally:
         if not is_learnt:
             without_cpu_path.discard(op.qualified)
@@ -199,7 +199,7 @@ def _timed(on_gpu: Callable[[], Any]) -> Outcome:
     return Outcome(result, "gpu", compute_seconds=time.perf_counter() - began)
 
 
-def _after_every_fallback(rescue: Rescue, obstacles: List[Obstacle]) -> Exception:
+def _after_every_fallback(rescue: Rescue, obstacles: List[CannotFallBack]) -> Exception:
     """What to raise for a call that no fallback has handled."""
     op, failure = rescue.call.op, rescue.failure
     if rescue.first_try is None:
@@ -215,7 +215,7 @@ def _after_every_fallback(rescue: Rescue, obstacles: List[Obstacle]) -> Exceptio
 
 
 def error_for(
-    op: Op, failure: Failure, obstacles: Sequence[Obstacle], is_open: bool = True
+    op: Op, failure: Failure, obstacles: Sequence[CannotFallBack], is_open: bool = True
 ) -> FallbackError:
     """The error for an op that cannot be rescued, counted and ready to raise."""
     if obstacles or failure.inner is not None:

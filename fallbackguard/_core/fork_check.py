@@ -7,7 +7,7 @@ import torch
 
 from .._compat.devices import CPU, is_capturing
 from .._compat.modes import autocast_dtype, without_autocast
-from .._errors import COMPUTE_ERRORS, Obstacle, in_one_line
+from .._errors import COMPUTE_ERRORS, CannotFallBack, in_one_line
 from .._report.log import warn
 from .._substitutes import CPU_SUBSTITUTES
 from .._substitutes.examples import EXAMPLES
@@ -79,7 +79,7 @@ def _may_serve(op: Op, device: torch.device) -> bool:
 
 
 def require_no_fork(op: Op, device: Optional[torch.device]) -> None:
-    """Raise `Obstacle` if the op is a pybind11 function that is seen to differ from our twin."""
+    """Raise `CannotFallBack` if the op is a pybind11 function that differs from our substitute."""
     if op.kind is not PYBIND11 or op.qualified not in CPU_SUBSTITUTES:
         return
     if device is None or device.type == "cpu":
@@ -89,4 +89,4 @@ def require_no_fork(op: Op, device: Optional[torch.device]) -> None:
         known[op.native] = _may_serve(op, device)
     if not known[op.native]:
         reason = "on a tiny input it gives another answer than our twin, so it may be a fork's"
-        raise Obstacle(reason, cures.WRAP_THE_CALL)
+        raise CannotFallBack(reason, cures.WRAP_THE_CALL)

@@ -10,7 +10,7 @@ from typing import List, Optional
 
 import torch
 
-from .._compat.cpython import Truth, truth_of
+from .._compat.cpython import LazyBool, lazy_bool_of
 from .._compat.devices import cuda_started, was_cuda_started
 from .._compat.locks import ProcessLock
 from .._launch import failures
@@ -21,7 +21,7 @@ from .thread import HOST, thread
 
 # The watch tells of an extension's own threads by a pending call, which Python may put off while
 # one thread keeps the GIL. Testing this object for truth makes those calls, and gives False.
-make_pending_calls: object = truth_of(ctypes.pythonapi.Py_MakePendingCalls)
+make_pending_calls: object = lazy_bool_of(ctypes.pythonapi.Py_MakePendingCalls)
 
 
 class ErrorSource:
@@ -53,7 +53,7 @@ class Runtime(ErrorSource):
         self._explain = library.cudaGetErrorString
         self._explain.restype = ctypes.c_char_p
         self.address = ctypes.cast(self.peek, ctypes.c_void_p).value
-        self.is_set = truth_of(self.peek)
+        self.is_set = lazy_bool_of(self.peek)
 
     def text(self) -> str:
         return f"CUDA error: {self._explain(self.peek()).decode()}"
@@ -74,7 +74,7 @@ def torch_runtime() -> Optional[Runtime]:
     return _runtime_of(os.path.join(os.path.dirname(torch.__file__), "lib", "libc10_cuda.so"))
 
 
-class Flag:
+class LastError:
     """All of this thread's flags as one. Test `is_set` or `may_be_set` for truth, then `take`.
 
     `is_set` costs next to nothing, and is never true for a static runtime. `may_be_set` always is.
@@ -104,7 +104,7 @@ class Flag:
         """Make `is_set` and `may_be_set` the quickest objects that can give their answers."""
         with self._lock():
             if self._libraries is None:
-                self.is_set = self.may_be_set = self._or_others(Truth(self._has_just_started))
+                self.is_set = self.may_be_set = self._or_others(LazyBool(self._has_just_started))
             elif self._torch is None:
                 self.is_set = self._or_others(False)
                 self.may_be_set = True
@@ -115,7 +115,7 @@ class Flag:
         others = [source.is_set for source in self._others]
         if pending.by_thread:
             others.append(pending.by_thread)
-        return Truth(lambda: any(others) or truth) if others else truth
+        return LazyBool(lambda: any(others) or truth) if others else truth
 
     def _has_just_started(self) -> bool:
         """The flag, until we have seen CUDA start. Asking its runtime would start it."""
@@ -178,4 +178,4 @@ def _take_through_a_kernel(also: Kinds) -> Optional[Failure]:
     return None  # This kernel is itself refused, so it can tell us nothing.
 
 
-flag = Flag()
+last_error = LastError()

@@ -19,10 +19,10 @@ from .._launch.captures import captures
 from .._launch.extension import Launch
 from .._launch.failures import LAUNCH, Failure
 from .._launch.hook import OK
-from .._launch.hooking import Watch
+from .._launch.hooking import LaunchHooks
 from .._launch.listener import Callbacks, FailedLaunch, Listener, is_ours
 from .._launch.pending import PendingError, pending
-from .._launch.ptx import Unfit
+from .._launch.ptx import CannotRelaunch
 from .._report.record import Unrescued
 from .._substitutes import CPU_SUBSTITUTES
 from . import blame, explain, policy, records
@@ -58,7 +58,7 @@ def _on_failure(failed: FailedLaunch) -> int:
     extension, said = launch.extension, launch.extension.error_text(failed.code)
     if thread.mode is PROBE:
         return _fail_call(failed, Failure(LAUNCH, said))
-    if not state.is_guarding() or (extension.is_torchs and thread.is_on_host):
+    if not state.is_guarding() or (extension.is_torch and thread.is_on_host):
         return failed.code
     options = state.options()
     if blame.is_excluded([extension.file], options):
@@ -79,11 +79,11 @@ def _on_failure(failed: FailedLaunch) -> int:
             try:
                 _relaunch(launch, failure, options)
                 return OK
-            except Unfit as reason:
+            except CannotRelaunch as reason:
                 why_not = str(reason)
         can_relaunch = not _why_not_possible(launch, options)
         failure = failure._replace(can_relaunch=can_relaunch, not_relaunched=why_not)
-    if extension.is_torchs:
+    if extension.is_torch:
         return _leave_to_torch(failed, failure)
     kernel = launch.kernel()
     text = f"{failure.text}, for {kernel}."
@@ -126,7 +126,7 @@ def _is_allowed_by_name(launch: Launch, options: Options) -> bool:
 
 
 def _relaunch(launch: Launch, failure: Failure, options: Options) -> None:
-    """Relaunch the kernel and count that, or raise `Unfit`."""
+    """Relaunch the kernel and count that, or raise `CannotRelaunch`."""
     key = _key_of(launch)
     if options.strict or options.force:
         policy.require_relaunch_allowed(key, _names_of(launch), options)
@@ -160,7 +160,7 @@ def _fail_call(failed: FailedLaunch, failure: Failure) -> int:
 
 def _on_too_much_shared_memory(failed: FailedLaunch, said: str) -> int:
     """Note a request for more shared memory than the GPU has. The library may cope with that."""
-    if thread.rerun is not None and thread.rerun.holds_launches:
+    if thread.rerun is not None and thread.rerun.blocks_launches:
         return OK  # The kernel's launch will end the rerun.
     kernel = failed.launch.kernel()
     text = f"{said}, since {kernel} asked for {failed.shared_bytes} bytes of shared memory."
@@ -187,10 +187,10 @@ def _count_unasked(failed: FailedLaunch, failure: Failure) -> None:
 def _why_blocked(launch: Launch) -> Optional[Failure]:
     """End a rerun on the CPU at its first launch, which would be given host pointers."""
     rerun = thread.rerun
-    if rerun is None or not rerun.holds_launches:
+    if rerun is None or not rerun.blocks_launches:
         return None
     kernel = launch.kernel()
-    rerun.held_kernel = rerun.held_kernel or kernel
+    rerun.blocked_kernel = rerun.blocked_kernel or kernel
     return Failure(LAUNCH, f"{kernel} is not launched, since its tensors are on the CPU", kernel)
 
 
@@ -221,4 +221,4 @@ def count_unanswered() -> None:
 
 
 listener = Listener(Callbacks(_on_failure, _why_blocked, raise_pending, _catches_exceptions))
-watch = Watch(listener)
+launch_hooks = LaunchHooks(listener)

@@ -1,12 +1,11 @@
 """Naming the layer of a model that is running, from the calls of modules on the stack."""
 
-import sys
 import weakref
-from types import FrameType
 from typing import Dict, List, Optional, Tuple
 
-import torch
 from torch.nn import Module
+
+from .._compat.modules import running_modules, submodule
 
 _MOST_REMEMBERED = 2000
 # By the ids of the running modules: their name, and references that show if an id was used again.
@@ -52,34 +51,3 @@ def running_layer() -> str:
             _remembered.clear()
         known = _remembered[key] = (_path(modules), list(map(weakref.ref, modules)))
     return known[0]
-
-
-# Each call of a module has one frame of torch's, in `__call__` on old torch and else `_call_impl`.
-_CALLERS = ("__call__", "_call_impl")
-_HOME = vars(sys.modules["torch.nn.modules.module"])
-
-
-def running_modules() -> List[torch.nn.Module]:
-    """The modules whose calls are on this thread's stack, from the outermost.
-
-    The program's own frames are left alone, since reading their variables would keep tensors alive.
-    """
-    modules = []
-    frame: Optional[FrameType] = sys._getframe()
-    while frame is not None:
-        if frame.f_globals is _HOME and frame.f_code.co_name in _CALLERS:
-            called = frame.f_locals.get("self")
-            if isinstance(called, torch.nn.Module):
-                modules.append(called)
-        frame = frame.f_back
-    return modules[::-1]
-
-
-def submodule(model: torch.nn.Module, name: str) -> Optional[torch.nn.Module]:
-    """The module that `named_modules` would give this name, if there is one."""
-    reached: Optional[torch.nn.Module] = model
-    for part in filter(None, name.split(".")):
-        if reached is None or part not in reached._modules:
-            return None
-        reached = reached._modules[part]
-    return reached

@@ -4,7 +4,7 @@ from typing import Any, Optional
 
 from .._compat.modes import autocast_dtype, without_autocast
 from .._cpu import autocast
-from .._errors import COMPUTE_ERRORS, Obstacle, in_one_line
+from .._errors import COMPUTE_ERRORS, CannotFallBack, in_one_line
 from .._launch import failures
 from .._substitutes import GPU_SUBSTITUTES
 from .._substitutes.registry import GpuSubstitute
@@ -39,7 +39,7 @@ def compute(op: Op, args: Args, kwargs: Kwargs) -> Any:
         return substitute.compute(*args, **kwargs)
 
 
-def could_serve(call: Call) -> bool:
+def could_handle(call: Call) -> bool:
     """Whether a GPU substitute accepts the call, and has not been refused for a call like it."""
     if call.key in state.decisions.refused_gpu_substitutes:
         return False
@@ -50,13 +50,13 @@ def could_serve(call: Call) -> bool:
 
 
 def run(call: Call) -> Any:
-    """Return the result of the op's GPU substitute, or raise `Obstacle`."""
+    """Return the result of the op's GPU substitute, or raise `CannotFallBack`."""
     if call.key in state.decisions.refused_gpu_substitutes:
-        raise Obstacle("its GPU substitute was refused too, in an earlier call")
+        raise CannotFallBack("its GPU substitute was refused too, in an earlier call")
 
     def checked_call() -> Any:
         if not accepts(call.op, call.args, call.kwargs):
-            raise Obstacle("its GPU substitute cannot handle this call")
+            raise CannotFallBack("its GPU substitute cannot handle this call")
         return compute(call.op, call.args, call.kwargs)
 
     try:
@@ -66,11 +66,11 @@ def run(call: Call) -> Any:
     except Refused as refused:
         if refused.failure.kind not in failures.SIZE_DEPENDENT:
             state.decisions.refused_gpu_substitutes.add(call.key)
-        obstacle = Obstacle(f"its GPU substitute failed too: {refused.failure.text}")
-    except Obstacle:
+        obstacle = CannotFallBack(f"its GPU substitute failed too: {refused.failure.text}")
+    except CannotFallBack:
         raise
     except COMPUTE_ERRORS as error:
-        obstacle = Obstacle(f"its GPU substitute raised {in_one_line(error)}")
+        obstacle = CannotFallBack(f"its GPU substitute raised {in_one_line(error)}")
         obstacle.is_logged = True
     # Raised out here, the obstacle holds no traceback that would keep the temporaries alive.
     raise obstacle

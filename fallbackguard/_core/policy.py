@@ -4,9 +4,9 @@ from typing import List, NamedTuple, Optional
 
 from .._compat.devices import is_capturing
 from .._compat.modes import is_symbolic, is_under_tracer, saves_through_hooks
-from .._errors import Obstacle
+from .._errors import CannotFallBack
 from .._launch.failures import FORCED, LAUNCH, PATTERN, SIZE_DEPENDENT, Failure
-from .._launch.ptx import Unfit
+from .._launch.ptx import CannotRelaunch
 from .._substitutes import CPU_SUBSTITUTES
 from . import cures, explain
 from .blame import is_outranked, names_of
@@ -84,14 +84,14 @@ def _is_asked_for(failure: Failure, options: Options) -> bool:
 
 
 def require_possible(call: Call, was_tried: bool) -> None:
-    """Raise `Obstacle` if torch is recording the call in a way that no fallback can be part of."""
+    """Raise `CannotFallBack` if torch is recording the call, so that no fallback will do."""
     if call.op.kind is SCRIPT:  # Each of its nodes is asked in turn.
         return
     if was_tried and call.device is not None and is_capturing(call.device):
         reason = "a CUDA graph is being captured, and has recorded a part of the failed call"
-        raise Obstacle(reason, explain.cure_for_capture(call.op))
+        raise CannotFallBack(reason, explain.cure_for_capture(call.op))
     if is_under_tracer():
-        raise Obstacle("a trace would record the detour", cures.TRACE_ON_THE_CPU)
+        raise CannotFallBack("a trace would record the detour", cures.TRACE_ON_THE_CPU)
 
 
 def key_in_file(key: Key, failure: Failure) -> Key:
@@ -124,7 +124,7 @@ def _lists_any(ops: List[str], device: str, options: Options) -> bool:
 
 
 def require_allowed(call: Call, failure: Failure, options: Options) -> None:
-    """Raise `Obstacle` if `strict` forbids the rescue."""
+    """Raise `CannotFallBack` if `strict` forbids the rescue."""
     op = call.op
     if not options.strict or failure is FORCED or op.kind is SCRIPT:
         return
@@ -134,20 +134,24 @@ def require_allowed(call: Call, failure: Failure, options: Options) -> None:
     if is_listed(key, op, options) or _lists_any(guards, key.device, options):
         return
     if failure.kind in SIZE_DEPENDENT:
-        raise Obstacle("strict=True is set", cures.allow_under_strict(op.name, can_be_listed=False))
+        raise CannotFallBack(
+            "strict=True is set", cures.allow_under_strict(op.name, can_be_listed=False)
+        )
     cure = cures.allow_under_strict(op.name, can_be_listed=True)
-    raise Obstacle("strict=True is set", cure + _why_unlisted(key, op, failure.kind, options))
+    raise CannotFallBack("strict=True is set", cure + _why_unlisted(key, op, failure.kind, options))
 
 
 def require_relaunch_allowed(key: Key, names: List[str], options: Options) -> None:
-    """Raise `Unfit` if `strict` forbids a relaunch. `key` and the first name are the kernel's."""
+    """Raise `CannotRelaunch` if `strict` forbids it. `key` and `names[0]` are the kernel's."""
     forced = set(names).intersection(options.force)
     for name in forced:
         state.ledger.match(options.force[name])
     listable = [key.op, *[each.qualified for each in names_of(thread.op)]]
     if options.strict and not forced and not _lists_any(listable, key.device, options):
         cure = cures.allow_under_strict(names[0], can_be_listed=True).rstrip(".")
-        raise Unfit(f"strict=True is set. {cure}{_why_unlisted(key, None, LAUNCH, options)}")
+        raise CannotRelaunch(
+            f"strict=True is set. {cure}{_why_unlisted(key, None, LAUNCH, options)}"
+        )
 
 
 def allows_kernel(key: Key, name: str, options: Options) -> bool:

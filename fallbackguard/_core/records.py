@@ -3,7 +3,7 @@
 from typing import List, Optional
 
 from .._compat.tensors import shape
-from .._errors import Obstacle
+from .._errors import CannotFallBack
 from .._launch.extension import Launch
 from .._launch.failures import FORCED, SIZE_DEPENDENT, Failure, Kernel
 from .._launch.relaunch import Relaunched
@@ -23,7 +23,11 @@ _MOST_SHAPES = 4
 
 
 def note_rescue(
-    call: Call, failure: Failure, options: Options, outcome: Outcome, obstacles: List[Obstacle]
+    call: Call,
+    failure: Failure,
+    options: Options,
+    outcome: Outcome,
+    obstacles: List[CannotFallBack],
 ) -> None:
     """Take note that a fallback has handled the call, after others met these obstacles."""
     thread.rescues += 1
@@ -72,8 +76,8 @@ def note_relaunch(
 
 def _log_once(name: str, reason: str) -> None:
     key = (name, reason.partition(":")[0])  # The rest may name sizes.
-    if key not in state.decisions.logged_obstacles:
-        state.decisions.logged_obstacles.add(key)
+    if key not in state.decisions.logged_reasons:
+        state.decisions.logged_reasons.add(key)
         warn("route_failed", f"{name} takes another way, since {reason}", op=name, error=reason)
 
 
@@ -96,7 +100,7 @@ def _count(call: Call, failure: Failure, options: Options, outcome: Outcome) -> 
     def has_faster_way() -> bool:
         if options.prefer == "gpu" or outcome.route != "cpu" or failure.kind == "oom":
             return False
-        return failure.can_relaunch or on_gpu.could_serve(call)
+        return failure.can_relaunch or on_gpu.could_handle(call)
 
     def first_record() -> Record:
         kernel = failure.kernel or Kernel("", "", threads=0, registers=0)

@@ -30,7 +30,7 @@ def _contents(tensors: List[torch.Tensor]) -> List[Optional[bytes]]:
 class Replay:
     """The changes of an op that is no code of the user's, and so may be tried again.
 
-    Making one raises `Obstacle` if one of torch's ops proves innocent.
+    Making one raises `CannotFallBack` if one of torch's ops proves innocent.
     """
 
     def __init__(self, call: Call, failure: Failure) -> None:
@@ -55,7 +55,7 @@ class Replay:
         return changed
 
     def require_nothing_written(self) -> None:
-        """Raise `Obstacle` unless the call could simply be made again."""
+        """Raise `CannotFallBack` unless the call could simply be made again."""
         if self._written_by_attempt():
             raise explain.changed_its_input(self._call.op)
 

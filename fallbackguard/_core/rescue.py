@@ -9,13 +9,13 @@ import contextlib
 from typing import Any, Callable, Optional
 
 from .._cpu import inner_ops, rng
-from .._errors import Obstacle
+from .._errors import CannotFallBack
 from .._launch.failures import Failure
 from .._launch.loads import loads
 from . import blame, containers, fallbacks, policy
 from .fallbacks import FirstTry
-from .last_error import flag
-from .launches import may_relaunch, watch
+from .last_error import last_error
+from .launches import launch_hooks, may_relaunch
 from .ops import Args, Function, Kwargs, Op
 from .replay import Replay
 from .snapshot import Snapshot
@@ -28,13 +28,13 @@ Run = Callable[[Op, Args, Kwargs], Any]
 def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Call the op, and rescue it if it fails. This is the slow path."""
     if loads.are_unseen:  # A library may come by a plain `dlopen`, which no patch of ours sees.
-        watch.search()
+        launch_hooks.search()
     if not blame.is_guarded():
         return _run_unguarded(op, args, kwargs)
     had_other_error = False  # Of a kind that is not ours to rescue.
-    if flag.may_be_set_around(op):
+    if last_error.may_be_set_around(op):
         blame.require_clear(op.name, f"before {op.public_name}", state.options().also)
-        had_other_error = bool(flag.is_set)
+        had_other_error = bool(last_error.is_set)
 
     if op.name in state.named_ops or op.is_forced or op.is_in_backward:
         decided = policy.decided(op, args, kwargs)
@@ -58,7 +58,7 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
         if failure is None:
             raise
     else:
-        failure = blame.failure_to_rescue(op, None) if flag.may_be_set_around(op) else None
+        failure = blame.failure_to_rescue(op, None) if last_error.may_be_set_around(op) else None
         if failure is None:
             return result
     finally:
@@ -75,11 +75,11 @@ def fast_path(op: Op, slow: Run) -> Function:
     fn = _as_running_op(op) if op.facts.may_be_narrowed else op.fn
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if name in named or flag.is_set or loads.are_unseen:
+        if name in named or last_error.is_set or loads.are_unseen:
             return slow(op, args, kwargs)
         try:
             result = fn(*args, **kwargs) if kwargs else fn(*args)
-            if not flag.is_set:
+            if not last_error.is_set:
                 return result
         except Exception as error:
             failure = blame.failure_to_rescue(op, error)
@@ -128,11 +128,11 @@ def _skip_the_gpu(decided: policy.Decided) -> Any:
     """Rescue a call that is known to fail, or is forced, with no try."""
     call, failure = decided
     op = call.op
-    if op.is_builtin and flag.may_be_set_anywhere():
+    if op.is_builtin and last_error.may_be_set_anywhere():
         blame.require_clear(op.name, f"before {op.public_name}", state.options().also)
     try:
         policy.require_possible(call, was_tried=False)
-    except Obstacle as obstacle:
+    except CannotFallBack as obstacle:
         raise fallbacks.error_for(op, failure, [obstacle], is_open=False) from None
     return fallbacks.fall_back(call, failure, first_try=None)
 
@@ -150,6 +150,6 @@ def _rescue(
         else:
             first_try = before
             before.require_unchanged()
-    except Obstacle as obstacle:
+    except CannotFallBack as obstacle:
         raise fallbacks.error_for(op, failure, [obstacle]) from None
     return fallbacks.fall_back(call, failure, first_try)

@@ -71,7 +71,7 @@ class Snapshot:
         return [item for _, item in entries if type(item) not in ATOMS]
 
     def require_unchanged(self) -> None:
-        """Raise `Obstacle` if the first try may have changed an argument."""
+        """Raise `CannotFallBack` if the first try may have changed an argument."""
         if (
             thread.accumulations != self._accumulations
             or any(map(_is_stream, self._arguments))
@@ -86,7 +86,7 @@ class Snapshot:
         self._checksums = [(array, _checksum(array)) for array in arrays]
 
     def require_no_repeat(self) -> None:
-        """Raise `Obstacle` if the substitute wrote to an array, as the first try may have."""
+        """Raise `CannotFallBack` if the substitute wrote to an array, as the first try may have."""
         if any(_checksum(array) != before for array, before in self._checksums):
             raise explain.changed_its_input(self._op)
 

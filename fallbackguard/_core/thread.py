@@ -14,7 +14,7 @@ from .options import Options
 from .patching import KeepAlive
 
 if TYPE_CHECKING:
-    from .._backward.substituted import Twinned
+    from .._backward.substituted import SubstitutedCall
 
 
 class Guard(NamedTuple):
@@ -26,7 +26,9 @@ class Guard(NamedTuple):
     # `exclude` and a decisions file reach every op inside by this name too.
     name: Optional[Name] = None
     backward_name: Optional[Name] = None  # The `name` in the function's backward pass.
-    twinned_calls: Tuple["Twinned", ...] = ()  # This guard's and the outer ones', inmost first.
+    substituted_calls: Tuple[
+        "SubstitutedCall", ...
+    ] = ()  # This guard's and the outer ones', inmost first.
 
 
 T = TypeVar("T")
@@ -48,10 +50,12 @@ GUARDED, BARE, PROBE, RERUN, HOST = Mode  # An enum is slow to look into.
 class Rerun:
     """One call that is being run on the CPU in place of a device."""
 
-    def __init__(self, device: torch.device, holds_launches: bool = False) -> None:
+    def __init__(self, device: torch.device, blocks_launches: bool = False) -> None:
         self.device = device
-        self.holds_launches = holds_launches  # A kernel would get host pointers, so none may start.
-        self.held_kernel: Optional[Kernel] = None  # The first that the rerun tried to launch.
+        self.blocks_launches = (
+            blocks_launches  # A kernel would get host pointers, so none may start.
+        )
+        self.blocked_kernel: Optional[Kernel] = None  # The first that the rerun tried to launch.
         # The rest is for a guarded function with no substitute, whose ops are followed one by one.
         self.follows_ops = False
         self.on_host: Dict[int, torch.Tensor] = {}  # By memory, what belongs on the CPU anyway.

@@ -10,7 +10,7 @@ from .._core import containers
 from .._core.calls import Call
 from .._core.containers import Entries
 from .._core.thread import Rerun
-from .._errors import Obstacle
+from .._errors import CannotFallBack
 from . import copies
 
 
@@ -102,7 +102,7 @@ class HostArguments:
         self._staying = [tensor for tensor in tensors if not is_accelerator(tensor.device)]
         rerun.on_host.update({identity_of(tensor): tensor for tensor in self._staying})
         if len({tensor.device for tensor in moving}) > 1:
-            raise Obstacle("its tensors are on several devices")
+            raise CannotFallBack("its tensors are on several devices")
         hosts = copies.copy_to(moving, CPU, clones_slices)
         self.bytes_moved = sum(map(size_in_bytes, hosts))
         # By id, the caller's object for each one that the rerun is given.

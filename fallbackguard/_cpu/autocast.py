@@ -8,7 +8,7 @@ from .._compat.dispatch import has_autocast_rule
 from .._compat.modes import autocast_dtype
 from .._core import containers, cures
 from .._core.ops import Args, Kwargs, Op
-from .._errors import Obstacle
+from .._errors import CannotFallBack
 
 # These run in the narrow dtype. The next run in the widest among their inputs'. Any other op that
 # has a rule runs in float32.
@@ -44,7 +44,7 @@ def cast(op: Op, args: Args, kwargs: Kwargs) -> Tuple[Args, Kwargs]:
     if narrow is None or not op.is_builtin or op.is_below_autograd or kwargs.get("out") is not None:
         return args, kwargs
     if op.name in _UNPREDICTABLE:
-        raise Obstacle("its dtype under autocast cannot be known", cures.WITHOUT_AUTOCAST)
+        raise CannotFallBack("its dtype under autocast cannot be known", cures.WITHOUT_AUTOCAST)
     name = _INHERITED.get(op.name, op.name)
     if not has_autocast_rule(f"aten::{name}"):
         return args, kwargs

@@ -12,7 +12,7 @@ from .._core.calls import Call
 from .._core.containers import Entries
 from .._core.ops import Args, Kwargs
 from .._core.thread import Rerun
-from .._errors import Obstacle
+from .._errors import CannotFallBack
 from .arguments import Edit, HostArguments, HostCopy
 
 
@@ -44,7 +44,7 @@ class FunctionArguments(HostArguments):
 
     def changed_tensors(self) -> List[HostCopy]:
         if self._count_hooks() != self._hooks:
-            raise Obstacle("it registers a hook on an argument: do that before the call")
+            raise CannotFallBack("it registers a hook on an argument: do that before the call")
         return [copy for copy in self.copies + self._shared if copy.changed]
 
     def edits(self) -> List[Edit]:
@@ -60,7 +60,7 @@ class FunctionArguments(HostArguments):
         turned = [c for c in self.copies if c.host.requires_grad and c.host.is_leaf]
         turned = [copy for copy in turned if not copy.original.requires_grad]
         if turned and not self.untouched():
-            raise Obstacle("it sets an argument's requires_grad: do that before the call")
+            raise CannotFallBack("it sets an argument's requires_grad: do that before the call")
         for copy in turned:
             copy.original.requires_grad_()
         return bool(turned)
@@ -72,7 +72,7 @@ def _require_independent(hosts: List[torch.Tensor]) -> None:
     sources = {node.next_functions[0][0] for node in tied if node.next_functions} - {None}
     earlier = [node for source in sources for node, _ in source.next_functions]
     if len(sources) > 1 and not sources.isdisjoint(nodes_under(earlier)):
-        raise Obstacle("it takes a gradient, and one argument is computed from another")
+        raise CannotFallBack("it takes a gradient, and one argument is computed from another")
 
 
 def _same(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:

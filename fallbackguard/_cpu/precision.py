@@ -12,7 +12,7 @@ import torch
 from .._compat.tensors import HALVES, version
 from .._core import containers
 from .._core.ops import Args, Function, Kwargs, Op
-from .._errors import Obstacle
+from .._errors import CannotFallBack
 from . import copies
 
 _WIDER = dict.fromkeys(HALVES, torch.float32)
@@ -37,7 +37,7 @@ def run(
             return fn(*args, **kwargs)
         except (RuntimeError, TypeError) as error:
             has_halves = _halves(args, kwargs) or kwargs.get("dtype") in HALVES
-            if isinstance(error, Obstacle) or not has_halves or not untouched():
+            if isinstance(error, CannotFallBack) or not has_halves or not untouched():
                 raise
     return _in_float32(op, fn, args, kwargs, device)
 

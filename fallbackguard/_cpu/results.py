@@ -9,7 +9,7 @@ from .._compat.devices import CPU, is_accelerator
 from .._compat.tensors import base_of, identity_of, memory_of
 from .._core import containers
 from .._core.thread import Rerun
-from .._errors import Obstacle
+from .._errors import CannotFallBack
 from . import copies
 from .arguments import HostArguments, HostCopy, size_in_bytes
 
@@ -52,11 +52,11 @@ def _check_overlaps(arguments: HostArguments, changed: List[HostCopy]) -> None:
         dtypes.setdefault(memory_of(copy.original), set()).add(copy.original.dtype)
     dtypes.pop(None, None)
     if any(len(dtypes.get(memory_of(copy.original), ())) > 1 for copy in changed):
-        raise Obstacle("it writes to memory that its arguments view as different dtypes")
+        raise CannotFallBack("it writes to memory that its arguments view as different dtypes")
     # Overlapping copies share values, but autograd does not know that they do.
     memories = [copy.memory for copy in arguments.copies if arguments.call.op.runs_users_code]
     if any(c.has_new_history and c.memory and memories.count(c.memory) > 1 for c in changed):
-        raise Obstacle("it writes to one of two overlapping tensors that need gradients")
+        raise CannotFallBack("it writes to one of two overlapping tensors that need gradients")
 
 
 def _to_device(
@@ -107,7 +107,7 @@ def _copy_roots(roots: List[torch.Tensor], target: torch.device) -> List[torch.T
     if leaves:
         nodes = nodes_under(root.grad_fn for root in roots)
         if any(id(getattr(node, "variable", None)) in leaves for node in nodes):
-            raise Obstacle("it returns a new leaf together with a result that depends on it")
+            raise CannotFallBack("it returns a new leaf together with a result that depends on it")
     with torch.enable_grad():
         made = copies.copy_to([r.detach() if id(r) in leaves else r for r in roots], target)
     return [copy.requires_grad_() if id(r) in leaves else copy for r, copy in zip(roots, made)]

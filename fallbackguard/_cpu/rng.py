@@ -54,7 +54,7 @@ def _advance(generator: torch.Generator, state: bytes) -> None:
     generator.set_state(torch.tensor(list(moved), dtype=torch.uint8, device="cpu"))
 
 
-def draw_for(device: torch.device, kwargs: Kwargs, fn: Callable[[], T]) -> T:
+def with_rng_of(device: torch.device, kwargs: Kwargs, fn: Callable[[], T]) -> T:
     """Make the CPU draws of `fn` follow from the device generator's state, and move that on.
 
     Seeding the GPU then repeats them, and the CPU's own sequence is as a healthy run leaves it.

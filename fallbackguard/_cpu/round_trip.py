@@ -15,7 +15,7 @@ from .._core.ops import FUNCTION, Args, Function, Kwargs, Op
 from .._core.patching import SLOW_PATH, patching
 from .._core.state import state
 from .._core.thread import RERUN, Rerun, thread
-from .._errors import COMPUTE_ERRORS, Obstacle, in_one_line
+from .._errors import COMPUTE_ERRORS, CannotFallBack, in_one_line
 from .._launch import failures
 from .._launch.pending import pending
 from .._substitutes import CPU_CORRECTIONS, CPU_SUBSTITUTES
@@ -80,22 +80,22 @@ def compute(
 
 def without_launches(rerun: Rerun, fn: Callable[[], T], cure: str) -> T:
     """Call code that we do not know on host tensors. If it launches, it has no CPU path."""
-    if not rerun.holds_launches:
+    if not rerun.blocks_launches:
         return fn()
     try:
         result = pending.block_during(fn)
     except Exception:
-        if rerun.held_kernel is None:
+        if rerun.blocked_kernel is None:
             raise
-    if rerun.held_kernel is not None:
-        reason = f"it has no CPU path: on the CPU it still tries to launch {rerun.held_kernel}"
-        raise Obstacle(reason, cure)
+    if rerun.blocked_kernel is not None:
+        reason = f"it has no CPU path: on the CPU it still tries to launch {rerun.blocked_kernel}"
+        raise CannotFallBack(reason, cure)
     return result
 
 
-def _failed_on_cpu(op: Op, error: Exception) -> Obstacle:
+def _failed_on_cpu(op: Op, error: Exception) -> CannotFallBack:
     reason = f"its rerun on the CPU failed too. On the CPU: {in_one_line(error)}"
-    return Obstacle(reason, explain.cure_for_cpu(op, state.ops_seen))
+    return CannotFallBack(reason, explain.cure_for_cpu(op, state.ops_seen))
 
 
 def _run_on_host(call: Call, arguments: HostArguments, rerun: Rerun) -> Any:
@@ -107,10 +107,10 @@ def _run_on_host(call: Call, arguments: HostArguments, rerun: Rerun) -> Any:
 
     try:
         if op.may_use_rng and not op.runs_users_code and op.qualified not in CPU_SUBSTITUTES:
-            result = rng.draw_for(rerun.device, arguments.kwargs, run)
+            result = rng.with_rng_of(rerun.device, arguments.kwargs, run)
         else:
             result = run()
-    except Obstacle:
+    except CannotFallBack:
         raise
     except COMPUTE_ERRORS as error:
         obstacle = _failed_on_cpu(op, error)
@@ -164,7 +164,7 @@ def _round_trip(
             return outcome
 
     def on_host(fn: Callable[[], T]) -> T:
-        cure = explain.cure_for_cpu(op, state.ops_seen) if rerun.holds_launches else ""
+        cure = explain.cure_for_cpu(op, state.ops_seen) if rerun.blocks_launches else ""
         return without_launches(rerun, fn, cure)
 
     def run_again(args: Args, kwargs: Kwargs) -> Any:
@@ -200,24 +200,24 @@ def _round_trip(
 
 
 def require_no_capture(call: Call) -> None:
-    """Raise `Obstacle` if the call is for a CUDA graph."""
+    """Raise `CannotFallBack` if the call is for a CUDA graph."""
     if call.device is not None and is_capturing(call.device):
         reason = "a CUDA graph is being captured, and it cannot record CPU work"
-        raise Obstacle(reason, explain.cure_for_capture(call.op))
+        raise CannotFallBack(reason, explain.cure_for_capture(call.op))
 
 
 def rerun(call: Call, to_write: Optional[ToWrite] = None) -> Outcome:
-    """Run the call on the CPU, or raise an `Obstacle`."""
-    holds_launches = not call.op.is_builtin and call.device is not None
-    work = Rerun(call.device or CPU, holds_launches)
+    """Run the call on the CPU, or raise an `CannotFallBack`."""
+    blocks_launches = not call.op.is_builtin and call.device is not None
+    work = Rerun(call.device or CPU, blocks_launches)
     trip = functools.partial(with_any_attention, lambda: _round_trip(call, to_write, work))
     try:
         return thread.call(trip, mode=RERUN, rerun=work)
-    except Obstacle:
+    except CannotFallBack:
         raise
     except COMPUTE_ERRORS as error:
         failure = failures.classify(str(error))
         if failure.kind == "oom":
             reason = f"the GPU has no memory for its result, or to pack its input ({failure.text})"
-            raise Obstacle(reason, cures.FREE_MEMORY) from error
+            raise CannotFallBack(reason, cures.FREE_MEMORY) from error
         raise _failed_on_cpu(call.op, error) from error

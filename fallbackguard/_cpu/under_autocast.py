@@ -13,7 +13,7 @@ from .._compat.modes import autocast_dtype
 from .._core.calls import Call, Outcome, describe
 from .._core.ops import Args, Kwargs, Place, op_for
 from .._core.thread import thread
-from .._errors import Obstacle
+from .._errors import CannotFallBack
 from .._substitutes import CPU_CORRECTIONS
 from . import autocast, round_trip
 
@@ -57,7 +57,7 @@ def rerun(call: Call) -> Optional[Outcome]:
 
     try:
         result = thread.call_unguarded(run)
-    except Obstacle:
+    except CannotFallBack:
         return None
     return Outcome(
         result,

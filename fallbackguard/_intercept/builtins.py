@@ -11,7 +11,7 @@ import torch
 from .._compat import cpython
 from .._compat.compiler import hide_from_compiler
 from .._compat.locks import patch_lock
-from .._compat.namespaces import FUNCTIONS, TENSOR_BASE, OpNamespace, public_homes
+from .._compat.namespaces import FUNCTIONS, TENSOR_BASE, OpNamespace, public_namespaces
 from .._compat.torchscript import script_builtins
 from .._core.facts import launches_nothing
 from .._core.names import OPERATOR_METHODS, op_name
@@ -124,7 +124,7 @@ class ByName:
 
         if id(builtin) in script_builtins():
             script_builtins()[id(patch)] = script_builtins()[id(builtin)]
-        homes = public_homes()
+        homes = public_namespaces()
         if home is not FUNCTIONS and home is not TENSOR_BASE:
             homes.append(home)
         for owner in homes:

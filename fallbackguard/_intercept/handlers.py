@@ -44,8 +44,8 @@ class Table:
 
     def __init__(self, run: Run, is_isolated: Callable[[Op], bool]) -> None:
         self.entries: Dict[int, Entry] = {}  # By the id of their targets.
-        self.quick = Handlers(self.entries, self.quick_handler)
-        self.careful = Handlers(self.entries, self.careful_handler)
+        self.fast = Handlers(self.entries, self.fast_handler)
+        self.slow = Handlers(self.entries, self.slow_handler)
         self.underneath: Callable[[Op], Op] = lambda op: op
         self.observed: AbstractSet[str] = frozenset()  # A script with one of these runs op by op.
         self.on_unobserved: Callable[[str], None] = lambda script_name: None  # If it cannot.
@@ -56,7 +56,7 @@ class Table:
     def add(self, target: object, op: Optional[Op]) -> Entry:
         return self.entries.setdefault(id(target), Entry(target, op))
 
-    def quick_handler(self, op: Op) -> Function:
+    def fast_handler(self, op: Op) -> Function:
         """A function that calls the op, by the fast path if it has one."""
         return self._around(op, self._quickest(self.underneath(op)))
 
@@ -68,7 +68,7 @@ class Table:
             return lambda *args, **kwargs: rescue.run(op, args, kwargs)
         return rescue.fast_path(op, run)
 
-    def careful_handler(self, op: Op) -> Function:
+    def slow_handler(self, op: Op) -> Function:
         """A function that calls the op by the slow path."""
         op = self.underneath(op)
 
@@ -82,14 +82,14 @@ class Table:
     def put_around(self, around: Callable[[Op, Function], Function], names: Set[str]) -> None:
         """From now on, each handler is replaced by `around(op, handler)`. This is for forecasts."""
         self._around, self.observed = around, names
-        self.quick.clear()
-        self.careful.clear()
+        self.fast.clear()
+        self.slow.clear()
 
     def put_underneath(self, change: Callable[[Op], Op]) -> None:
         """From now on, each op that is met is replaced by `change(op)`. This is for tests."""
         self.underneath = change
-        self.quick.clear()
-        self.careful.clear()
+        self.fast.clear()
+        self.slow.clear()
 
 
 def as_in_forward(fn: Callable[[], T]) -> T:

@@ -24,7 +24,7 @@ from .._core import containers, cures, facts
 from .._core.ops import Args, Kwargs, Op, Place, op_for
 from .._core.state import state
 from .._core.thread import thread
-from .._errors import Obstacle
+from .._errors import CannotFallBack
 from .handlers import Table
 
 _UNSUPPORTED = {
@@ -62,9 +62,9 @@ _CHANGING_CONTAINERS: Dict[str, Callable[..., Any]] = {
 _numbers = itertools.count()
 
 
-def _cannot_rerun(why: str) -> Obstacle:
+def _cannot_rerun(why: str) -> CannotFallBack:
     reason = f"a launch was refused in scripted code that cannot be rerun: {why}"
-    return Obstacle(reason, cures.WITHOUT_JIT, is_final=True)
+    return CannotFallBack(reason, cures.WITHOUT_JIT, is_final=True)
 
 
 class _Frame:
@@ -163,7 +163,7 @@ class Program:
         return _UNSUPPORTED.get(kind)
 
     def run(self, script: Script, args: Args, kwargs: Kwargs, is_second_run: bool) -> Any:
-        """Interpret one call. It raises `Obstacle` if that cannot be done safely."""
+        """Interpret one call. It raises `CannotFallBack` if that cannot be done safely."""
         why_not = self._why_not(script)
         if why_not is not None:
             raise _cannot_rerun(why_not)
@@ -303,14 +303,14 @@ class _NodeOp:
         self._op = op
         self._table = table
         self._underneath = table.underneath
-        self._quick = table.quick_handler(op)
+        self._quick = table.fast_handler(op)
 
     def __call__(self, frame: _Frame, *args: Any) -> Any:
         if frame.is_repeating:
             return self._repeat(frame, args)
         if thread.rerun is None and self._table.underneath is self._underneath:
             return self._quick(*args)
-        return self._table.careful_handler(self._op)(*args)
+        return self._table.slow_handler(self._op)(*args)
 
     def _repeat(self, frame: _Frame, args: Args) -> Any:
         """Run an op that the failed attempt may have run too, unless it writes to what outlives."""
@@ -321,7 +321,7 @@ class _NodeOp:
         tensors = [t for t in containers.tensors(args) if is_plain_memory(t)]
         versions = [(t, version(t)) for t in tensors if storage_key(t) in frame.outside]
         was_known = op.name in state.decisions.names
-        result = self._table.careful_handler(op)(*args)
+        result = self._table.slow_handler(op)(*args)
         if any(version(tensor) != before for tensor, before in versions):
             raise _cannot_rerun(wrote)
         if op.is_builtin and not was_known and op.name in state.decisions.names:

@@ -16,14 +16,14 @@ from . import graphs, script, torch_ops
 from .attribute import Patch
 from .builtins import Builtins
 from .handlers import Table
-from .pybind11 import Loading
+from .pybind11 import ExtensionFinder
 
 table = Table(isolation.run, isolation.applies_to)
-torch_builtins = Builtins(table, torchs.torch_homes)
+torch_builtins = Builtins(table, torchs.torch_namespaces)
 _extension_builtins = Builtins(table, torchs.op_namespaces)
-_loading = Loading(launches.watch, _extension_builtins)
+_loading = ExtensionFinder(launches.launch_hooks, _extension_builtins)
 _subclass_patch = torch_builtins.subclass_patch()
-_HANDLERS = {FAST_PATH: table.quick, SLOW_PATH: table.careful}
+_HANDLERS = {FAST_PATH: table.fast, SLOW_PATH: table.slow}
 # These are in place at every level but OFF.
 _FOR_ANY_GUARD: List[Patch] = [
     *([] if dispatch.has_modes else [CubErrors()]),
@@ -69,7 +69,7 @@ class _Patches:
             for patch in _FOR_ANY_GUARD:
                 patch.switch(True)
             _extension_builtins.search()
-            _extension_builtins.redirect.switch(True, table.quick)
+            _extension_builtins.redirect.switch(True, table.fast)
         if level >= FAST_PATH and (is_first or not self._has_builtins):
             self._has_builtins = True
             _subclass_patch.switch(True)
@@ -80,4 +80,4 @@ class _Patches:
 
 patching.apply = _Patches().apply
 atexit.register(launches.count_unanswered)
-atexit.register(launches.watch.switch, False)
+atexit.register(launches.launch_hooks.switch, False)

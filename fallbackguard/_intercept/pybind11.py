@@ -13,7 +13,7 @@ from .._compat.cpython import instances_of
 from .._compat.locks import patch_lock
 from .._core.ops import PYBIND11, Function, Op
 from .._launch.extension import Extension
-from .._launch.hooking import Watch
+from .._launch.hooking import LaunchHooks
 from .._launch.loads import loads
 from .._substitutes.registry import CPU_SUBSTITUTES, recognise
 from .attribute import Attribute, Patch
@@ -46,35 +46,35 @@ def _functions(home: Any, prefix: str, seen: List[Any]) -> Iterator[Tuple[Any, s
                 yield function, name, home
 
 
-class Loading:
+class ExtensionFinder:
     """Finds the extensions that are loaded while we patch, and those that were loaded before."""
 
-    def __init__(self, watch: Watch, builtins: Builtins) -> None:
-        self._watch = watch
+    def __init__(self, hooks: LaunchHooks, builtins: Builtins) -> None:
+        self._hooks = hooks
         self._builtins = builtins
         self._adopted: List[Extension] = []
         self._modules_sought = 0  # The watch's `modules_found`, when we last looked for them all.
 
     def patches(self) -> List[Patch]:
         return [
-            self._watch,
+            self._hooks,
             Attribute(importlib.machinery.ExtensionFileLoader, "exec_module", self._after_import),
             Attribute(ctypes.CDLL, "__init__", self._after_dlopen),
         ]
 
     def look_if_needed(self) -> None:
-        """Watch new libraries, and adopt the modules among them that were imported unseen."""
+        """LaunchHooks new libraries, and adopt the modules among them that were imported unseen."""
         if loads.are_unseen:
-            self._watch.search()
-        if self._modules_sought != self._watch.modules_found:
-            found = self._watch.modules_found
+            self._hooks.search()
+        if self._modules_sought != self._hooks.modules_found:
+            found = self._hooks.modules_found
             if self._waiting():  # One that was built on the fly is not always in `sys.modules`.
                 self._adopt_among([*sys.modules.values(), *instances_of(types.ModuleType)])
             self._modules_sought = found
 
     def _waiting(self) -> Dict[str, Extension]:
         """By their real paths, the watched modules whose functions are not ops yet."""
-        modules = [each for each in self._watch.extensions() if each.is_module]
+        modules = [each for each in self._hooks.extensions() if each.is_module]
         waiting = [each for each in modules if each not in self._adopted]
         return {extension.real_path: extension for extension in waiting}
 
@@ -105,7 +105,7 @@ class Loading:
         @functools.wraps(native)
         def exec_module(loader: object, module: types.ModuleType) -> None:
             native(loader, module)
-            self._watch.search()
+            self._hooks.search()
             self._adopt_among([module])
 
         return exec_module
@@ -115,6 +115,6 @@ class Loading:
         def init(library: ctypes.CDLL, *args: Any, **kwargs: Any) -> None:
             native(library, *args, **kwargs)
             if not sys._getframe(1).f_globals.get("__name__", "").startswith("fallbackguard."):
-                self._watch.search()
+                self._hooks.search()
 
         return init

@@ -31,7 +31,7 @@ def _guard_calls(table: Table, native: Function) -> Function:
             entry = table.add(target, op)
         if entry.op is None:
             return native(*args, **kwargs)
-        return table.quick[entry](*args[1:], **kwargs)
+        return table.fast[entry](*args[1:], **kwargs)
 
     return call
 

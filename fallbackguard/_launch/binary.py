@@ -233,7 +233,7 @@ def file_class() -> Type["ELFFile"]:
     """pyelftools' class for a file.
 
     pyelftools imports `pdb`, which we never use, and that imports `cmd` and `code`. A program's own
-    `code.py` would be run in that module's place. In such a program, pyelftools gets an empty `pdb`.
+    `code.py` would be run in that module's place. Such a program gets an empty `pdb` meanwhile.
     """
     empty = types.ModuleType("pdb")
     try:

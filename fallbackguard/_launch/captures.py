@@ -16,7 +16,7 @@ class Captures:
 
     def __init__(self) -> None:
         self.running: Set[object] = set()
-        self.switch_of_torch = Shared()  # Nothing but a capture holds torch's own launches.
+        self.torch_switch = Shared()  # Nothing but a capture holds torch's own launches.
         self._lock = ProcessLock()
 
     def begin(self, key: object) -> None:
@@ -29,7 +29,7 @@ class Captures:
 
     def _update(self) -> None:
         with self._lock():
-            self.switch_of_torch.is_holding = bool(self.running)
+            self.torch_switch.is_blocking = bool(self.running)
             pending.block_for(self, bool(self.running))
 
 

@@ -118,15 +118,15 @@ class Extension:
     def __init__(self, library: Library) -> None:
         self.path = os.path.abspath(library.path)
         self.real_path = os.path.realpath(self.path)
-        self.is_torchs = _is_in_torch(self.path)
-        self.package = "torch" if self.is_torchs else package_of(library.path)
+        self.is_torch = _is_in_torch(self.path)
+        self.package = "torch" if self.is_torch else package_of(library.path)
         self.file = os.path.basename(self.path)
         self._library = library
         imports = list(library.imports())
         # Each launcher that the library imports, and the address of its slot.
         self.launchers = [(name, slot) for name, slot in imports if name in LAUNCHERS]
         self.request_slots = [slot for name, slot in imports if name == REQUEST]
-        if self.is_torchs:  # torch checks its own launches, so we need only those that we narrow.
+        if self.is_torch:  # torch checks its own launches, so we need only those that we narrow.
             self.launchers = [each for each in self.launchers if is_plain_launcher(each[0])]
             self.request_slots = []
         self.hooks: Dict[Slot, Hook] = {}
@@ -143,7 +143,7 @@ class Extension:
 
     def keep_loaded(self, stack: contextlib.ExitStack) -> bool:
         """Keep the library loaded until the stack ends. False if the program has closed it."""
-        if self.is_module or self.is_torchs:
+        if self.is_module or self.is_torch:
             return True  # Python and torch never close these.
         library = Library.if_loaded(self._library.path)
         if library is not None:

@@ -8,8 +8,8 @@ The source is hook_x86_64.S and hook_aarch64.S, which scripts/assemble-hook turn
 hook_code.py. Both take these steps:
 
     flag_before = table.peek() if table.peek else 0
-    if shared.is_holding and table.thread_has_python_state():
-        code = HELD
+    if shared.is_blocking and table.thread_has_python_state():
+        code = BLOCKED
     else:
         code = table.launch(the eight words)
     if code == 0:
@@ -48,7 +48,7 @@ if TYPE_CHECKING:
 
 OK = 0
 THROW = -1  # The listener's answer that ends the extension's call with a C++ exception.
-HELD = -2  # The code that the listener is given for a launch that was not made.
+BLOCKED = -2  # The code that the listener is given for a launch that was not made.
 REFUSED = (7, 701)  # CUDA's code for a refusal. CUDA 10.1 renumbered it.
 TRIES = 4  # What `Frame.tries` holds when the listener is first called.
 
@@ -92,7 +92,7 @@ class Frame(ctypes.Structure):
 class Shared(ctypes.Structure):
     """A switch and a counter that several hooks can share."""
 
-    _fields_ = [("is_holding", _Word), ("launch_count", _Word)]
+    _fields_ = [("is_blocking", _Word), ("launch_count", _Word)]
 
 
 class _Table(ctypes.Structure):
@@ -121,12 +121,12 @@ class _Table(ctypes.Structure):
 _shared = Shared()  # That of all the launch watch's hooks.
 
 
-def hold(on: bool) -> None:
-    """Make every hook tell its listener of each launch, with `HELD`, instead of making it.
+def block_launches(on: bool) -> None:
+    """Make every hook tell its listener of each launch, with `BLOCKED`, instead of making it.
 
     A thread on which the listener cannot be called still launches.
     """
-    _shared.is_holding = on
+    _shared.is_blocking = on
 
 
 def launch_count() -> int:

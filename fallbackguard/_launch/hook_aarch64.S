@@ -52,7 +52,7 @@
 
     /* A launch is held back only if the listener can be told of the launch. */
     ldr     x16, [x19, TABLE_SHARED]
-    ldr     x16, [x16, SHARED_IS_HOLDING]
+    ldr     x16, [x16, SHARED_IS_BLOCKING]
     cbz     x16, .Llaunch
     jump_if_python_may_be_called .Lheld
 
@@ -84,7 +84,7 @@
     br      x16
 
 .Lheld:
-    mov     w0, HELD
+    mov     w0, BLOCKED
 .Lfailed:
     str     w0, [sp, .LFRAME + FRAME_CODE]
     jump_if_python_may_be_called .Ltake_gil

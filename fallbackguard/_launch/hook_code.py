@@ -38,6 +38,7 @@ CODE = {
 }
 
 LAYOUT = {
+    "BLOCKED": -2,
     "FRAME_CODE": 64,
     "FRAME_ERROR": 80,
     "FRAME_FLAG_BEFORE": 104,
@@ -46,8 +47,7 @@ LAYOUT = {
     "FRAME_SIZE": 112,
     "FRAME_TRIES": 68,
     "FRAME_WORDS": 0,
-    "HELD": -2,
-    "SHARED_IS_HOLDING": 0,
+    "SHARED_IS_BLOCKING": 0,
     "SHARED_LAUNCH_COUNT": 8,
     "SHARED_SIZE": 16,
     "TABLE_ADD_PENDING_CALL": 72,

@@ -6,13 +6,13 @@
 
 /* Two codes of ours, which no CUDA call returns. */
 .equ THROW, -1
-.equ HELD, -2
+.equ BLOCKED, -2
 
 /* The listener is called at most this often for one launch. */
 .equ TRIES, 4
 
 /* Shared: one block for all the launch watch's hooks. */
-.equ SHARED_IS_HOLDING, 0
+.equ SHARED_IS_BLOCKING, 0
 .equ SHARED_LAUNCH_COUNT, 8
 .equ SHARED_SIZE, 16
 

@@ -57,7 +57,7 @@
 
     /* A launch is held back only if the listener can be told of the launch. */
     mov     rax, [rbx + TABLE_SHARED]
-    cmp     qword ptr [rax + SHARED_IS_HOLDING], 0
+    cmp     qword ptr [rax + SHARED_IS_BLOCKING], 0
     je      .Llaunch
     jump_if_python_may_be_called .Lheld
 
@@ -93,7 +93,7 @@
     jmp     [rcx + TABLE_THROW]
 
 .Lheld:
-    mov     eax, HELD
+    mov     eax, BLOCKED
 .Lfailed:
     mov     [rsp + .LFRAME + FRAME_CODE], eax
     jump_if_python_may_be_called .Ltake_gil

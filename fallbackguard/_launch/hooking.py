@@ -23,7 +23,7 @@ from .loads import loads
 _CURE = "Guard its calls with fallbackguard.guard(fn, cpu=substitute, force=True) if one fails."
 
 
-class Watch:
+class LaunchHooks:
     """Puts the hook into each library, and has it tell the listener of each launch that fails."""
 
     def __init__(self, listener: Listener) -> None:
@@ -34,7 +34,7 @@ class Watch:
 
     def extensions(self) -> List[Extension]:
         """The libraries that have our hook, but for torch's own."""
-        return [each for each in self._hooked if not each.is_torchs]
+        return [each for each in self._hooked if not each.is_torch]
 
     def search(self) -> None:
         """Hook the libraries that were loaded since the last search."""
@@ -84,9 +84,9 @@ class Watch:
             on_launch = functools.partial(listener.on_launch, extension, launcher)
             on_own_thread = functools.partial(listener.on_own_thread, extension, launcher)
             arguments = (extension.address(launcher), on_launch, on_own_thread)
-            if extension.is_torchs:
+            if extension.is_torch:
                 peek = extension.address("cudaPeekAtLastError")
-                extension.hooks[Slot(address)] = Hook(*arguments, captures.switch_of_torch, peek)
+                extension.hooks[Slot(address)] = Hook(*arguments, captures.torch_switch, peek)
             else:
                 extension.hooks[Slot(address)] = Hook(*arguments)
         if not extension.hooks:

@@ -13,7 +13,7 @@ from . import hook, relaunch
 from .captures import captures
 from .extension import Extension, Launch
 from .failures import Failure, is_interrupt
-from .hook import HELD, OK, REFUSED, THROW, TRIES, Frame
+from .hook import BLOCKED, OK, REFUSED, THROW, TRIES, Frame
 from .pending import NOBODY, PendingError, pending
 
 # Code that has made this many launches in vain may be waiting for a kernel, and is told of the
@@ -30,7 +30,7 @@ class FailedLaunch(NamedTuple):
     """A launch that the hook has asked about."""
 
     launch: Launch
-    code: int  # CUDA's, or `HELD` for a launch that has not been made.
+    code: int  # CUDA's, or `BLOCKED` for a launch that has not been made.
     caller: Optional[FrameType] = None  # The Python code whose call led to it, if there is any.
     interrupt: Optional[BaseException] = None  # See `Hook`.
     can_be_repeated: bool = False
@@ -62,32 +62,32 @@ class Listener:
     ) -> int:
         """Answer for a launch that has failed, or that the hook has blocked."""
         launch, caller = Launch(extension, launcher, frame.words[:]), _python_caller()
-        earlier = None if extension.is_torchs else pending.blocking()
+        earlier = None if extension.is_torch else pending.blocking()
         if earlier is not None:
             return self._answer_after(earlier, launch, caller)
         # A relaunch clears CUDA's last error, which may be an earlier one that torch has yet to
         # read. And a try of the listener that was cut short may have relaunched the kernel already.
         can_be_repeated = not frame.flag_before and frame.tries == TRIES
         failed = FailedLaunch(launch, frame.code, caller, interrupt, can_be_repeated)
-        if failed.code == HELD:
+        if failed.code == BLOCKED:
             answer = self._answer_in_advance(failed)
             if answer is not None:
                 return answer
             frame.code = launch.make()  # It was blocked for a capture's or another thread's sake.
             failed = failed._replace(code=frame.code)
-        if failed.code == OK or (extension.is_torchs and failed.code not in REFUSED):
+        if failed.code == OK or (extension.is_torch and failed.code not in REFUSED):
             return failed.code
         answer = self.callbacks.on_failure(failed)
         if answer == OK:
             extension.clear_error()
-        elif extension.is_torchs and extension.peek_at_error() != answer:
+        elif extension.is_torch and extension.peek_at_error() != answer:
             launch.make()  # torch reads only the last error, which a call of ours has overwritten.
         return answer
 
     def _answer_in_advance(self, failed: FailedLaunch) -> Optional[int]:
         """The answer for a blocked launch that must not be made, or None for one that may."""
         launch = failed.launch
-        failure = None if launch.extension.is_torchs else self.callbacks.why_blocked(launch)
+        failure = None if launch.extension.is_torch else self.callbacks.why_blocked(launch)
         if failure is not None:
             return self.fail_call(failed, failure)
         if captures.running and launch.is_plain:
@@ -117,7 +117,7 @@ class Listener:
 
     def on_own_thread(self, extension: Extension, launcher: str, kernel: int, code: int) -> None:
         """Hear, later and on the main thread, of a failure on a thread of the library's own."""
-        if extension.is_torchs:  # torch's own threads raise by themselves.
+        if extension.is_torch:  # torch's own threads raise by themselves.
             return
         launch = Launch.of_kernel(extension, 0 if "ExC" in launcher else kernel)
         self.callbacks.on_failure(FailedLaunch(launch, code, is_on_own_thread=True))
@@ -132,7 +132,7 @@ class Listener:
         if failed.is_on_own_thread:
             pending.add(NOBODY, error)
             return code
-        if extension.is_torchs:  # torch raises by itself, but not for a launch that was never made.
+        if extension.is_torch:  # torch raises by itself, but not for a launch that was never made.
             error.is_blocking = failed.is_predicted
             pending.add(threading.get_ident(), error)
             return OK if failed.is_predicted else code
@@ -144,7 +144,7 @@ class Listener:
             if self._can_throw(extension, caller):
                 return _throw(extension, failure)
         # Code that cannot end the process is told the truth, and does what it would without us.
-        if code == HELD or extension.may_exit():
+        if code == BLOCKED or extension.may_exit():
             extension.clear_error()
             return OK
         return code
@@ -176,7 +176,7 @@ class Listener:
             os._exit(70)
         if extension.may_exit() and self._can_throw(extension, caller):
             return OK  # An error would make it exit before we can throw.
-        if error.code != HELD and launch.handle != error.launch.handle:
+        if error.code != BLOCKED and launch.handle != error.launch.handle:
             return error.code
         return _fail_again(launch, error.code)
 
@@ -220,9 +220,9 @@ def _is_going_on_worse(extension: Extension, code: int) -> bool:
     and in a CPU rerun every pointer is the host's. And where an error must be hidden, the library
     would pass its own checks, and index or divide by what was never written.
     """
-    if extension.has_pointers_followed or (code == HELD and extension.calls_nvidias_libraries):
+    if extension.has_pointers_followed or (code == BLOCKED and extension.calls_nvidias_libraries):
         return True
-    return (code == HELD or extension.may_exit()) and not extension.starts_threads
+    return (code == BLOCKED or extension.may_exit()) and not extension.starts_threads
 
 
 def _python_caller() -> Optional[FrameType]:
@@ -236,7 +236,7 @@ def _python_caller() -> Optional[FrameType]:
 def _fail_again(launch: Launch, code: int) -> int:
     """An error that is CUDA's last error too, which only a launch that CUDA rejects can set."""
     words = list(launch.words)
-    if code == HELD:
+    if code == BLOCKED:
         if not launch.is_plain:
             return _INVALID_VALUE
         words[_BLOCK] = 0

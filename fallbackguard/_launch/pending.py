@@ -34,7 +34,7 @@ class PendingError:
     ) -> None:
         self.failure = failure
         self.launch = launch
-        self.code = code  # CUDA's, or `hook.HELD` for a launch that a CPU rerun tried to make.
+        self.code = code  # CUDA's, or `hook.BLOCKED` for a launch that a CPU rerun tried to make.
         self.interrupt = interrupt  # What was raised in the listener, to be raised in our place.
         self.is_blocking = is_blocking
         self.launch_count = hook.launch_count()
@@ -103,7 +103,7 @@ class PendingErrors:
         finally:
             self.block_for(key, False)
             error = self.by_thread.get(threading.get_ident())
-            if error is not None and error.code == hook.HELD:
+            if error is not None and error.code == hook.BLOCKED:
                 self.take(has_failed=True)
 
     def _pop(self, thread_id: int) -> Optional[PendingError]:
@@ -115,7 +115,7 @@ class PendingErrors:
     def _update(self) -> None:
         with self._lock():
             has_blocking = any(each.is_blocking for each in list(self.by_thread.values()))
-            hook.hold(has_blocking or bool(self._blockers))
+            hook.block_launches(has_blocking or bool(self._blockers))
             self.on_change()
 
 

@@ -34,7 +34,7 @@ _TENSOR_CORES = 70  # From this architecture on, a kernel often has a body for e
 _ALWAYS_THERE = {"vprintf", "__assertfail", "malloc", "free"}  # The driver supplies these.
 
 
-class Unfit(Exception):
+class CannotRelaunch(Exception):
     """A kernel cannot be relaunched. The message says why."""
 
 
@@ -102,7 +102,7 @@ class Module:
     def code_of(self, kernel: str) -> Tuple[str, ...]:
         """The code of a kernel and of all that it calls.
 
-        This raises `Unfit` if a second copy of the kernel could act differently from the first.
+        Raise `CannotRelaunch` if a recompiled kernel could act differently from the original.
         """
         reached: List[str] = [kernel]
         for name in reached:  # The list grows as calls are found.
@@ -110,12 +110,14 @@ class Module:
             words = set(re.findall(_NAME, body))
             shared = sorted(words & self._variables)
             if shared:
-                raise Unfit(f"it may share the variable {demangled(shared[0])} with other code")
+                raise CannotRelaunch(
+                    f"it may share the variable {demangled(shared[0])} with other code"
+                )
             if re.search(r"\.callprototype|\.calltargets", body):
-                raise Unfit("it calls a function through a pointer")
+                raise CannotRelaunch("it calls a function through a pointer")
             for called in sorted((words & self._declared) - _ALWAYS_THERE - set(reached)):
                 if called not in self._bodies:
-                    raise Unfit(f"it calls {demangled(called)}, which is in another file")
+                    raise CannotRelaunch(f"it calls {demangled(called)}, which is in another file")
                 reached.append(called)
         return tuple(re.sub(_PLACE_IN_FILE, "", self._bodies[name]) for name in reached)
 
@@ -128,20 +130,22 @@ class Source(NamedTuple):
 
 
 def _require_recent(source: Source, architecture: int, compiled_for: int) -> None:
-    """Raise `Unfit` if PTX that is older than the refused machine code may do another job.
+    """Raise `CannotRelaunch` if PTX that is older than the refused machine code may do another job.
 
     Code under `#if __CUDA_ARCH__` may be missing from such PTX. A kernel that writes nothing has
     probably lost its body in that way.
     """
     writes = any(_WRITES.search(body) for body in source.module.code_of(source.name))
     if architecture < compiled_for and (compiled_for >= _TENSOR_CORES or not writes):
-        raise Unfit(f"its PTX is for sm_{architecture}, and may lack what sm_{compiled_for} runs")
+        raise CannotRelaunch(
+            f"its PTX is for sm_{architecture}, and may lack what sm_{compiled_for} runs"
+        )
 
 
 def find(
     images: Iterable[Image], kernel: str, capability: int, lambda_kernels: Sequence[str] = ()
 ) -> Source:
-    """The PTX of the kernel with this mangled name, for a GPU of this architecture, or `Unfit`.
+    """The PTX of the kernel with this mangled name, for this architecture, or `CannotRelaunch`.
 
     For a kernel that is templated on a lambda, `lambda_kernels` has all such names of the library.
     """
@@ -150,7 +154,7 @@ def find(
     # In each dictionary by source file, a later architecture replaces an earlier one.
     newest = {image.source: image for image in usable if image.is_ptx}
     if not newest:
-        raise Unfit("the library has no PTX for this GPU")
+        raise CannotRelaunch("the library has no PTX for this GPU")
     compiled_for = {
         image.source: image.architecture
         for image in usable
@@ -172,9 +176,9 @@ def find(
     if exact:
         found = exact
     if not found:
-        raise Unfit("the library has no PTX for this kernel")
+        raise CannotRelaunch("the library has no PTX for this kernel")
     if len({source.module.code_of(source.name) for source, _ in found}) > 1:
-        raise Unfit("the library has several kernels of this name")
+        raise CannotRelaunch("the library has several kernels of this name")
     source, image = found[0]
     _require_recent(source, image.architecture, compiled_for.get(image.source, 0))
     return source

@@ -7,7 +7,7 @@ from . import driver, ptx
 from .binary import Binary, Unreadable
 from .extension import Extension, Launch
 from .lambdas import HOST_MARK
-from .ptx import Unfit
+from .ptx import CannotRelaunch
 
 _FEWEST_REGISTERS = 32
 _MOST_REGISTERS = 255
@@ -36,7 +36,7 @@ def _source(extension: Extension, handle: int, capability: int) -> Union[ptx.Sou
             return "the library was stripped of the kernel's name"
         similar = Binary(extension.path).names_with(HOST_MARK) if HOST_MARK in name else []
         return ptx.find(images, name, capability, similar)
-    except (Unfit, Unreadable) as reason:
+    except (CannotRelaunch, Unreadable) as reason:
         return str(reason)
 
 
@@ -56,10 +56,10 @@ def source_of(launch: Launch) -> Union[ptx.Source, str]:
 def compile_for(launch: Launch, source: ptx.Source) -> Recompiled:
     """Compile the kernel to fit this launch's block.
 
-    Raise `DriverError` if it never will, and `Unfit` if it only cannot be done now.
+    Raise `DriverError` if it never will, and `CannotRelaunch` if it only cannot be done now.
     """
     if driver.is_capturing(launch.stream):
-        raise Unfit("it cannot be compiled while a CUDA graph is being captured")
+        raise CannotRelaunch("it cannot be compiled while a CUDA graph is being captured")
     kernel = launch.kernel()
     cap = register_cap(kernel.threads)
     if kernel.registers:  # With more room than it had, it would become another, often slower.
@@ -75,7 +75,7 @@ def compile_for(launch: Launch, source: ptx.Source) -> Recompiled:
 
 
 def launch_in_place_of(launch: Launch, kernel: Recompiled) -> None:
-    """Launch a recompiled kernel with the refused launch's arguments, or raise `Unfit`."""
+    """Launch a recompiled kernel with the refused launch's arguments, or raise `CannotRelaunch`."""
     shared_bytes = launch.sizes[6]
     try:
         if shared_bytes:  # A kernel must ask for more than 48 kB, and its static memory counts too.
@@ -84,4 +84,4 @@ def launch_in_place_of(launch: Launch, kernel: Recompiled) -> None:
                 driver.allow_shared_memory(kernel.function, shared_bytes)
         driver.launch(kernel.function, launch.sizes, launch.stream, launch.words[5])
     except driver.DriverError as error:
-        raise Unfit(str(error)) from None
+        raise CannotRelaunch(str(error)) from None

@@ -8,7 +8,7 @@ from typing import Dict, Hashable, List, NamedTuple, Tuple, Union
 from . import driver, narrowing, recompile
 from .extension import Launch
 from .narrowable import Narrower, Sizes
-from .ptx import Source, Unfit
+from .ptx import CannotRelaunch, Source
 from .recompile import Recompiled
 
 # The smaller blocks that may fit, the PTX to compile, the compiled kernel, or why there is no way.
@@ -34,9 +34,9 @@ def _work_out(launch: Launch) -> How:
         return f"it is launched with {launch.launcher}"
     try:
         return narrowing.blocks_to_try(launch)
-    except Unfit as reason:
+    except CannotRelaunch as reason:
         # torch's own files are too large to search for PTX.
-        return str(reason) if launch.extension.is_torchs else recompile.source_of(launch)
+        return str(reason) if launch.extension.is_torch else recompile.source_of(launch)
 
 
 def _key_of(launch: Launch) -> Hashable:
@@ -64,15 +64,15 @@ def why_not(launch: Launch) -> str:
 
 
 def relaunch(launch: Launch) -> Relaunched:
-    """Launch the kernel after all, or raise `Unfit`."""
+    """Launch the kernel after all, or raise `CannotRelaunch`."""
     key, how = _look_up(launch)
     if isinstance(how, list):
         blocks = narrowing.launch_in_first_that_fits(launch, how)
         if blocks:
             _how[key] = blocks
             return Relaunched(block=launch.block, narrowed_block=blocks[0].block)
-        is_torchs = launch.extension.is_torchs
-        how = "it is refused in smaller blocks too" if is_torchs else recompile.source_of(launch)
+        is_torch = launch.extension.is_torch
+        how = "it is refused in smaller blocks too" if is_torch else recompile.source_of(launch)
     try:
         if isinstance(how, Source):
             how = recompile.compile_for(launch, how)
@@ -80,6 +80,6 @@ def relaunch(launch: Launch) -> Relaunched:
         how = str(error)
     _how[key] = how
     if isinstance(how, str):
-        raise Unfit(how)
+        raise CannotRelaunch(how)
     recompile.launch_in_place_of(launch, how)
     return Relaunched(register_cap=how.register_cap)

@@ -25,7 +25,7 @@ and may be left out. A call with `out=` is declined for you. If the substitute r
 kernels are refused, the CPU takes over. Write a forward op in differentiable ops: on old torch its
 gradient is the backward step's substitute. Work in `pieces` where temporaries would be far larger
 than the result. Test it in tests/kernels/test_gpu_substitutes.py, with `check`, and add the op to
-`HAS_STAND_IN` in tests/conformance/cases.py.
+`HAS_GPU_SUBSTITUTE` in tests/conformance/cases.py.
 
 A CPU substitute runs in place of the op's CPU kernel, where there is none or its answer is not
 CUDA's. The tensors are on the CPU already, and `device` is the GPU that they came from.
@@ -80,7 +80,7 @@ from torch import Tensor
 from .._compat.devices import is_thread_capturing
 from .._compat.tensors import standalone
 from .._core import cures
-from .._errors import Obstacle
+from .._errors import CannotFallBack
 from .._launch.captures import captures
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -107,7 +107,7 @@ def cached_table(make: Callable[..., T]) -> Callable[..., T]:
     def made(*key: Hashable) -> T:
         if is_thread_capturing():
             reason = "a CUDA graph is being captured, and its GPU substitute has not met this size"
-            raise Obstacle(reason, cures.WARM_UP_ON_THE_GPU)
+            raise CannotFallBack(reason, cures.WARM_UP_ON_THE_GPU)
         return make(*key)
 
     @functools.wraps(make)

@@ -3,7 +3,7 @@
 import threading
 from typing import Any, Iterable, List, Sequence
 
-from .._compat.cpython import Truth
+from .._compat.cpython import LazyBool
 from .._compat.locks import patch_lock
 from .._core import containers
 from .._core.last_error import ErrorSource
@@ -25,7 +25,7 @@ class _Runtime(threading.local, ErrorSource):
     pending = False
 
     def __init__(self) -> None:
-        self.is_set = Truth(lambda: self.pending)
+        self.is_set = LazyBool(lambda: self.pending)
 
     def text(self) -> str:
         return MESSAGE
@@ -55,7 +55,7 @@ def check_launch(names: Sequence[str], reads_the_flag: bool = True) -> None:
         raise RuntimeError(MESSAGE)
 
 
-def spoil(result: Any) -> Any:
+def zero_the_output(result: Any) -> Any:
     """Leave behind what a launch that nobody checks does: garbage, and an error in the flag."""
     tensors = containers.tensors(result)
     thread.call(lambda: [t.data.zero_() for t in tensors], mode=HOST)

@@ -9,7 +9,7 @@ from .._compat.locks import patch_lock
 from .._compat.modes import is_symbolic
 from .._core import containers
 from .._core.calls import describe
-from .._core.last_error import flag
+from .._core.last_error import last_error
 from .._core.ops import SCRIPT, Args, Op, op_for
 from .._core.options import Options, op_names
 from .._core.patching import FAST_PATH, OFF, patching
@@ -19,7 +19,7 @@ from .._intercept.attribute import Attribute
 from .._intercept.patches import table
 from .._report.log import warn
 from ._devices import choose
-from ._launches import Refusal, active, check_launch, refuses, runtime, spoil
+from ._launches import Refusal, active, check_launch, refuses, runtime, zero_the_output
 
 # They read no flag.
 _COPIES = ("to", "cpu", "cuda", "item", "tolist", "tensor", "as_tensor", "_to_copy", "empty_like")
@@ -54,7 +54,7 @@ def _launch(__op: Op, *args: Any, **kwargs: Any) -> Any:
         names = [op.name, *(f"{op.name}[{option}]" for option in call.key.options)]
         check_launch(names, reads_the_flag=op.name not in _COPIES)
     elif call.device.type != "lazy" and refuses([op.name]):  # That device does this itself.
-        return spoil(op.fn(*args, **kwargs))
+        return zero_the_output(op.fn(*args, **kwargs))
     result = op.fn(*args, **kwargs)
     if backward in named and not (dispatch.has_modes and dispatch.schemas(f"aten::{backward}")):
         _refuse_backward(backward, result)
@@ -82,7 +82,7 @@ class _Engine(autograd.EngineProxy):
         return dispatch.call_with_mode(dispatch.mode_class(_each_op)(), True, run)
 
 
-_engine = Attribute(*autograd.ENGINE_HOME, _Engine)
+_engine = Attribute(*autograd.ENGINE_ATTRIBUTE, _Engine)
 
 
 def _update() -> None:
@@ -91,7 +91,7 @@ def _update() -> None:
         patching.need(runtime, FAST_PATH)
     _engine.switch(bool(active))
     table.put_underneath(_refusable if active else lambda op: op)
-    flag.include(runtime, bool(active))
+    last_error.include(runtime, bool(active))
     if not active:
         patching.need(runtime, OFF)
 

@@ -128,7 +128,7 @@ def _run_extension(op: Any, *args: Any, **kwargs: Any) -> Any:
     refused = _launches.refuses([qualified.partition("::")[2]])
     on_host = functools.partial(_extension_on_host, op, args, kwargs)
     result = thread.call(on_host, mode=HOST)
-    return _launches.spoil(result) if refused else result
+    return _launches.zero_the_output(result) if refused else result
 
 
 def _extension_on_host(op: Any, args: Any, kwargs: Any) -> Any:

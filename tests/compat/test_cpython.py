@@ -16,9 +16,9 @@ def test_a_c_function_s_truth(trick, monkeypatch):
     monkeypatch.setattr(cpython, "can_call_from_a_slot", lambda: trick)
     values = [7, 0]
     function = ctypes.CFUNCTYPE(ctypes.c_int)(values.pop)
-    truth = cpython.truth_of(function)
+    truth = cpython.lazy_bool_of(function)
     assert [bool(truth), bool(truth)] == [False, True]
-    assert isinstance(truth, cpython.Truth) != trick
+    assert isinstance(truth, cpython.LazyBool) != trick
 
 
 def test_another_layout_is_noticed_before_anything_is_written(monkeypatch):

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ..gpu import rig
 
-HAS_STAND_IN = re.compile(
+HAS_GPU_SUBSTITUTE = re.compile(
     r"nn\.functional\.(interpolate\.bilinear|unfold|conv2d|(avg|max)_pool2d|max_unpool[23]d"
     r"|layer_norm|grid_sample)$|grid_sampler_2d"
 )
@@ -130,7 +130,7 @@ def _op_cases(name, op, device, dtype, limit):
         yield case("function", fn)
         if differentiable:
             yield from (case(form, fn) for form in backward_forms(name))
-        if HAS_STAND_IN.match(name):
+        if HAS_GPU_SUBSTITUTE.match(name):
             yield case("stand-in", fn)
         if rig.LOADED and MAY_BE_NARROWED.search(name):
             yield from (case(f"narrowed to {most}", fn) for most in rig.NARROWED_SIZES)

@@ -12,7 +12,7 @@ SLICE = """
 import json, random
 from tests.conformance import cases, run
 names = random.Random(0).sample([name for name in cases.ENTRIES if " " not in name], 70)
-names += filter(cases.HAS_STAND_IN.match, cases.ENTRIES)
+names += filter(cases.HAS_GPU_SUBSTITUTE.match, cases.ENTRIES)
 print(json.dumps([row for name in names for row in run.run_entry(name, 2)]))
 """
 

@@ -60,13 +60,13 @@ class Hooked:
 @pytest.fixture(autouse=True)
 def switches_off():
     yield
-    hook.hold(False)
+    hook.block_launches(False)
     if toy.runtime.cache_info().currsize:
         toy.runtime().cudaGetLastError()
 
 
 def test_python_and_the_assembly_agree_on_the_layout():
-    expected = {"THROW": hook.THROW, "HELD": hook.HELD, "TRIES": hook.TRIES}
+    expected = {"THROW": hook.THROW, "BLOCKED": hook.BLOCKED, "TRIES": hook.TRIES}
     for prefix, kind in [("SHARED", hook.Shared), ("TABLE", hook._Table), ("FRAME", hook.Frame)]:
         expected[f"{prefix}_SIZE"] = ctypes.sizeof(kind)
         for name, _ in kind._fields_:
@@ -79,7 +79,7 @@ def test_the_switches_and_the_count_need_no_hook(monkeypatch):
     with pytest.raises(OSError, match="no launch watch"):
         hook.Hook(1, print, print)
     before = hook.launch_count()
-    hook.hold(True)
+    hook.block_launches(True)
     assert hook.launch_count() == before
 
 
@@ -121,14 +121,14 @@ def test_a_launch_that_python_makes_is_not_counted():
 @toy.needs_compiler
 def test_holding_stops_the_launches_of_old_and_new_hooks():
     old = Hooked(answer=0)
-    hook.hold(True)
+    hook.block_launches(True)
     new = Hooked(answer=0)
     before = (hook.launch_count(), toy.variable("ran").value)
     for hooked in (old, new):
         assert hooked.call(*words(32)) == 0
-        assert hooked.heard == [(words(32), hook.HELD)]
+        assert hooked.heard == [(words(32), hook.BLOCKED)]
     assert (hook.launch_count(), toy.variable("ran").value) == before
-    hook.hold(False)
+    hook.block_launches(False)
     assert old.call(*words(32)) == 0
     assert hook.launch_count() == before[0] + 1
 
@@ -149,7 +149,7 @@ def test_all_eight_words_arrive():
 
 def test_a_foreign_thread_never_reaches_the_listener():
     hooked = Hooked(ctypes.CDLL(None).abs, answer=0)  # `abs` fails with its first word as the code.
-    hook.hold(True)
+    hook.block_launches(True)
     hooked.call_on_a_foreign_thread(701)
     assert (hooked.heard, hooked.noticed) == ([], [(701, 701)])
 

@@ -66,7 +66,7 @@ def test_only_a_kernel_that_shares_nothing_is_fit(built, kernel, reason):
     found = Binary(built).images()
     if reason is None:
         assert f".entry {kernel}(" in ptx.find(found, kernel, 87).module.text
-    with pytest.raises(ptx.Unfit, match=reason or "no PTX for this GPU"):
+    with pytest.raises(ptx.CannotRelaunch, match=reason or "no PTX for this GPU"):
         ptx.find(found, kernel, 87 if reason else 53)
 
 
@@ -138,7 +138,7 @@ def test_two_kernels_of_one_name_are_told_apart_or_left_alone():
         return ptx.find(images(section), "_ZL10add_kernelPPv", 53)
 
     assert find(toy.PTX, toy.PTX).name == "_Z10add_kernelPPv"
-    with pytest.raises(ptx.Unfit, match="several kernels"):
+    with pytest.raises(ptx.CannotRelaunch, match="several kernels"):
         find(toy.PTX, toy.PTX.replace(b"mov.u64", b"mov.u32"))
 
 
@@ -156,7 +156,7 @@ def test_a_damaged_file_is_unreadable_and_nothing_worse(tmp_path_factory, data):
     try:
         assert Binary(str(path)).launchers() <= {"cudaLaunchKernel"}
         assert "add_kernel" in ptx.find(Binary(str(path)).images(), "_Z10add_kernelPPv", 53).name
-    except (Unreadable, ptx.Unfit) as reason:
+    except (Unreadable, ptx.CannotRelaunch) as reason:
         assert str(reason)
 
 
@@ -170,12 +170,12 @@ def test_a_damaged_file_is_unreadable_and_nothing_worse(tmp_path_factory, data):
 )
 def test_ptx_that_may_lack_the_refused_code_is_not_used(old, new, text, is_fit):
     found = list(images(toy.fat_binary((1, old, text), (2, new, b"cubin"))))
-    with contextlib.ExitStack() if is_fit else pytest.raises(ptx.Unfit, match="may lack"):
+    with contextlib.ExitStack() if is_fit else pytest.raises(ptx.CannotRelaunch, match="may lack"):
         assert ptx.find(found, "_Z10add_kernelPPv", new).name
 
 
 def test_a_xavier_may_relaunch_the_older_ptx_that_it_was_running():
     found = list(images(toy.fat_binary((1, 61, toy.PTX), (2, 70, b"cubin"))))
     assert ptx.find(found, "_Z10add_kernelPPv", 72).name
-    with pytest.raises(ptx.Unfit, match="may lack"):
+    with pytest.raises(ptx.CannotRelaunch, match="may lack"):
         ptx.find(found, "_Z10add_kernelPPv", 75)

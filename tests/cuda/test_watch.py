@@ -12,7 +12,7 @@ import torch
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._core.launches import watch
+from fallbackguard._core.launches import launch_hooks
 from fallbackguard._launch import hook, recompile
 from fallbackguard._launch.extension import Extension, may_be_an_extension
 from fallbackguard._launch.libraries import Library
@@ -150,7 +150,7 @@ def test_code_that_may_exit_never_goes_past_its_check_unless_it_has_threads(
     place = ctypes.c_float(1)
     refuse()
     with enabled(), pytest.raises(FallbackError, match="add_kernel"):
-        (watched,) = [each for each in watch.extensions() if each.path == ext.__file__]
+        (watched,) = [each for each in launch_hooks.extensions() if each.path == ext.__file__]
         assert watched.may_exit() and watched.starts_threads
         monkeypatch.setattr(watched, "starts_threads", False)
         ext.goes_on(ctypes.addressof(place))
@@ -165,7 +165,7 @@ def test_a_call_is_ended_only_if_cublas_would_follow_pointers_that_were_never_wr
     place = ctypes.c_float(1)
     refuse()
     with enabled(), pytest.raises(FallbackError, match="add_kernel"):
-        (watched,) = [each for each in watch.extensions() if each.path == ext.__file__]
+        (watched,) = [each for each in launch_hooks.extensions() if each.path == ext.__file__]
         monkeypatch.setattr(watched, "has_pointers_followed", caller.has_pointers_followed)
         ext.goes_on(ctypes.addressof(place))
     assert place.value == (1 if ends else -1) and caller.calls_nvidias_libraries

@@ -9,7 +9,7 @@ import torch
 
 import fallbackguard
 from fallbackguard import enabled
-from fallbackguard._core.launches import watch
+from fallbackguard._core.launches import launch_hooks
 from fallbackguard._launch import driver, ptx
 
 from ..support import ROOT, Lambda, assert_same, needs, python, write
@@ -131,7 +131,7 @@ def test_each_kernel_in_turn(make, count, way, monkeypatch, capfd):
     run = make()
     healthy = run()
     with enabled():
-        images = [image for each in watch.extensions() for image in each.images()]
+        images = [image for each in launch_hooks.extensions() for image in each.images()]
         texts = [image.text() for image in images if image.is_ptx]
     kernels = [k for k in kernels_of(run) if any(f".entry {k}(" in text for text in texts)]
     kernels = [k for k in kernels if not k.startswith("_ZN2at")]  # torchvision has copies of these.

@@ -67,7 +67,7 @@ def noting_calls(kinds):
     with mock.patch.object(patches.table, "_around"):
         patches.table.put_around(around, set())
         yield
-    patches.table.quick.clear()
+    patches.table.fast.clear()
     patches.table.careful.clear()
 
 

@@ -30,7 +30,7 @@ def blocks(word):
 def healthy_afterwards():
     yield
     mock_cuda.refuse("")
-    assert not captures.running and not captures.switch_of_torch.is_holding
+    assert not captures.running and not captures.torch_switch.is_blocking
 
 
 def test_a_healthy_capture_makes_the_same_launches():

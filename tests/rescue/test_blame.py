@@ -62,7 +62,7 @@ def test_but_not_one_that_says_there_is_no_cpu_path(device):
     def needs_a_gpu(x):
         assert x.is_cuda
 
-    with pytest.raises(FallbackError, match="cpu=twin"):
+    with pytest.raises(FallbackError, match="cpu=substitute"):
         guard(needs_a_gpu, force=True)(image(device))
 
 

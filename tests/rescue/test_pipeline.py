@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._core.last_error import flag
+from fallbackguard._core.last_error import last_error
 from fallbackguard._core.ops import op_for
 from fallbackguard._cpu import rng, round_trip
 from fallbackguard._intercept.patches import table
@@ -44,7 +44,7 @@ def raising(run, *args):
 
 
 def unchecked(run, *args):
-    return _launches.spoil(run())
+    return _launches.zero_the_output(run())
 
 
 @each_path
@@ -216,7 +216,7 @@ def test_a_decided_op_looks_in_every_runtime_s_flag_first(device, monkeypatch):
     with refuse("nothing"), pytest.raises(FallbackError, match="before flip"), enabled(
         force="flip"
     ):
-        monkeypatch.setattr(flag, "is_set", False)  # As if the error were in another runtime.
+        monkeypatch.setattr(last_error, "is_set", False)  # As if the error were in another runtime.
         _launches.runtime.pending = True
         x.flip(1)
 

@@ -12,7 +12,7 @@ from ..._compat.devices import was_cuda_started
 from ..._compat.modes import call_untraced
 from ..._compat.tensors import base_of
 from ..._core import containers
-from ..._core.launches import watch
+from ..._core.launches import launch_hooks
 from ..._core.names import short_name
 from ..._core.ops import Args, Function, Kwargs, Op
 from ..._core.state import state
@@ -125,7 +125,7 @@ class Observer:
         """Note whether this process uses a GPU, and which libraries with kernels it has loaded."""
         if was_cuda_started():
             self._notes.add(sightings.USED_GPU)
-        for extension in watch.extensions():
+        for extension in launch_hooks.extensions():
             if extension.package not in table.KNOWN_PACKAGES:
                 self._notes.add(sightings.UNKNOWN, extension.package)
 

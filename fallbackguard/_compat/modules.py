@@ -1,0 +1,42 @@
+"""torch's modules: those that are being called, one by its name, and their buffers."""
+
+import sys
+from types import FrameType
+from typing import List, Optional, Tuple
+
+import torch
+
+# Each call of a module has one frame of torch's, in `__call__` on old torch and else `_call_impl`.
+_CALLERS = ("__call__", "_call_impl")
+_HOME = vars(sys.modules["torch.nn.modules.module"])
+
+
+def running_modules() -> List[torch.nn.Module]:
+    """The modules whose calls are on this thread's stack, from the outermost.
+
+    The program's own frames are left alone, since reading their variables would keep tensors alive.
+    """
+    modules = []
+    frame: Optional[FrameType] = sys._getframe()
+    while frame is not None:
+        if frame.f_globals is _HOME and frame.f_code.co_name in _CALLERS:
+            called = frame.f_locals.get("self")
+            if isinstance(called, torch.nn.Module):
+                modules.append(called)
+        frame = frame.f_back
+    return modules[::-1]
+
+
+def submodule(model: torch.nn.Module, name: str) -> Optional[torch.nn.Module]:
+    """The module that `named_modules` would give this name, if there is one."""
+    reached: Optional[torch.nn.Module] = model
+    for part in filter(None, name.split(".")):
+        if reached is None or part not in reached._modules:
+            return None
+        reached = reached._modules[part]
+    return reached
+
+
+def buffer_dicts(model: torch.nn.Module) -> Tuple[object, ...]:
+    """The dicts in which the model and its modules keep their buffers."""
+    return tuple(each._buffers for each in model.modules() if each._buffers)
