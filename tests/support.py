@@ -77,6 +77,15 @@ def refused_kernel():
         raise RuntimeError(f"CUDA error: {REFUSED}")
 
 
+def out_of_resources(graph, examples):
+    """A backend for torch.compile whose kernel needs more than the GPU has."""
+
+    def run(*args):
+        raise RuntimeError("out of resource: shared memory, Required: 9, Hardware limit: 1.")
+
+    return run
+
+
 def new_op(namespace, schema, fn):
     """An op for every device. It stays, since torch.compile trips over one that has gone."""
     library, name = torch.library.Library(namespace, "FRAGMENT"), schema.partition("(")[0]

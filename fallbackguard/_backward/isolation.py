@@ -17,6 +17,7 @@ from .._compat import dispatch
 from .._compat.autograd import nodes_under
 from .._compat.tensors import base_of
 from .._core import blame, containers, rescue
+from .._core.facts import has_backward_op
 from .._core.ops import EXTENSION, Args, Kwargs, Op
 from .._core.state import state
 from .._core.thread import thread
@@ -37,7 +38,7 @@ def applies_to(op: Op) -> bool:
     if op.kind is EXTENSION and dispatch.has_modes:
         # torch 2 shows us each op inside the step, so a healthy graph is left as it is. Only an
         # option or a decisions file can ask for the step as a whole.
-        return f"{op.name}_backward" in state.named_ops
+        return f"{op.name}_backward" in state.named_ops and not has_backward_op(op.qualified)
     return True
 
 

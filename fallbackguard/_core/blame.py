@@ -17,7 +17,7 @@ from .._report.record import Unrescued
 from . import explain
 from .last_error import last_error
 from .names import Name
-from .ops import Op
+from .ops import EXTENSION, Op
 from .options import Options
 from .state import state
 from .thread import GUARDED, thread
@@ -53,8 +53,10 @@ def is_outranked(op: Optional[Op]) -> bool:
 
 
 def names_of(op: Optional[Op]) -> List[Name]:
-    """The names by which options and a decisions file reach an op: its own, and its guard's."""
+    """The names by which options and a decisions file reach an op. The first is the op's own."""
     names, guard = ([] if op is None else [op.names]), state.guard()
+    if op is not None and op.kind is EXTENSION and "::_" in op.qualified:
+        names.append(Name(op.name, op.qualified.replace("::_", "::")))  # As its whole step has.
     return names if guard is None or guard.name is None else [*names, guard.name]
 
 

@@ -132,6 +132,12 @@ def arguments_of(qualified: str) -> Iterator[List[Argument]]:
         yield arguments
 
 
+def has_backward_op(qualified: str) -> bool:
+    """Whether an op's backward step is an op too, that torch 2 shows us."""
+    namespace, _, name = qualified.partition("::")
+    return bool(schemas(f"aten::{name}_backward") or schemas(f"{namespace}::_{name}_backward"))
+
+
 class Outputs(NamedTuple):
     """The arguments that some overload of an op writes to."""
 

@@ -58,8 +58,10 @@ def fallback_order(rescue: Rescue) -> List[Fallback]:
     if op.kind is COMPILED_MODULE:
         return [_uncompiled] if failure.inner is None and failure.kernel is None else []
     if op.kind is FUNCTION:
-        if failure.inner is not None and failure.inner.is_builtin:
-            return []  # We did reach that kernel, so it is no reason to start the function again.
+        # A kernel that we did reach is no reason to start the function again. A lack of memory is,
+        # since only the whole function can keep a large temporary off the GPU.
+        if failure.inner is not None and failure.inner.is_builtin and has_memory:
+            return []
         return [_uncompiled if failure.is_in_compiled_code else _on_cpu]
     if op.kind is PYBIND11 and op.qualified not in CPU_SUBSTITUTES:
         return []

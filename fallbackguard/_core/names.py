@@ -110,8 +110,15 @@ def of_function(fn: Any, name: Optional[str]) -> Name:
 
 
 def short_name(qualified: str) -> str:
-    """`radius` for "torch_cluster::radius", and `resize` for "app::resize@app.resize"."""
-    return qualified.partition("::")[2].rsplit("@", 1)[0]
+    """`radius` for "torch_cluster::radius", and `resize` for "app::resize@app.resize".
+
+    An extension's backward op, "torchvision::_roi_align_backward", is `roi_align_backward`. That is
+    what its step is called on old torch too.
+    """
+    namespace, _, name = qualified.partition("::")
+    if namespace != "aten" and re.fullmatch(r"_\w+_backward", name):
+        return name[1:]
+    return name.rsplit("@", 1)[0]
 
 
 def op_name(attribute: str) -> str:

@@ -5,7 +5,7 @@ from typing import Any, Callable, Dict, FrozenSet, Hashable, NamedTuple, Optiona
 
 from . import facts
 from .facts import Facts
-from .names import Name
+from .names import Name, short_name
 
 Args = Tuple[Any, ...]
 Kwargs = Dict[str, Any]
@@ -151,4 +151,4 @@ def op_for(
     if facts.is_left_alone(qualified):
         return None
     kind = BUILTIN if qualified.startswith(("aten::", "prims::")) else EXTENSION
-    return Op(kind, qualified, name or qualified.partition("::")[2], fn, fn, place, writes)
+    return Op(kind, qualified, name or short_name(qualified), fn, fn, place, writes)

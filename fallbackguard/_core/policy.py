@@ -130,8 +130,8 @@ def require_allowed(call: Call, failure: Failure, options: Options) -> None:
         return
     key = key_in_file(call.key, failure)
     # An entry for a guarded function, or for its backward pass, allows each op in it.
-    guards = [each.qualified for each in names_of(None)]
-    if is_listed(key, op, options) or _lists_any(guards, key.device, options):
+    around = [each.qualified for each in names_of(op)[1:]]
+    if is_listed(key, op, options) or _lists_any(around, key.device, options):
         return
     if failure.kind in SIZE_DEPENDENT:
         raise CannotFallBack(

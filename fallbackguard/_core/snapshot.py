@@ -11,6 +11,7 @@ from typing import Any, Callable, List, Optional, Tuple
 
 import torch
 
+from .._compat.compiler import hide_from_compiler
 from .._compat.tensors import is_subclass, version
 from .._cpu.arguments import HostArguments, HostCopy
 from . import containers, explain
@@ -102,3 +103,6 @@ class Snapshot:
         if not noted.issuperset(id(edit.original) for edit in arguments.edits()):
             raise explain.changed_its_input(self._op)
         return changed
+
+
+hide_from_compiler(Snapshot.__init__)

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, List, Optional, Set, Tuple
 
+from .._compat.compiler import hide_from_compiler
 from .._compat.locks import patch_lock
 from .._launch import relaunch
 from .._report.ledger import Ledger
@@ -135,3 +136,5 @@ class State:
 
 
 state = State()
+hide_from_compiler(State.open_scope)
+hide_from_compiler(State.close_scope)

@@ -9,6 +9,7 @@ from .._compat.locks import patch_lock
 from .._compat.modes import is_symbolic
 from .._core import containers
 from .._core.calls import describe
+from .._core.facts import has_backward_op
 from .._core.last_error import last_error
 from .._core.ops import SCRIPT, Args, Op, op_for
 from .._core.options import Options, op_names
@@ -56,7 +57,7 @@ def _launch(__op: Op, *args: Any, **kwargs: Any) -> Any:
     elif call.device.type != "lazy" and refuses([op.name]):  # That device does this itself.
         return zero_the_output(op.fn(*args, **kwargs))
     result = op.fn(*args, **kwargs)
-    if backward in named and not (dispatch.has_modes and dispatch.schemas(f"aten::{backward}")):
+    if backward in named and not (dispatch.has_modes and has_backward_op(op.qualified)):
         _refuse_backward(backward, result)
     return result
 

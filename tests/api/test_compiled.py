@@ -7,19 +7,12 @@ from torch import nn
 import fallbackguard
 from fallbackguard import FallbackError, guard
 
-from ..support import Lambda, assert_same
+from ..support import Lambda, assert_same, out_of_resources
 
 can_switch_compiler = pytest.mark.skipif(
     not hasattr(getattr(torch, "compiler", None), "set_stance"),
     reason="this torch cannot switch its compiler off",
 )
-
-
-def out_of_resources(graph, examples):
-    def run(*args):
-        raise RuntimeError("out of resource: shared memory, Required: 9, Hardware limit: 1.")
-
-    return run
 
 
 def rows():

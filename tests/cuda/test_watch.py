@@ -391,7 +391,7 @@ def test_one_loaded_in_a_scope_is_watched_and_its_table_is_put_back(flags, tmp_p
 def test_a_loop_that_nothing_can_stop_ends_the_process_with_a_message(tmp_path):
     script = f"""
         import fallbackguard, torch
-        from fallbackguard._cuda import listener
+        from fallbackguard._launch import listener
         from tests.cuda import toy
         listener.MOST_SECONDS, listener.MOST_BLOCKED = 0, 10
         waits = toy.through_ctypes({toy.library(images=NO_PTX)!r}, {str(tmp_path)!r})("waits")

@@ -6,7 +6,7 @@ import torch
 import fallbackguard
 from fallbackguard import enabled
 
-from ..support import assert_same, fallen, needs
+from ..support import assert_same, fallen, has_modes, needs
 from .rig import needs_rig, refusing, without_ptx
 
 pytestmark = needs_rig
@@ -219,6 +219,11 @@ def test_torch_scatter_is_caught_with_no_list_of_names():
         check(kernel, "scatter_max", with_gradients(lambda x: scatter_max(x, index, 0)[0], x))
     run = with_gradients(lambda x: segment_csr(x, pointers), x)
     check("segment_csr", "segment_sum_csr", run, 1e-5)
-    check("gather_csr", "segment_sum_csr_backward", run, 1e-5)
+    if has_modes():  # The C++ backward launches by itself, so its kernel is relaunched.
+        healthy = run()
+        with refusing("gather_csr"), enabled():
+            assert_same(run(), healthy, 1e-5)
+    else:
+        check("gather_csr", "segment_sum_csr_backward", run, 1e-5)
     out = torch.full((5, 3), 0.9).cuda()
     check("scatter_kernel", "scatter_max", lambda: scatter_max(x.detach(), index, 0, out.clone()))

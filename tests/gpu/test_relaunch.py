@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import fallbackguard
-from fallbackguard import enabled
+from fallbackguard import FallbackError, enabled
 from fallbackguard._core.launches import launch_hooks
 from fallbackguard._launch import driver, ptx
 
-from ..support import ROOT, Lambda, assert_same, needs, python, write
+from ..support import ROOT, Lambda, assert_same, has_modes, needs, python, write
 from .rig import kernels_of, needs_rig, refusing, without_ptx
 
 pytestmark = needs_rig
@@ -138,15 +138,23 @@ def test_each_kernel_in_turn(make, count, way, monkeypatch, capfd):
     assert len(kernels) == count, kernels
     for kernel in kernels:
         fallbackguard.reset()
-        with refusing(kernel), enabled(prefer="gpu" if way == "relaunch" or "gpu" in way else None):
-            with without_ptx() if "PTX" in way else contextlib.ExitStack():
+        prefer = "gpu" if way == "relaunch" or "gpu" in way else None
+        is_in_no_op = make is spline and "_bw" in kernel and has_modes()  # C++ backward code.
+        with refusing(kernel), without_ptx() if "PTX" in way else contextlib.ExitStack():
+            if is_in_no_op and "PTX" in way:
+                with pytest.raises(FallbackError, match=r"force=\[that op\]"):
+                    enabled(prefer=prefer)(run)()
+                with enabled(force=["spline_basis", "spline_weighting"]):
+                    assert_same(run(), healthy, 1e-4)
+                continue
+            with enabled(prefer=prefer):
                 assert_same([run(), run()], [healthy] * 2, 1e-4)
         records = fallbackguard.report()
         assert ptx.short_name(kernel) in {record.kernel for record in records}
         routes = {record.route for record in records}
         if way != "default":
             assert routes == {"relaunch"} if way == "relaunch" else "relaunch" not in routes
-        elif make in (spline, cluster):
+        elif make in (spline, cluster) and not is_in_no_op:
             assert routes == {"cpu"} and all(record.unused_stand_in for record in records)
         else:
             assert routes == {"relaunch"}
@@ -185,10 +193,11 @@ def test_spline_conv_s_backward_under_guard(prefer):
     settings = (torch.tensor([3, 3]).cuda(), torch.ones(2, dtype=torch.uint8).cuda(), 1)
     model = Lambda(lambda x: spline_weighting(x, weight, *spline_basis(pseudo, *settings)))
     healthy, guarded = with_gradients([model(x)], inputs), fallbackguard.guard(model, prefer=prefer)
+    route = "relaunch" if prefer == "gpu" or has_modes() else "cpu"
     for _ in range(3):
         with refusing("spline_weighting_bw_x"):
             assert_same(with_gradients([guarded(x)], inputs), healthy, 1e-4)
-    assert [r.route for r in fallbackguard.report()] == ["relaunch" if prefer == "gpu" else "cpu"]
+    assert [r.route for r in fallbackguard.report()] == [route]
 
 
 @needs("torch_spline_conv", "torch_geometric")
@@ -209,7 +218,7 @@ def test_pyg_s_spline_conv():
 
 GREEDY = """
 import ctypes, sys, torch, fallbackguard
-from fallbackguard._cuda import driver
+from fallbackguard._launch import driver
 
 function = getattr(ctypes.CDLL(sys.argv[1]), sys.argv[2])
 start = torch.rand(2048, 96).cuda()

@@ -65,10 +65,9 @@ def test_a_python_op_is_relaunched_or_gives_a_clear_error(devices):
 
 @needs("torch_scatter")
 @pytest.mark.parametrize(
-    "kernel, reduce, route",
-    [("segment_csr", "sum", "cpu"), ("scatter_kernel", "max", "cpu"), ("_arg_", "max", "relaunch")],
+    "kernel, reduce", [("segment_csr", "sum"), ("scatter_kernel", "max"), ("_arg_", "max")]
 )
-def test_torch_scatter_s_out(kernel, reduce, route):
+def test_torch_scatter_s_out(kernel, reduce):
     import torch_scatter
 
     x, start = torch.rand(12, 3).cuda().requires_grad_(), torch.rand(3, 3).cuda()
@@ -86,7 +85,7 @@ def test_torch_scatter_s_out(kernel, reduce, route):
     healthy = run()
     with refusing(kernel), enabled():
         assert_same([run(), run()], [healthy] * 2)
-    assert {record.route for record in fallbackguard.report()} == {route}
+    assert {record.route for record in fallbackguard.report()} == {"relaunch"}
 
 
 @pytest.mark.parametrize("prefer", ["cpu", "gpu"])

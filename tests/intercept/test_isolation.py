@@ -1,6 +1,7 @@
 """An isolated op keeps nothing that autograd would free, and its backward step is still rescued."""
 
 import gc
+import json
 
 import pytest
 import torch
@@ -172,10 +173,10 @@ def test_on_torch_2_an_extension_s_graph_is_left_as_it_is_and_its_backward_op_is
         pytest.skip("old torch isolates an extension's op")
     x = image(device, grad=True)
     healthy = roi_align(x, box(x), (2, 2))
-    with refuse("_roi_align_backward"), enabled():
+    with refuse("roi_align_backward"), enabled():
         out = roi_align(x, box(x), (2, 2))
         gradient = torch.autograd.grad(out.sum(), x)
-    assert out.grad_fn.name() == healthy.grad_fn.name() and fallen() == {"_roi_align_backward"}
+    assert out.grad_fn.name() == healthy.grad_fn.name() and fallen() == {"roi_align_backward"}
     assert_same(gradient, torch.autograd.grad(healthy.sum(), x))
 
 
@@ -195,3 +196,18 @@ def test_each_output_of_an_op_may_have_its_own_pass(device, name, is_leaf):
         return [leaf.grad for leaf in leaves if leaf.grad is not None]
 
     assert_same(enabled()(run)(), run())
+
+
+@needs("torchvision")
+def test_an_entry_for_an_extension_s_whole_step_allows_its_backward_op(device, tmp_path):
+    from torchvision.ops import roi_align
+
+    x, path = image(device, grad=True), tmp_path / "d.json"
+    for strict in (False, True):
+        fallbackguard.reset()
+        with refuse("roi_align_backward"), enabled(decisions=path, strict=strict):
+            roi_align(x, box(x), (2, 2)).sum().backward()
+        assert fallen() == {"roi_align_backward"}
+        document = json.loads(path.read_text())
+        document["decisions"][0]["op"] = "torchvision::roi_align_backward"  # As 0.3.0 wrote it.
+        path.write_text(json.dumps(document))

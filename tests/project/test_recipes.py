@@ -15,7 +15,6 @@ import torch
 
 import fallbackguard
 
-from ..rescue.kinds import out_of_resources
 from ..support import (
     REFUSED,
     RESIZE,
@@ -24,6 +23,7 @@ from ..support import (
     environment,
     needs,
     needs_torch,
+    out_of_resources,
     output_of,
     python,
     write,
