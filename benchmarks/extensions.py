@@ -1,4 +1,4 @@
-"""The launch watch, the relaunch and the shipped twins, with real refusals."""
+"""The launch hook, the relaunch and the shipped substitutes, with real refusals."""
 
 import ctypes
 import functools
@@ -71,7 +71,7 @@ def healthy_launches():
         yield "fixed", name, "µs more", spread([1e6 * (b - a) for a, b in zip(*times.values())])
 
 
-def shipped_twins():
+def shipped_substitutes():
     if not importlib.util.find_spec("MultiScaleDeformableAttention"):
         return
     attention = importlib.import_module("MultiScaleDeformableAttention").ms_deform_attn_forward
@@ -86,8 +86,8 @@ def shipped_twins():
     arms = {
         "healthy": Arm(run),
         "relaunched": Arm(run, lambda: all_of(refused, enabled)),
-        "stand-in": Arm(run, lambda: on_the_gpu(**forced)),
-        "twin": Arm(run, lambda: enabled(**forced)),
+        "GPU substitute": Arm(run, lambda: on_the_gpu(**forced)),
+        "CPU substitute": Arm(run, lambda: enabled(**forced)),
     }
     times, case = measure(arms, rounds=7), "deformable attention, 6,380 queries"
     yield "relaunch", case, "healthy, ms", spread([1e3 * t for t in times["healthy"]])
@@ -95,4 +95,4 @@ def shipped_twins():
         yield "relaunch", case, f"{arm} / healthy", ratio(times, arm, "healthy")
 
 
-ALL = [relaunched_models, healthy_launches, shipped_twins]
+ALL = [relaunched_models, healthy_launches, shipped_substitutes]

@@ -83,7 +83,7 @@ def main(clouds=10, points=100):
     device = fallbackguard.testing.device()
     model = make_model(device)
     loader = [make_clouds(device, clouds, points) for _ in range(3)]
-    # Where the CPU has to play the GPU, only our twins give the answers that a GPU would.
+    # Where the CPU has to play the GPU, only our substitutes give the answers that a GPU would.
     with fallbackguard.enabled(force=["radius", "fps"] if device.type == "cpu" else []):
         healthy = evaluate(model, loader)
         healthy_loss = train_step(make_model(device), loader[0]).item()
