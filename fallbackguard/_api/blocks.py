@@ -11,14 +11,14 @@ from .._report.report import Report
 
 
 def report_of(counts: Counts) -> Report:
-    """The report of these counts, with any error that the program has just caught."""
+    """Return the report of these counts, with any error that the program has just caught."""
     count_waiting_error()
     origin = origin_of(counts.ops(), is_guarded=counts.began is not None)
     return state.ledger.report(counts, origin)
 
 
 class Block:
-    """What `with enabled() as scope:` gives."""
+    """The object that `with enabled() as scope:` gives, for a report of that block alone."""
 
     def __init__(self, options: Options) -> None:
         self._counts = Counts()
@@ -27,7 +27,7 @@ class Block:
             state.ledger.begin_block(self, self._counts, options.spellings())
 
     def report(self) -> Report:
-        """What fell back, in any thread, while the block was open. `reset()` leaves it alone."""
+        """Report the rescues, in any thread, while the block was open. `reset()` keeps them."""
         if self._counts.ended is None:
             return report_of(self._counts)
         if self._final is None:

@@ -12,9 +12,9 @@ import wrapt
 
 from .._core.ops import Args, Function, Kwargs
 
-ModuleCall = Callable[[Function, Args, Kwargs], Any]  # It calls a module or one of its methods.
+ModuleCall = Callable[[Function, Args, Kwargs], Any]  # Calls a module or one of its methods.
 
-# These return the module itself, and `guard(model).eval()` must stay guarded.
+# Methods that return the module itself. `guard(model).eval()` must stay guarded.
 _CHAINING = frozenset(
     "apply bfloat16 cpu cuda double eval float half requires_grad_ share_memory to to_empty train "
     "type".split()
@@ -32,13 +32,13 @@ class Rebuilder:
 
 
 def is_resumable(fn: object) -> bool:
-    """Whether it is a generator function or a coroutine function."""
+    """Return whether `fn` is a generator function or a coroutine function."""
     checks = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
     return any(check(fn) for check in checks)
 
 
 def is_own_method(name: str) -> bool:
-    """Whether a module's method of this name is the user's, such as `training_step`."""
+    """Return whether a module's method of this name is the user's, such as `training_step`."""
     return not name.startswith("__") and not hasattr(torch.nn.Module, name)
 
 
@@ -81,7 +81,7 @@ class _BoundGuarded(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
 
 
 class Guarded(_Copyable, wrapt.FunctionWrapper):  # type: ignore[type-arg]
-    """A guarded callable."""
+    """A guarded function or method, which passes for the one that it wraps."""
 
     __bound_function_wrapper__ = _BoundGuarded
 
@@ -116,7 +116,7 @@ class GuardedModule(_Copyable, wrapt.ObjectProxy):  # type: ignore[type-arg]
         return args[0]._self_call(args[0].__wrapped__, args[1:], kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        """The module's attribute. A method that runs or returns the module stays guarded."""
+        """Return the module's attribute. A method that runs or returns the module stays guarded."""
         module = self.__wrapped__
         found = getattr(module, name)
         # DataParallel copies what `modules()` gives, so the guard must be among them.
