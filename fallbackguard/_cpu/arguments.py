@@ -15,7 +15,7 @@ from . import copies
 
 
 def geometry(tensor: torch.Tensor) -> object:
-    """A value that changes when the tensor is reshaped in place."""
+    """Return a value that changes when the tensor is reshaped in place."""
     return (tensor.shape, tensor.stride()) if is_plain_memory(tensor) else shape(tensor)
 
 
@@ -38,7 +38,7 @@ class HostCopy:
 
     @property
     def counted_writes(self) -> int:
-        """The changes that the version counter shows."""
+        """The number of writes to the copy that its version counter shows."""
         return (version(self.host) or 0) - (self._version or 0)
 
     @property
@@ -56,7 +56,7 @@ class HostCopy:
         return self._contents is not None and copies.contents(self.host) != self._contents
 
     def values_before(self) -> torch.Tensor:
-        """What a copy that was noted `by_value` held before the rerun."""
+        """Return the copy's values from before the rerun. The copy must have been `by_value`."""
         return copies.with_contents(self.host, self._contents or b"")
 
     def write_back(self) -> None:
@@ -124,13 +124,13 @@ class HostArguments:
             self.kwargs["device"] = CPU
         if call.op.qualified == "aten::to":  # Given "cuda", it could convert with a kernel.
             self.args = tuple(CPU if isinstance(arg, str) else arg for arg in self.args)
-        for original, host, held in zip(moving, hosts, extras):
-            copies.take_attributes(host, original, outward.all_of(held))
+        for original, host, inside in zip(moving, hosts, extras):
+            copies.take_attributes(host, original, outward.all_of(inside))
         self.originals.update(zip(map(id, hosts), moving))
         self.originals.update(outward.originals)
 
     def views_a_clone(self, result: Any) -> bool:
-        """Whether the result looks at a slice's clone, where the GPU's might look at the slice."""
+        """Return whether the result views a slice's clone, where the GPU's might view the slice."""
         clones = {c.memory for c in self.copies if geometry(c.host) != geometry(c.original)}
         return bool(clones) and not clones.isdisjoint(map(memory_of, containers.tensors(result)))
 
@@ -138,13 +138,13 @@ class HostArguments:
         return [copy for copy in self.copies if copy.changed]
 
     def edits(self) -> List[Edit]:
-        """The containers that the rerun has changed. Only a function of the user's changes any."""
+        """Return the containers that the rerun has changed. Only a user's function changes any."""
         return []
 
     def pass_on_requires_grad(self) -> bool:
-        """Whether the rerun has made an argument need a gradient. Only the user's code does."""
+        """Return whether the rerun made an argument need a gradient. Only the user's code does."""
         return False
 
     def untouched(self) -> bool:
-        """Whether the rerun has changed nothing so far."""
+        """Return whether the rerun has changed nothing so far."""
         return not self.changed_tensors() and not self.edits()

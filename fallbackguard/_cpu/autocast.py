@@ -1,4 +1,4 @@
-"""The casts that CUDA autocast would have made. It passes CPU tensors by, so we make them."""
+"""The casts that CUDA autocast would have made. Autocast skips CPU tensors, so we make them."""
 
 from typing import Tuple
 
@@ -10,8 +10,8 @@ from .._core import containers, cures
 from .._core.ops import Args, Kwargs, Op
 from .._errors import CannotFallBack
 
-# These run in the narrow dtype. The next run in the widest among their inputs'. Any other op that
-# has a rule runs in float32.
+# Ops in `_NARROW` run in autocast's narrow dtype, and ops in `_WIDEST` in the widest among their
+# inputs'. Any other op that has an autocast rule runs in float32.
 _NARROW = frozenset(
     "_convolution convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d "
     "conv_transpose3d prelu addmm addmv addr addbmm baddbmm matmul mm mv bmm linear einsum "
@@ -22,24 +22,24 @@ _WIDEST = frozenset(
     "addcdiv addcmul atan2 bilinear cat cross dot vdot equal grid_sampler index_put scatter_add "
     "stack tensordot".split()
 )
-# These have no rule of their own, but end in an op that has one.
+# Ops that have no autocast rule of their own, each with the op that it ends in, which has one.
 _INHERITED = {
     **dict.fromkeys(("linalg_matmul", "lstm", "gru", "rnn_tanh", "rnn_relu"), "mm"),
     "cross_entropy_loss": "nll_loss",
     "nll_loss_nd": "nll_loss",
     **dict.fromkeys(("mvlgamma", "special_multigammaln", "trace"), "sum"),
 }
-# So do these, but which one depends on their input.
+# Ops that end in one with an autocast rule, where the input decides which one.
 _UNPREDICTABLE = frozenset(["ldexp", "linalg_pinv", "pinverse", "matrix_exp", "linalg_matrix_exp"])
 
 
 def is_special(name: str) -> bool:
-    """Whether autocast's own rules cannot be left to give this op its dtype."""
+    """Return whether autocast's own rules cannot be left to give this op its dtype."""
     return name in _INHERITED or name in _UNPREDICTABLE
 
 
 def cast(op: Op, args: Args, kwargs: Kwargs) -> Tuple[Args, Kwargs]:
-    """The arguments, in the dtype that autocast would give the op."""
+    """Return the arguments, in the dtype that autocast would give the op."""
     narrow = autocast_dtype()
     if narrow is None or not op.is_builtin or op.is_below_autograd or kwargs.get("out") is not None:
         return args, kwargs

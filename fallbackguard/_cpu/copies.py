@@ -25,12 +25,12 @@ from .._core import containers
 from .._core.thread import HOST, thread
 
 MAX_PINNED_BYTES = 2**28  # torch caches pinned blocks and never gives them back.
-SLACK = 2**16  # So many elements beside a slice's own are not worth a clone.
+SLACK = 2**16  # Up to so many elements beside a slice's own are not worth a clone.
 Stretch = Tuple[int, int, List[int]]  # Start, end, and the indices of the tensors inside.
 
 
 def extent(tensor: torch.Tensor) -> int:
-    """How many elements of storage lie between the tensor's first and last."""
+    """Count the elements of storage from the tensor's first to its last."""
     if tensor.is_contiguous() or not tensor.numel():
         return tensor.numel()
     return 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
@@ -43,18 +43,18 @@ def buffer(
     device: torch.device,
     pin: bool,
 ) -> torch.Tensor:
-    """Dense memory on `device`. `pin` is for what is bound to or from a discrete GPU.
+    """Allocate dense memory on `device`. `pin` is for what is bound to or from a discrete GPU.
 
-    Pinned blocks come from torch's caching allocator. It hands a block out again only when no
+    Pinned blocks come from torch's caching allocator, which hands a block out again only when no
     tensor and no stream uses it, so a result never aliases a buffer. A Jetson's CPU reads pinned
-    memory uncached, so there it would only be slower.
+    memory uncached, so there pinning would only be slower.
     """
     pin = pin and 0 < torch.Size(shape).numel() * like.element_size() <= MAX_PINNED_BYTES
     return torch.empty_strided(shape, strides, dtype=like.dtype, device=device, pin_memory=pin)
 
 
 def _stretches(tensors: Sequence[torch.Tensor], indices: List[int]) -> Iterator[Stretch]:
-    """The stretches of storage that these tensors look at. Tensors that overlap share one."""
+    """Yield the stretches of storage that these tensors view. Tensors that overlap share one."""
     storages: Dict[object, List[Tuple[int, int, int]]] = {}
     for index in indices:
         tensor = tensors[index]
@@ -81,12 +81,12 @@ def signed(tensor: torch.Tensor, signs: Tuple[bool, bool]) -> torch.Tensor:
 
 
 def _flat(tensor: torch.Tensor, start: int, size: int) -> torch.Tensor:
-    """A stretch of the tensor's storage, as it lies in memory."""
+    """Return a stretch of the tensor's storage, as it lies in memory."""
     return signed(tensor.detach(), lazy_signs(tensor)).as_strided((size,), (1,), start)
 
 
 def _cloned_if_thin(tensor: torch.Tensor) -> torch.Tensor:
-    """A thin slice of a large tensor, such as one column, without what lies between."""
+    """Clone a thin slice of a large tensor, such as one column, to drop what lies between."""
     if is_plain_memory(tensor) and extent(tensor) > SLACK + 2 * tensor.numel():
         with contextlib.suppress(RuntimeError):  # The copy kernel may be refused as well.
             return tensor.detach().clone()
@@ -94,7 +94,7 @@ def _cloned_if_thin(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _bare_copies(tensors: Sequence[torch.Tensor], device: torch.device) -> Dict[int, torch.Tensor]:
-    """By their places, copies with no history of those tensors that are plain memory."""
+    """Copy the tensors that are plain memory, with no history. Return the copies by index."""
     copies: Dict[int, torch.Tensor] = {}
     sources = set()  # The GPUs that must be waited for.
     to_host = device == CPU
@@ -136,21 +136,21 @@ class _Copied(torch.autograd.Function):
         (moved,) = thread.call(
             lambda: copy_to([gradient], ctx.device, clones_slices=True), mode=HOST
         )
-        # That copy is not waited for, and autograd orders streams only between nodes on the GPU.
+        # The copy is not waited for, and autograd orders streams only between nodes on the GPU.
         if is_discrete_gpu(ctx.device):
             torch.cuda.current_stream(ctx.device).synchronize()
         return moved, None
 
 
 def is_ours(function: object) -> bool:
-    """Whether a custom `Function` is the one that ties a copy to its source."""
+    """Return whether a custom `Function` is the one that ties a copy to its source."""
     return function is _Copied
 
 
 def copy_to(
     tensors: Sequence[torch.Tensor], device: torch.device, clones_slices: bool = False
 ) -> List[torch.Tensor]:
-    """Differentiable copies of the tensors, at the cost of one synchronisation at most.
+    """Return differentiable copies of the tensors, at the cost of one synchronisation at most.
 
     With `clones_slices`, a thin slice's copy has other strides, and overlaps no other copy.
     """
@@ -173,11 +173,11 @@ def copy_to(
     return copies
 
 
-def take_attributes(copy: torch.Tensor, source: torch.Tensor, held: containers.Entries) -> None:
+def take_attributes(copy: torch.Tensor, source: torch.Tensor, entries: containers.Entries) -> None:
     """Give a copy these attributes and `.grad`, and make it a parameter if its source is one."""
     if issubclass(type(source), torch.nn.Parameter) and type(copy) is torch.Tensor:
         copy.__class__ = type(source)
-    containers.rewrite(copy, [], held)
+    containers.rewrite(copy, [], entries)
 
 
 def take_layout(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
@@ -186,7 +186,7 @@ def take_layout(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
 
 
 def view_like(view: torch.Tensor, base: torch.Tensor, new_base: torch.Tensor) -> torch.Tensor:
-    """The view of `new_base` that `view` is of `base`."""
+    """Return the view of `new_base` that `view` is of `base`."""
     steps = [int(view.storage_offset() - base.storage_offset()), *view.stride()]
     source = new_base if view.requires_grad or not base.requires_grad else new_base.detach()
     mine, theirs = lazy_signs(view), lazy_signs(base)
@@ -212,7 +212,7 @@ def overwrite(tensor: torch.Tensor, source: torch.Tensor) -> None:
 
 
 def contents(tensor: torch.Tensor) -> Optional[bytes]:
-    """The bytes under a CPU tensor. They show the changes that its version counter misses."""
+    """Return the bytes under a CPU tensor, which show changes that its version counter misses."""
     if not is_plain_memory(tensor):
         return None
     size = extent(tensor) * tensor.element_size()
@@ -220,7 +220,7 @@ def contents(tensor: torch.Tensor) -> Optional[bytes]:
 
 
 def with_contents(model: torch.Tensor, data: bytes) -> torch.Tensor:
-    """A new CPU tensor with the model's layout, and the bytes that `contents` once gave for it."""
+    """Make a CPU tensor with the model's layout, and the bytes that `contents` once gave for it."""
     made = buffer(model.shape, model.stride(), model, CPU, pin=False)
     ctypes.memmove(made.data_ptr(), data, len(data))
     return made

@@ -17,7 +17,10 @@ from .arguments import Edit, HostArguments, HostCopy
 
 
 class FunctionArguments(HostArguments):
-    """Also sees what the rerun does to containers, attributes, `.grad` and tensors on the CPU."""
+    """A guarded function's arguments on the CPU.
+
+    Unlike an op, a function may change containers, attributes, `.grad` and tensors on the CPU.
+    """
 
     into_tensors = True
 
@@ -29,11 +32,11 @@ class FunctionArguments(HostArguments):
                 copy.host.retain_grad()
         self._shared = [HostCopy(tensor, tensor, by_value=True) for tensor in self._staying]
         self._containers: List[Tuple[object, Entries]] = []
-        for value, held in containers.walk((*self.args, *self.kwargs.values()), into_tensors=True):
+        for value, found in containers.walk((*self.args, *self.kwargs.values()), into_tensors=True):
             if isinstance(value, torch.nn.Module):  # A module stays, but what it is given moves.
-                value, held = vars(value), list(vars(value).items())
-            if held is not None:
-                self._containers.append((value, held))
+                value, found = vars(value), list(vars(value).items())
+            if found is not None:
+                self._containers.append((value, found))
                 self.originals.setdefault(id(value), value)
         self._hooks = self._count_hooks()
         hosts = [copy.host for copy in self.copies]
@@ -56,7 +59,7 @@ class FunctionArguments(HostArguments):
         return found
 
     def pass_on_requires_grad(self) -> bool:
-        """Whether the rerun made an argument need a gradient. The original then needs one too."""
+        """Make each original need a gradient if the rerun made its copy so. Return if any did."""
         turned = [c for c in self.copies if c.host.requires_grad and c.host.is_leaf]
         turned = [copy for copy in turned if not copy.original.requires_grad]
         if turned and not self.untouched():
@@ -76,14 +79,14 @@ def _require_independent(hosts: List[torch.Tensor]) -> None:
 
 
 def _same(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    """For each element, whether the two agree. Old torch cannot compare halves on the CPU."""
+    """Compare two tensors by element, with NaNs equal. Old torch cannot compare CPU halves."""
     if one.is_floating_point():
         one, other = one.double(), other.double()
     return (one == other) | ((one != one) & (other != other))
 
 
 def _agree(first: Any, second: Any, outputs: List[torch.Tensor]) -> bool:
-    """Whether two runs gave the same result, beside the output arguments."""
+    """Return whether two runs gave the same result, beside the output arguments."""
     if type(first) in containers.ATOMS:
         return bool(first == second)
     skipped = set(map(id, outputs))
@@ -100,7 +103,7 @@ def only_fills(
     changed: List[HostCopy],
     result: Any,
 ) -> bool:
-    """Whether `run`, which has given `result`, ignored what the `changed` arguments held.
+    """Return whether `run`, which has given `result`, ignored what the `changed` arguments inside.
 
     Native code fills its outputs where no version counter sees, so the failed try may have written
     there too. That does not matter if the substitute ignores what was there. To learn that, we run

@@ -1,7 +1,7 @@
-"""Ops that are met while a guarded callable reruns on the CPU.
+"""Ops that are met while a guarded function reruns on the CPU.
 
-Each must give the GPU's answer too. On the way we learn which results the function itself puts on
-the CPU.
+Each such op must give the GPU's answer too. On the way we learn which results the function itself
+puts on the CPU.
 """
 
 from typing import Any, Optional
@@ -31,7 +31,7 @@ def run_inner_op(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _asks_for_host(op: Op, args: Args, kwargs: Kwargs, rerun: Rerun) -> Optional[bool]:
-    """Whether the call names the CPU or the GPU for its result, or None if it names neither."""
+    """Return whether the call asks for its result on the CPU, or None if it names no device."""
     if op.name in ("cpu", "cuda"):
         return op.name == "cpu"
     second = args[1] if op.name in ("to", "type_as") and len(args) > 1 else None
@@ -40,7 +40,7 @@ def _asks_for_host(op: Op, args: Args, kwargs: Kwargs, rerun: Rerun) -> Optional
         return identity_of(asked) in rerun.on_host
     if asked is None or isinstance(asked, torch.dtype):
         return None
-    # `x.device` gives a device object, so only a string is the callable's own choice.
+    # `x.device` gives a device object, so only a string is the function's own choice.
     return bool(asked == "cpu")
 
 

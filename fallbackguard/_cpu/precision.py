@@ -1,8 +1,8 @@
 """Half precision on the CPU.
 
 CUDA's half kernels work in float32 and round once. The CPU's are often missing, and some round at
-every step. Running in float32 is then the closer answer. It is not the default, because comparing
-with a Python number, `nextafter` and their kin depend on the dtype itself.
+every step. Running in float32 is then the closer answer. Float32 is not the default, because
+comparing with a Python number, `nextafter` and their kin depend on the dtype itself.
 """
 
 from typing import Any, Callable, Dict, List, Optional
@@ -80,7 +80,7 @@ def _in_float32(op: Op, fn: Function, args: Args, kwargs: Kwargs, device: torch.
 def _narrower(
     asked: Optional[torch.dtype], halves: List[torch.Tensor]
 ) -> Dict[torch.dtype, torch.dtype]:
-    """By each wide dtype, the half one that a result is rounded to."""
+    """Map each wide dtype to the half one that a result is rounded to."""
     narrower = {wide: half for half, wide in _WIDER.items() if half not in HALVES}
     candidates = [asked, *[tensor.dtype for tensor in halves], torch.float16]
     narrower[torch.float32] = next(dtype for dtype in candidates if dtype and dtype in HALVES)
@@ -95,7 +95,7 @@ def _stays_wide(
     asked: Optional[torch.dtype],
     device: torch.device,
 ) -> bool:
-    """Whether the device, too, would give this one of the op's results in float32."""
+    """Return whether the device, too, would give this one of the op's results in float32."""
     if asked is not None and asked not in HALVES:
         return True
     wide = [tensor for tensor in inputs if tensor.dtype == torch.float32]

@@ -17,7 +17,7 @@ from .arguments import HostArguments, HostCopy, size_in_bytes
 def bring_back(
     result: Any, arguments: HostArguments, changed: List[HostCopy], rerun: Rerun
 ) -> Tuple[Any, int]:
-    """The result as the device would have given it, and how many bytes that moved."""
+    """Return the result as the device would have given it, and how many bytes were moved."""
     into_tensors, edits = arguments.into_tensors, arguments.edits()
     changed = [copy for copy in changed if copy.host is not copy.original]
     _check_overlaps(arguments, changed)
@@ -35,8 +35,8 @@ def bring_back(
     sent = [tensor for tensor in new if into_tensors and id(tensor) in brought]
     extras = [containers.entries(tensor) or [] for tensor in sent]
     inward = containers.Replacer((everything, extras), {**arguments.originals, **brought})
-    for tensor, held in zip(sent, extras):
-        filled = [(key, item) for key, item in inward.all_of(held) if item is not None]
+    for tensor, inside in zip(sent, extras):
+        filled = [(key, item) for key, item in inward.all_of(inside) if item is not None]
         copies.take_attributes(brought[id(tensor)], tensor, filled)
     for edit in edits:
         containers.rewrite(edit.original, inward.all_of(edit.before), inward.all_of(edit.after))
@@ -62,7 +62,7 @@ def _check_overlaps(arguments: HostArguments, changed: List[HostCopy]) -> None:
 def _to_device(
     new: List[torch.Tensor], arguments: HostArguments
 ) -> Tuple[Dict[int, torch.Tensor], int]:
-    """By id, the device's version of each new tensor, aliased as it is on the CPU."""
+    """Put each new tensor on the device, aliased as on the CPU. Return those by id, and bytes."""
     target = arguments.call.target
     if target is None:
         return {}, 0

@@ -1,4 +1,4 @@
-"""Random generators: undoing a failed attempt's draws, and drawing on the CPU for the GPU."""
+"""RNG state: restoring it after a failed try, and seeding the CPU from the GPU's generator."""
 
 import hashlib
 import struct
@@ -18,15 +18,15 @@ _cpu_generator_lock = ProcessLock()
 
 
 def save(op: Op, args: Args, kwargs: Kwargs) -> Optional[Saved]:
-    """The state of the generator that the call would draw from."""
+    """Return the state of the generator that the call would use, for `restore`."""
     generator: Any = kwargs.get("generator") if kwargs else None
     try:
         if generator is None or not isinstance(generator, torch.Generator):
-            if not was_cuda_started():  # Any other device draws from the CPU's.
+            if not was_cuda_started():  # Any other device uses the CPU's generator.
                 return torch.default_generator.set_state, torch.default_generator.get_state()
             every: Any = torch.cuda.default_generators
             generator = every[0] if len(every) == 1 else every[_gpu_of(op, args, kwargs)]
-            if _HAS_OFFSET:  # Every guarded call pays for this, and the offset is quicker to read.
+            if _HAS_OFFSET:  # Every try of a random op pays for this, and the offset reads faster.
                 return generator.set_offset, generator.get_offset()
         return generator.set_state, generator.get_state()
     except (AttributeError, RuntimeError):  # Before torch 1.3, or while a graph is captured.
@@ -34,7 +34,7 @@ def save(op: Op, args: Args, kwargs: Kwargs) -> Optional[Saved]:
 
 
 def _gpu_of(op: Op, args: Args, kwargs: Kwargs) -> int:
-    """The index of the GPU that the call runs on."""
+    """Return the index of the GPU that the call runs on."""
     if args and type(args[0]) is torch.Tensor and args[0].is_cuda and "device" not in kwargs:
         return args[0].device.index
     target = describe(op, args, kwargs).target
@@ -55,9 +55,9 @@ def _advance(generator: torch.Generator, state: bytes) -> None:
 
 
 def with_rng_of(device: torch.device, kwargs: Kwargs, fn: Callable[[], T]) -> T:
-    """Make the CPU draws of `fn` follow from the device generator's state, and move that on.
+    """Call `fn` with the CPU's generator seeded from the device's, and move the device's on.
 
-    Seeding the GPU then repeats them, and the CPU's own sequence is as a healthy run leaves it.
+    Seeding the GPU then repeats the numbers, and the CPU's RNG state is as a healthy run leaves it.
     """
     generator = kwargs.get("generator")
     if generator is None and device.type == "cuda":
@@ -70,7 +70,7 @@ def with_rng_of(device: torch.device, kwargs: Kwargs, fn: Callable[[], T]) -> T:
         state, own = bytes(generator.get_state().tolist()), cpu.get_state()
         seed = int.from_bytes(hashlib.sha256(state).digest()[:7], "little")
 
-        def draw() -> T:
+        def call_and_advance() -> T:
             seeded = cpu.get_state()
             result = fn()
             if not torch.equal(seeded, cpu.get_state()):
@@ -79,6 +79,6 @@ def with_rng_of(device: torch.device, kwargs: Kwargs, fn: Callable[[], T]) -> T:
 
         try:
             cpu.manual_seed(seed)
-            return draw()
+            return call_and_advance()
         finally:
             cpu.set_state(own)

@@ -1,4 +1,4 @@
-"""A rerun on the CPU: the arguments go there, the op or its twin runs, the results come back."""
+"""A rerun on the CPU: the arguments go there, the op or its substitute runs, results come back."""
 
 import functools
 import time
@@ -25,13 +25,13 @@ from .function_arguments import FunctionArguments, only_fills
 from .results import bring_back
 
 T = TypeVar("T")
-# Given the tensors that a rerun has changed, this gives those that the failed try had not changed
-# yet. Its last argument tells, by a further run, whether the rerun ignores what they held.
+# Given the tensors that a rerun has changed, a `ToWrite` returns those that the failed try had not
+# changed yet. Its last argument tells, by a further run, whether the rerun ignores their values.
 ToWrite = Callable[[HostArguments, List[HostCopy], Callable[[], bool]], List[HostCopy]]
 
 
 def host_function(op: Op) -> Function:
-    """The function that does the op's job on the CPU, if we ship no twin for it."""
+    """Return the function that does the op's job on the CPU, if we ship no substitute for it."""
     if op.cpu_substitute is not None:
         return op.cpu_substitute
     if op.kind is FUNCTION:
@@ -42,7 +42,7 @@ def host_function(op: Op) -> Function:
 
 
 def _call_following_ops(__op: Op, *args: Any, **kwargs: Any) -> Any:
-    """Call a guarded callable that has no twin, with each op in it sent to `inner_ops.py`."""
+    """Call a guarded function that has no substitute, with each op in it sent to `inner_ops.py`."""
     rerun = thread.rerun
     assert rerun is not None
     before = rerun.follows_ops
@@ -60,7 +60,7 @@ def compute(
     device: torch.device,
     untouched: Callable[[], bool] = lambda: True,
 ) -> Any:
-    """The answer that `device` would give, for arguments that are on the CPU.
+    """Return the answer that `device` would give, for arguments that are on the CPU.
 
     `untouched()` says whether the arguments are still as they were, after a try that raised.
     """
@@ -99,7 +99,7 @@ def _failed_on_cpu(op: Op, error: Exception) -> CannotFallBack:
 
 
 def _run_on_host(call: Call, arguments: HostArguments, rerun: Rerun) -> Any:
-    """Run the op on the host copies, with the draws and the devices that the GPU would give."""
+    """Run the op on the host copies, with the RNG state and the devices of a run on the GPU."""
     op = call.op
 
     def run() -> Any:
@@ -113,11 +113,11 @@ def _run_on_host(call: Call, arguments: HostArguments, rerun: Rerun) -> Any:
     except CannotFallBack:
         raise
     except COMPUTE_ERRORS as error:
-        obstacle = _failed_on_cpu(op, error)
-        # What it wrote before it raised would stay on the host, so that error cannot pass as is.
+        declined = _failed_on_cpu(op, error)
+        # Writes from before the error would stay on the host, so then it cannot pass as is.
         if not failures.is_about_devices(error) and arguments.untouched():
-            obstacle.own_error = error
-        raise obstacle from error
+            declined.own_error = error
+        raise declined from error
     if not op.is_builtin:
         return result
     if op.facts.answers_partly_on_cpu:
@@ -125,12 +125,15 @@ def _run_on_host(call: Call, arguments: HostArguments, rerun: Rerun) -> Any:
     converts = op.facts.is_conversion or op.name == "as_tensor"
     if converts and call.tensors and isinstance(result, torch.Tensor):
         if call.target != call.tensors[0].device:
-            return result.clone()  # Here the op had nothing to do. There it makes a new tensor.
+            return result.clone()  # On the CPU the op did nothing. On the GPU it makes a tensor.
     return result
 
 
-def _with_our_twin(call: Call, device: torch.device) -> Optional[Outcome]:
-    """A short cut that small point clouds feel. These twins take plain values, and change none."""
+def _with_our_substitute(call: Call, device: torch.device) -> Optional[Outcome]:
+    """Run an extension's CPU substitute by a short cut, which matters for small point clouds.
+
+    Such substitutes take plain values, and change none.
+    """
     began = time.perf_counter()
     detached = [tensor.detach() if tensor.requires_grad else tensor for tensor in call.tensors]
     hosts = copies.copy_to(detached, CPU, clones_slices=True)
@@ -159,7 +162,7 @@ def _round_trip(
     """Copy the arguments to the CPU, run the op there, and bring back what it gives and changes."""
     op = call.op
     if not op.is_builtin and op.qualified in CPU_SUBSTITUTES and not call.kwargs:
-        outcome = _with_our_twin(call, rerun.device)
+        outcome = _with_our_substitute(call, rerun.device)
         if outcome is not None:
             return outcome
 
@@ -207,7 +210,7 @@ def require_no_capture(call: Call) -> None:
 
 
 def rerun(call: Call, to_write: Optional[ToWrite] = None) -> Outcome:
-    """Run the call on the CPU, or raise an `CannotFallBack`."""
+    """Run the call on the CPU, or raise `CannotFallBack`."""
     blocks_launches = not call.op.is_builtin and call.device is not None
     work = Rerun(call.device or CPU, blocks_launches)
     trip = functools.partial(with_any_attention, lambda: _round_trip(call, to_write, work))

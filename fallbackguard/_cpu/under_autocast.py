@@ -1,4 +1,4 @@
-"""The CPU route under autocast, for torch 2.
+"""The CPU fallback under autocast, for torch 2.
 
 Which dtype an op answers in depends on the ops that it is made of. So we let autocast itself run,
 on the GPU's tensors, and send each op that comes out of it to the CPU.
@@ -45,7 +45,7 @@ def _on_cpu(
 
 
 def rerun(call: Call) -> Optional[Outcome]:
-    """Run the call's parts on the CPU. It gives None if one, such as fused attention, cannot be."""
+    """Run the call's parts on the CPU. Return None if one, such as fused attention, cannot be."""
     parts: List[Outcome] = []
     mode = dispatch.mode_class(_on_cpu)()
     mode.parts = parts
