@@ -22,7 +22,7 @@ class FallbackError(RuntimeError):
 
 
 class CannotFallBack(FallbackError):
-    """Says why a route cannot serve a call. The ladder catches it, and tries the next route.
+    """Says why a fallback declines a call. `fall_back` catches it, and tries the next fallback.
 
     `reason` is a clause that can follow "conv2d cannot be rescued:". `cure` is whole sentences.
     """
@@ -31,14 +31,14 @@ class CannotFallBack(FallbackError):
         super().__init__(reason)
         self.reason = reason
         self.cure = cure
-        self.is_final = is_final  # No later route of this ladder is tried.
-        self.is_logged = False  # It is a fault of ours, to be told of even if a later route serves.
+        self.is_final = is_final  # No later fallback is tried.
+        self.is_logged = False  # Our own fault, to be logged even if a later fallback succeeds.
         self.is_of_other_code = False  # The refused kernel was not the op's own.
         # What the op's code raised on the CPU, if it might well have raised that on the GPU too.
         self.own_error: Optional[Exception] = None
 
 
 def in_one_line(error: Exception) -> str:
-    """The error's type and the start of its text, to quote in a message of ours."""
+    """Return the error's type and the start of its text, to quote in a message of ours."""
     cause = str(error).strip().partition("\n")[0][:400]
     return f"{type(error).__name__}: {cause}"

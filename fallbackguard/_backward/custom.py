@@ -1,13 +1,13 @@
 """The `backward` of a custom `autograd.Function` that was applied inside a guard or a CPU rerun.
 
-Its node is a Python object, so we give it an `apply` of ours, and catch its failure where it is.
-An op that the `backward` calls is rescued by itself. For any other refused kernel in it, which the
-hook has not relaunched, the turns are:
+A Function's node is a Python object, so we give it an `apply` of ours, and catch its failure where
+it is. An op that the `backward` calls is rescued by itself. For any other refused kernel in it,
+which the hook has not relaunched, the turns are:
 
 1. the `backward` itself, rerun on the CPU, if the innermost guard is of a function with no `cpu=`
    or `gpu=`;
 2. each guard that has a `cpu=` or `gpu=`, from the innermost, which differentiates that substitute
-   in place of the whole guarded call (`twinned.py`).
+   in place of the whole guarded call (`substituted.py`).
 """
 
 import types
@@ -63,7 +63,7 @@ def _as_an_op(forward: Op, ctx: Context, backward: Backward, *gradients: Any) ->
 
 
 def _step_under(guard: Guard, may_rerun: bool) -> Step:
-    """The step of a Function that is being applied under this guard."""
+    """Return the step of a Function that is being applied under this guard."""
     own_guard, substituted_calls = state.guard_for_backward(guard), guard.substituted_calls
     forward = None
     if may_rerun and guard.function is not None and not guard.function.has_users_substitute:
@@ -88,19 +88,19 @@ def _step_under(guard: Guard, may_rerun: bool) -> Step:
 
 
 def _step_on_host(device: torch.device, ctx: Context, *gradients: Any) -> Any:
-    """The step of a Function that a CPU rerun applied. Its backward gets host tensors too."""
+    """Run the step of a Function that a CPU rerun applied. Its backward gets host tensors too."""
     rerun = Rerun(device, blocks_launches=True)
     backward = partial(_native_step, ctx, *gradients)
     run = partial(round_trip.without_launches, rerun, backward, cures.GIVE_A_CPU_SUBSTITUTE)
     try:
         return patching.call_at(FAST_PATH, lambda: thread.call(run, mode=RERUN, rerun=rerun))
-    except CannotFallBack as obstacle:
+    except CannotFallBack as declined:
         name = f"{type(ctx).__name__[: -len('Backward')]}.backward"
-        raise counted(explain.error_for(name, FORCED, [obstacle], is_open=False)) from None
+        raise counted(explain.error_for(name, FORCED, [declined], is_open=False)) from None
 
 
 def _init_node(ctx: Context) -> None:
-    """The `__init__` of every custom Function's node."""
+    """Give a custom Function's new node our `apply`. Patched in as every such node's `__init__`."""
     guard, rerun = thread.guard, thread.rerun
     if guard is None and rerun is None and not (MIXES_PASSES and state.scopes):
         return

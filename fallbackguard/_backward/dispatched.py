@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 def _as_from_cpp(name: str) -> Callable[[], ContextManager[Any]]:
-    """The block to call an op in. Autograd calls torch's own with no `__torch_function__`."""
+    """Return the block to call an op in. Autograd calls torch's with no `__torch_function__`."""
     return dispatch.without_torch_function if name.startswith("aten") else contextlib.ExitStack
 
 
@@ -49,7 +49,7 @@ def _each_op(
 
 
 def _kernel(table: Table, name: str, spare: SpareKey) -> Function:
-    """Our kernel for "namespace::op.overload". The op is looked up when it is first called."""
+    """Make our kernel for "namespace::op.overload". The op is looked up when it is first called."""
     entry: Optional[Entry] = None
     as_from_cpp, switch, is_profiling = _as_from_cpp(name), spare.switch, dispatch.is_profiling
 
@@ -77,30 +77,30 @@ def _kernel(table: Table, name: str, spare: SpareKey) -> Function:
 
 
 class DispatchedOps:
-    """Gives each op of a backward pass to the pipeline."""
+    """Gives each op of a backward pass to the rescue loop."""
 
     def __init__(self, table: Table) -> None:
         self._table = table
         self._seen: Set[str] = set()  # The overloads that have been given a kernel, or need none.
         self._loaded: Optional[Tuple[int, int]] = None
 
-    def call(self, run: Callable[[], T], is_careful: bool, makes_graph: bool) -> T:
-        """Run a pass. With `is_careful`, no op takes the fast path.
+    def call(self, run: Callable[[], T], uses_slow_path: bool, makes_graph: bool) -> T:
+        """Run a pass. With `uses_slow_path`, no op takes the fast path.
 
         The key lies above autograd and torch.func, so a pass that they take part in gets the mode.
         """
-        needs_mode = is_careful or makes_graph or is_transformed()
+        needs_mode = uses_slow_path or makes_graph or is_transformed()
         spare = None if needs_mode else dispatch.spare_key()
         if spare is not None and spare.is_usable():
             self._register_kernels(spare)
             return spare.call(True, run)
         mode = dispatch.mode_class(_each_op)()
         mode.table = self._table
-        mode.handlers = self._table.slow if is_careful else self._table.fast
+        mode.handlers = self._table.slow if uses_slow_path else self._table.fast
         return as_in_forward(functools.partial(dispatch.call_with_mode, mode, True, run))
 
     def _register_kernels(self, spare: SpareKey) -> None:
-        """Give each new op a kernel at the key. They stay, and do nothing while the key is off."""
+        """Give each new op a kernel at the key. The kernels stay, and idle while the key is off."""
         loaded = (len(sys.modules), len(torch.ops.loaded_libraries))
         if loaded == self._loaded:
             return
@@ -121,7 +121,7 @@ _HAS_HIDDEN = "_fallbackguard_has_hidden_the_key"
 
 
 def _key_to_hide() -> Optional[SpareKey]:
-    """The spare key, if it must be off for the Python code that a backward pass is about to run.
+    """Return the spare key, if it must be off for the Python code that a backward pass runs next.
 
     torch.compile counts the key among its guards, and would compile that code a second time. Such
     code is a custom Function's backward or a checkpoint's, whose ops the other patches guard.
@@ -131,7 +131,7 @@ def _key_to_hide() -> Optional[SpareKey]:
 
 
 def _in_a_step(native: Function) -> Function:
-    """The `apply` of every custom Function's node."""
+    """Wrap the `apply` of every custom Function's node, to hide the spare key from its step."""
 
     @functools.wraps(native)
     def apply(ctx: Any, *gradients: Any) -> Any:
@@ -144,7 +144,7 @@ def _in_a_step(native: Function) -> Function:
 
 
 def _from_hooks(native: Function) -> Function:
-    """The `__enter__` of saved-tensor hooks, under which a checkpoint recomputes."""
+    """Wrap the `__enter__` of saved-tensor hooks, to hide the spare key as a checkpoint reruns."""
 
     @functools.wraps(native)
     def enter(hooks: Any) -> Any:

@@ -1,6 +1,21 @@
 """The patch on autograd's engine. A pass cannot be started again, so each op is rescued inside it.
 
-From torch 2.0 `dispatched` guards the pass. Before that, see `isolation` and `nodes`.
+The hook may relaunch a refused backward kernel. If it does not, the kernel's step decides:
+
+- From torch 2.0, each op that autograd calls is an op, and is rescued by itself (`dispatched.py`).
+- Before that, a forward op whose backward may be refused is isolated behind a node of ours
+  (`isolation.py`, `piece.py`). If that step fails, the forward op is computed again by a fallback,
+  and differentiated (`recompute.py`). Guarded native code is isolated on every torch.
+- In a custom `Function`'s backward, each op is rescued by itself. For any other kernel, if a
+  guarded function applied the Function, that backward is rerun on the CPU (`custom.py`), or the
+  guard's `cpu=` or `gpu=` is differentiated in place of the whole call (`substituted.py`).
+- Any other step ends the pass with a `FallbackError`. This file raises it or, before torch 2.0,
+  `nodes.py`, which names the step.
+
+A node belongs to the innermost guard that made it (`owners.py`). The options that inside in that
+call hold in the node's step too: the guard's, on top of those of the guards and scopes round it.
+A guarded function's name + "_backward" reaches the ops of its nodes in `force` and `exclude`. A
+module's guard has no name: inside a guarded function, the function's name and options come on top.
 """
 
 import functools
@@ -28,7 +43,7 @@ from . import nodes
 from .dispatched import DispatchedOps
 from .owners import BackwardPass, NodeOwner, RecentCall, node_owners
 
-# A guard keeps the claims of its latest calls alive itself, for outputs that leave through a hook.
+# A guard keeps its latest calls' node owners alive itself, for outputs that leave through a hook.
 RECENT_CALLS = 16
 _MOST_RESULTS = 200
 # torch nests up to 60 passes on one thread, and our frames in each must not use up the program's.
@@ -40,7 +55,7 @@ _NAME = "the backward pass"
 def own_nodes(first_node: int, guard: Guard, result: object) -> Optional[RecentCall]:
     """Keep the nodes that a call has just made guarded, for as long as its result's graph lives.
 
-    While the guard keeps what this gives, the claim also covers nodes that lead to no result.
+    While the guard keeps the returned object, nodes that lead to no result are covered too.
     """
     if type(result) is torch.Tensor or is_ordinary_tensor(result):
         assert isinstance(result, torch.Tensor)
@@ -120,7 +135,7 @@ def _note_running(this: BackwardPass, is_running: bool) -> None:
 
 
 def _is_any_guard_named() -> bool:
-    """Whether an option or a file names a callable's backward pass, and so every op in that."""
+    """Return whether an option or a file names a function's backward pass, and so each op in it."""
     if not state.named_ops:
         return False
     own = None if thread.guard is None else thread.guard.backward_name
@@ -130,7 +145,7 @@ def _is_any_guard_named() -> bool:
 
 
 def _function_in(this: BackwardPass, error: Exception) -> Optional[Any]:
-    """The custom `Function` of this pass whose backward the error came through, if there is one."""
+    """Return the custom `Function` of this pass whose backward the error came through, if any."""
     functions = {}  # By the code of their backward.
     for function in filter(None, map(autograd.function_of, this.nodes())):
         functions[getattr(inspect.unwrap(function.backward), "__code__", None)] = function
@@ -139,17 +154,17 @@ def _function_in(this: BackwardPass, error: Exception) -> Optional[Any]:
 
 
 def _out_of_reach(this: BackwardPass, error: Exception, failure: Failure) -> FallbackError:
-    """The error for a refusal in a step that is no op, and that no guard covers."""
+    """Return the error for a refusal in a step that is no op, and that no guard covers."""
     function = _function_in(this, error)
     name, cure = _NAME, cures.ANY_STEP
     if function is not None:
         cure = cures.for_function(function)
-        if cures.is_users(function):
+        if cures.is_user_function(function):
             name = f"{function.__name__}.backward"
     reason = "a kernel launch was refused in the backward pass, in a step that cannot be rerun"
     if failure.not_relaunched:
-        obstacle = explain.not_relaunched(failure)
-        reason, cure = obstacle.reason, obstacle.cure if function is None else cure
+        declined = explain.not_relaunched(failure)
+        reason, cure = declined.reason, declined.cure if function is None else cure
     return explain.error_for(name, failure, [CannotFallBack(reason, cure)])
 
 

@@ -4,8 +4,8 @@ The op runs as usual, on aliases of its inputs. Its piece of the graph is then p
 ours, which runs that piece in a backward pass of its own. No gradient has been accumulated if a
 launch is refused there, so none is counted twice.
 
-This serves old torch, which has no dispatch modes, and guarded native code. It is never done to the
-user's Python code, which could tell an alias from the tensor that it was given.
+Isolation is for old torch, which has no dispatch modes, and for guarded native code. It is never
+done to the user's Python code, which could tell an alias from the tensor that it was given.
 """
 
 import functools
@@ -30,7 +30,7 @@ _NO_EDGE = torch.empty(0, device="cpu")
 
 
 def applies_to(op: Op) -> bool:
-    """Whether the op is isolated when it is given a tensor that needs a gradient."""
+    """Return whether the op is isolated when it is given a tensor that needs a gradient."""
     if op.is_below_autograd or op.facts.is_in_place:
         return False
     if op.is_builtin:
@@ -43,14 +43,14 @@ def applies_to(op: Op) -> bool:
 
 
 def _inputs_to_alias(op: Op, args: Args, kwargs: Kwargs) -> List[torch.Tensor]:
-    """The arguments that need a gradient, or none if this call is not isolated."""
+    """Return the arguments that need a gradient, or none if this call is not isolated."""
     if not applies_to(op) or kwargs.get("inplace") or "out" in kwargs:
         return []
     return differentiable_inputs(args, kwargs) if blame.is_guarded() else []
 
 
 def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    """The slow path: call the op through the pipeline, isolated if it needs to be."""
+    """Call the op through the rescue loop, isolated if it needs to be: the slow path."""
     inputs = _inputs_to_alias(op, args, kwargs) if torch.is_grad_enabled() else []
     if not inputs:
         return rescue.run(op, args, kwargs)
@@ -77,7 +77,7 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
 def _behind_our_node(
     op: Op, args: Args, kwargs: Kwargs, inputs: List[Input], results: List[torch.Tensor]
 ) -> Dict[int, torch.Tensor]:
-    """By id, what the caller gets for each result that has a history, if those can be isolated."""
+    """Isolate the results that have a history, if that can be done. Return the new ones by id."""
     outputs = [tensor for tensor in results if tensor.requires_grad]
     # An output may also be an argument that needed no gradient, given as its `out`.
     given = containers.tensors((args, kwargs))
@@ -86,13 +86,13 @@ def _behind_our_node(
     used = [each for each in inputs if each.entry in reached]
     if not nodes or not used or not _all_use(outputs, used):
         return {}
-    # Ours has the edges of the op's own node, if it is one: a module's hooks count on them.
+    # Our node has the edges of the op's own node, if it is one: a module's hooks count on them.
     edges = [each.entry for each in used]
     if len(nodes) == 1:
         edges = [earlier for earlier, _ in nodes[0].next_functions]
     if not op.is_builtin:
         for node in nodes:
-            node.register_hook(_stop_if_lost)
+            node.register_hook(_stop_if_launch_failed)
     ends = {edges.index(each.entry): each for each in used}
     piece = Piece(_recomputation(op, args, kwargs, inputs, used, results), ends, outputs)
     sources = [ends[at].original if at in ends else _NO_EDGE for at in range(len(edges))]
@@ -101,7 +101,7 @@ def _behind_our_node(
 
 
 def _all_use(outputs: List[torch.Tensor], inputs: List[Input]) -> bool:
-    """Whether each output has a history from each input. Else one node would tie them together."""
+    """Return whether each output has a history from each input. Else one node would tie them."""
     last_nodes = {output.grad_fn for output in outputs}
     if len(last_nodes) == 1:
         return True
@@ -121,18 +121,18 @@ def _recomputation(
     used: List[Input],
     results: List[torch.Tensor],
 ) -> Recomputation:
-    """The call, with a handle in place of each input that is not kept."""
-    held = {id(each.alias): each.handle if each.is_remade else each.alias for each in inputs}
-    args, kwargs = with_others(args, kwargs, held)
+    """Keep the call for recomputing, with a handle in place of each input that is not kept."""
+    kept = {id(each.alias): each.handle if each.is_remade else each.alias for each in inputs}
+    args, kwargs = with_others(args, kwargs, kept)
     places = [index for index, tensor in enumerate(results) if tensor.requires_grad]
-    wanted = [held[id(each.alias)] for each in used]
+    wanted = [kept[id(each.alias)] for each in used]
     again = Recomputation(op, args, kwargs, wanted, places, thread.guard)
     if inputs[0].is_remade:
         again.remake_first_argument([tensor for tensor in results if not tensor.requires_grad])
     return again
 
 
-def _stop_if_lost(*gradients: object) -> None:
-    """End a step that has lost a launch, before autograd frees what a second try would need."""
+def _stop_if_launch_failed(*gradients: object) -> None:
+    """End a step with a pending launch error, before autograd frees what a second try needs."""
     if pending.blocking():
         raise RuntimeError("a launch was refused in this backward step")

@@ -32,19 +32,19 @@ T = TypeVar("T")
 
 
 def _cannot_rescue(failure: Failure, suspects: List[Node]) -> FallbackError:
-    """The error for a refusal in one of these nodes."""
+    """Return the error for a refusal in one of these nodes."""
     reason = "a kernel launch was refused in the backward pass"
     for function in map(function_of, suspects):
-        if function is not None and cures.is_users(function):
-            obstacle = CannotFallBack(f"{reason}, outside any guard", cures.for_function(function))
-            return explain.error_for(f"{function.__name__}.backward", failure, [obstacle])
+        if function is not None and cures.is_user_function(function):
+            declined = CannotFallBack(f"{reason}, outside any guard", cures.for_function(function))
+            return explain.error_for(f"{function.__name__}.backward", failure, [declined])
     names = sorted({op_of_node(type(node).__name__) for node in suspects})
     # A node does not tell whether its op was the in-place one.
     spellings = [op for name in names for op in (name, name + "_")]
     ops = list(filter(is_op_name, spellings))
     reason += f", at the step of {' or '.join(names)}, which this torch cannot rescue"
-    obstacle = CannotFallBack(reason, cures.for_old_step(ops, state.ops_seen))
-    return explain.error_for(" or ".join(f"{name}_backward" for name in names), failure, [obstacle])
+    declined = CannotFallBack(reason, cures.for_old_step(ops, state.ops_seen))
+    return explain.error_for(" or ".join(f"{name}_backward" for name in names), failure, [declined])
 
 
 def _on_autograd_thread(device: str, node_for: Callable[[torch.Tensor], torch.Tensor]) -> None:
@@ -73,7 +73,7 @@ def _wait_at_exit() -> None:
 
 
 def _take_on_autograd_thread(also: Kinds) -> Optional[Failure]:
-    """Empty that thread's flag. thrust raises and leaves it set, which would fail the next pass."""
+    """Clear the last error of autograd's thread. thrust leaves it set, and the next pass fails."""
     left: List[Optional[Failure]] = []
 
     def take(gradients: Gradients) -> Gradients:
@@ -85,7 +85,7 @@ def _take_on_autograd_thread(also: Kinds) -> Optional[Failure]:
 
 
 def _whose_turn_had_come(nodes: List[Node], finished: Set[Node]) -> List[Node]:
-    """The unfinished nodes that waited for no other. The one that raised is among them."""
+    """Return the unfinished nodes that waited for no other. The one that raised is among them."""
     waiting: Dict[Node, None] = dict.fromkeys(node for node in nodes if node not in finished)
     for node in list(waiting):
         for earlier, _ in node.next_functions:

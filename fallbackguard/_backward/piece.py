@@ -4,7 +4,7 @@
 
 The op is given the *alias* of each input. Its piece of the graph is differentiated as far as the
 *handle*, which has no memory, so that nothing is kept which autograd would free. A leaf is kept by
-the graph anyway, so its alias serves as its handle.
+the graph anyway, so its alias is its handle too.
 """
 
 import functools
@@ -42,7 +42,7 @@ class Input:
 class Piece:
     """The nodes of one call. `ends` has the inputs that they lead to, by our node's edges.
 
-    It holds both ends of the piece by handles, so it keeps only what those nodes have saved.
+    A piece holds both of its ends by handles, so it keeps only what those nodes have saved.
     """
 
     def __init__(
@@ -54,10 +54,10 @@ class Piece:
         self._outputs = [new_node([output], [placeholder(output)])[0] for output in outputs]
         self._leaves = [(e.alias, e.original) for e in ends.values() if e.original.is_leaf]
         self._is_one_step = len({output.grad_fn for output in outputs}) == 1
-        self._is_exposed = False  # A gradient's own graph leads into it, and may run it later.
+        self._is_exposed = False  # A gradient's graph leads into the piece, and may run it later.
 
     def backward(self, edges: int, gradients: Gradients) -> Gradients:
-        """The step of our node, which has so many edges."""
+        """Run the step of our node, which has so many `edges`."""
         return thread.call_step(lambda: self._step(edges, gradients))
 
     def _step(self, edges: int, gradients: Gradients) -> Gradients:

@@ -39,12 +39,12 @@ def new_node(
     outputs: Sequence[torch.Tensor],
     backward: Callable[[Gradients], Gradients] = tuple,
 ) -> Tuple[torch.Tensor, ...]:
-    """Aliases of the outputs, whose history is one node that leads to the inputs."""
+    """Return aliases of the outputs, whose history is one node that leads to the inputs."""
     return tuple(FallbackGuard.apply(list(map(standalone, outputs)), backward, *inputs))
 
 
 def differentiable_inputs(args: Args, kwargs: Kwargs) -> List[torch.Tensor]:
-    """The arguments that need a gradient, or none if nodes of ours would be in torch's way."""
+    """Return the arguments that need a gradient, or none if our nodes would be in torch's way."""
     tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
     if any(map(is_subclass, tensors)):
         return []
@@ -60,7 +60,7 @@ def nodes_between(
     inputs: Sequence[torch.Tensor],
     input_edges: Iterable[Tuple[Node, int]],
 ) -> Optional[List[Node]]:
-    """A call's piece of the graph, or None if that piece cannot be put behind a node of ours."""
+    """Return a call's piece of the graph, or None if it cannot be put behind a node of ours."""
     if not all(is_plain_memory(t) and not is_subclass(t) and t.grad_fn for t in outputs):
         return None
     # Outputs that are views of an input, or of each other, must stay so for autograd.
@@ -81,7 +81,7 @@ def differentiate(
     gradients: Gradients,
     keep: bool,
 ) -> Gradients:
-    """The inputs' gradients, given the outputs'. With `keep`, the graph is not freed."""
+    """Return the inputs' gradients, given the outputs'. With `keep`, the graph is not freed."""
     pairs = [(out, grad) for out, grad in zip(outputs, gradients) if grad is not None]
     if not pairs:
         return (None,) * len(inputs)
@@ -98,7 +98,7 @@ def differentiate(
 
 
 def with_others(args: Args, kwargs: Kwargs, others: Dict[int, Any]) -> Tuple[Args, Kwargs]:
-    """The arguments, each replaced by what `others` has for its id."""
+    """Return the arguments, each replaced by what `others` has for its id."""
     args = tuple(others.get(id(value), value) for value in args)
     return args, {name: others.get(id(value), value) for name, value in kwargs.items()}
 
@@ -108,15 +108,15 @@ def _gone(*args: object, **kwargs: object) -> NoReturn:
 
 
 def without_code(op: Op) -> Op:
-    """The op of a guarded callable, for the graph to keep.
+    """Return a guarded function's op without the function itself, for the graph to keep.
 
-    The callable may own its result, and Python cannot collect a cycle through the graph.
+    The function may own its result, and Python cannot collect a cycle through the graph.
     """
     return op._replace(fn=_gone, native=_gone, bound=())
 
 
 def backward_of(forward: Op, kind: Kind, fn: Function) -> Op:
-    """The op for the backward step of another op."""
+    """Return the op for the backward step of another op."""
     name, qualified = forward.names.backward()
     op = Op(kind, qualified, name, fn, fn, Place.BACKWARD, variant=forward.variant, forward=forward)
     return op._replace(has_users_substitute=forward.has_users_substitute)
@@ -149,7 +149,7 @@ class Recomputation:
         self.was_recomputed = False  # In the latest call of `backward`.
 
     def remake_first_argument(self, picks: Sequence[torch.Tensor]) -> None:
-        """Take that one for a placeholder. See `_substitutes/same_gradient.py`."""
+        """Treat the first argument as a placeholder. See `_substitutes/same_gradient.py`."""
         self._picks = tuple(picks)
         self._versions = self._read_versions()
 
@@ -158,7 +158,7 @@ class Recomputation:
         return [version(value) for value in values if isinstance(value, torch.Tensor)]
 
     def backward(self, on_device: Callable[[], Any], gradients: Gradients) -> Any:
-        """What `on_device()` gives or, if that is refused, the inputs' gradients by a route."""
+        """Return what `on_device()` gives or, if that is refused, the gradients by a fallback."""
         self.was_recomputed = False
         op = backward_of(self._op, BACKWARD_STEP, lambda *args, **kwargs: on_device())
         op = op._replace(
@@ -173,11 +173,11 @@ class Recomputation:
         return thread.call(lambda: rescue.run(op, self._args, kwargs), guard=self._guard)
 
     def on_device(self, gradients: Gradients) -> Gradients:
-        """The inputs' gradients, for when the call's own nodes are of no more use."""
+        """Recompute the inputs' gradients, for when the call's own nodes are of no more use."""
         return self._differentiate(self._op.fn, *self._args, **self._kwargs_with(gradients))
 
     def _kwargs_with(self, gradients: Gradients) -> Kwargs:
-        """As arguments, the step's other tensors go wherever a route takes the op's."""
+        """Add the step's other tensors to the arguments, so that a fallback moves them too."""
         return dict(self._kwargs, _step=(self._inputs, tuple(gradients), self._picks))
 
     def _compute_on_cpu(self, *args: Any, **kwargs: Any) -> Any:
@@ -200,7 +200,7 @@ class Recomputation:
     def _differentiate(
         self, _forward: Function, *args: Any, _step: Any, **kwargs: Any
     ) -> Gradients:
-        """Run some version of the forward op again, and give the inputs' gradients."""
+        """Run the forward op or a substitute for it, and return the inputs' gradients."""
         self.was_recomputed = True
         cure = cures.force_both_passes(explain.force_option(self._op))
         if self._read_versions() != self._versions:
@@ -216,18 +216,18 @@ class Recomputation:
             fresh[id(args[0])] = remake(picks, *args)
         args, kwargs, inputs = containers.replaced(given, fresh)
         inputs = [tensor.requires_grad_() for tensor in inputs]
-        draws = _draws(inputs[0])
+        rng_state = _rng_state(inputs[0])
         with torch.enable_grad():
             every = containers.tensors(_forward(*args, **kwargs))
-        if not torch.equal(draws, _draws(inputs[0])):
+        if not torch.equal(rng_state, _rng_state(inputs[0])):
             raise CannotFallBack("it draws random numbers, so it cannot be recomputed", cure)
         outputs = [every[index] for index in self._places]
         if not all(output.requires_grad for output in outputs):
-            raise CannotFallBack("the version that stands for it is not differentiable")
+            raise CannotFallBack("its substitute is not differentiable")
         gradients = [g if g is None else g.to(out.dtype) for g, out in zip(gradients, outputs)]
         return differentiate(outputs, inputs, gradients, keep=True)
 
 
-def _draws(tensor: torch.Tensor) -> torch.Tensor:
-    """The state of the generator that an op on this tensor would draw from."""
+def _rng_state(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the state of the generator that an op on this tensor would use."""
     return torch.cuda.get_rng_state(tensor.device) if tensor.is_cuda else torch.get_rng_state()

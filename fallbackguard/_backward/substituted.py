@@ -1,16 +1,16 @@
-"""The backward pass of a guard that has the user's version, round a custom `Function`.
+"""The backward pass of a guard that has a `cpu=` or `gpu=`, round a custom `Function`.
 
-That version stands for the whole callable, so if the Function's backward is refused, the whole
-callable is differentiated. For that we add two kinds of node to the graph:
+The user's substitute is for the whole guarded function, so if the Function's backward is refused,
+the whole substitute is differentiated. For that we add two kinds of node to the graph:
 
-    input ---> the callable's own nodes ---> gate ---> result
-      |             (the Function)            ^
-      +------------> bypass ------------------+
+    input ---> the call's own nodes ---> gate ---> result
+      |           (the Function)          ^
+      +------------> bypass --------------+
 
 Gradients flow from right to left. The *gate* sees those of the results, and keeps them. While the
-Function is healthy, a *bypass* gives nothing. If it is refused, the user's version gives each
-input's whole gradient. The own nodes then give no more, and each bypass gives what its input is
-still owed: the whole, less what the own nodes had delivered before the refusal.
+Function is healthy, a *bypass* gives nothing. If it is refused, the substitute gives each input's
+whole gradient. The own nodes then give no more, and each bypass gives what its input is still
+owed: the whole, less what the own nodes had delivered before the refusal.
 """
 
 import weakref
@@ -49,14 +49,14 @@ class _Bypass(NamedTuple):
     link: torch.Tensor  # An empty tensor, whose node is the bypass.
 
     def edge(self) -> Tuple[Node, int]:
-        """The edge that leads to the input."""
+        """Return the edge that leads to the input."""
         node: Node = self.link.grad_fn
         edge: Tuple[Node, int] = node.next_functions[0]
         return edge
 
 
 class _Forward(NamedTuple):
-    """What is needed only until the call returns."""
+    """The parts of a substituted call that are needed only until the call returns."""
 
     op: Op
     args: Args
@@ -65,7 +65,7 @@ class _Forward(NamedTuple):
 
 
 class SubstitutedCall:
-    """One call of such a guard. Its nodes join the graph only if the call applies a Function."""
+    """One call of a guard with a substitute. It adds nodes only if the call applies a Function."""
 
     def __init__(self, op: Op, args: Args, kwargs: Kwargs) -> None:
         self._has_function = False
@@ -75,13 +75,13 @@ class SubstitutedCall:
             (link,) = new_node([tensor], [tensor.new_empty(0)], partial(self._pay, id(tensor)))
             bypasses.append(_Bypass(tensor, link))
         self._forward: Optional[_Forward] = _Forward(op, args, kwargs, bypasses)
-        self._again: Optional[Recomputation] = None  # None if the version cannot stand in.
+        self._again: Optional[Recomputation] = None  # None if the substitute cannot be used.
         self._inputs: List[int] = []  # Inputs are known by their ids, so that none is kept alive.
         self._empties: List[torch.Tensor] = []
         self._gate: Optional["weakref.ref[Node]"] = None
-        # These describe the backward pass that is running.
+        # The remaining fields describe the backward pass that is running.
         self._gradients: Optional[Gradients] = None  # The results'.
-        self._owed: Optional[Dict[int, Any]] = None  # The inputs', once the version has given them.
+        self._owed: Optional[Dict[int, Any]] = None  # The inputs', once the substitute has run.
         self._delivered: Dict[int, List[torch.Tensor]] = {}
 
     def note_function(self) -> None:
@@ -92,7 +92,7 @@ class SubstitutedCall:
         self._forward = None
 
     def finish(self, result: Any, guard: Guard) -> Any:
-        """The call's result, behind the gate if that is needed and can be done."""
+        """Return the call's result, behind the gate if that is needed and can be done."""
         forward = self._forward
         if forward is None or not forward.bypasses or not self._has_function:
             return result
@@ -110,7 +110,7 @@ class SubstitutedCall:
             return result
 
         inputs = [bypass.input for bypass in used]
-        args, kwargs = containers.replaced(given, {}, copy_all=True)  # They may change later.
+        args, kwargs = containers.replaced(given, {}, copy_all=True)  # Lists may change later.
         self._again = Recomputation(without_code(forward.op), args, kwargs, inputs, places, guard)
         self._inputs = list(map(id, inputs))
         self._empties = [bypass.link.detach() for bypass in used]
@@ -125,7 +125,7 @@ class SubstitutedCall:
     def _note_deliveries(
         self, outputs: List[torch.Tensor], bypasses: List[_Bypass]
     ) -> List[_Bypass]:
-        """Hook each own node that leads to an input. It gives those inputs' bypasses."""
+        """Hook each own node that leads to an input. Return those inputs' bypasses."""
         edges = {bypass.edge(): id(bypass.input) for bypass in bypasses}
         reached: Set[int] = set()
         for node in nodes_between(outputs, [bypass.input for bypass in bypasses], edges) or ():
@@ -138,7 +138,7 @@ class SubstitutedCall:
         return [bypass for bypass in bypasses if id(bypass.input) in reached]
 
     def _open(self, gradients: Gradients) -> Gradients:
-        """The gate's step."""
+        """Run the gate's step: keep the results' gradients, and pass them on."""
         self._gradients = gradients
         self._owed = None
         self._delivered = {}
@@ -146,19 +146,19 @@ class SubstitutedCall:
 
     def run_backward(self, ctx: Any, backward: Backward, *gradients: Any) -> Any:
         if self._again is None or self._gradients is None:
-            return _run_without_version(ctx, backward, gradients)
+            return _run_without_substitute(ctx, backward, gradients)
         if self._owed is None:
             found = self._again.backward(lambda: backward(*gradients), self._gradients)
             if not self._again.was_recomputed:
                 return found
             if self._has_other_ways_in():
-                why = "the loss uses a tensor that the callable made but did not return"
-                raise _cannot_stand_for(ctx, FORCED, why)
+                why = "the loss uses a tensor that the function made but did not return"
+                raise _cannot_substitute(ctx, FORCED, why)
             self._owed = dict(zip(self._inputs, found))
         return (None,) * len(ctx.needs_input_grad)
 
     def _has_other_ways_in(self) -> bool:
-        """Whether a gradient reaches the call's own nodes other than through the gate."""
+        """Return whether a gradient reaches the call's own nodes other than through the gate."""
         assert self._gate is not None
         gate: Node = self._gate()
         *bypasses, first = [node for node, _ in gate.next_functions[: len(self._inputs) + 1]]
@@ -167,7 +167,7 @@ class SubstitutedCall:
         return not own.isdisjoint(nodes_under(roots, stop=[gate]))
 
     def _deliver(self, exits: Dict[int, int], produced: Gradients) -> Optional[Gradients]:
-        """An own node's hook. `exits` has the input that each of its edges leads to, if any."""
+        """Note or withhold an own node's gradients. `exits` maps its edges to the inputs."""
         if self._owed is not None:
             return tuple(None if at in exits else grad for at, grad in enumerate(produced))
         for at, key in exits.items():
@@ -176,7 +176,7 @@ class SubstitutedCall:
         return None
 
     def _pay(self, key: int, _: Gradients) -> Gradients:
-        """A bypass's step: what the input with this id is still owed."""
+        """Run a bypass's step: return what the input with this id is still owed."""
         self._gradients = None
         delivered = self._delivered.pop(key, [])
         if state.frees_graph():
@@ -187,7 +187,7 @@ class SubstitutedCall:
         return [owed - sum(delivered)]
 
 
-def _run_without_version(ctx: Any, backward: Backward, gradients: Args) -> Any:
+def _run_without_substitute(ctx: Any, backward: Backward, gradients: Args) -> Any:
     """Call a Function's backward in a graph that has no gate."""
     try:
         return backward(*gradients)
@@ -196,11 +196,11 @@ def _run_without_version(ctx: Any, backward: Backward, gradients: Args) -> Any:
         if failure is None or failures.is_handled(error):
             raise
         why = "a gradient enters or leaves other than by the results and the top-level arguments"
-        raise _cannot_stand_for(ctx, failure, why) from error
+        raise _cannot_substitute(ctx, failure, why) from error
 
 
-def _cannot_stand_for(ctx: Any, failure: Failure, why: str) -> FallbackError:
+def _cannot_substitute(ctx: Any, failure: Failure, why: str) -> FallbackError:
     function: Any = function_of(ctx)
-    reason = f"it was refused, and its guard's cpu= or gpu= version cannot stand for it: {why}"
-    obstacle = CannotFallBack(reason, cures.FORCE_THE_GUARD)
-    return counted(explain.error_for(f"{function.__name__}.backward", failure, [obstacle]))
+    reason = f"it was refused, and its guard's cpu= or gpu= substitute cannot be used: {why}"
+    declined = CannotFallBack(reason, cures.FORCE_THE_GUARD)
+    return counted(explain.error_for(f"{function.__name__}.backward", failure, [declined]))

@@ -28,7 +28,7 @@ _MOST_CHARACTERS = 2000
 
 
 class Refused(CannotFallBack):
-    """Our own work on the GPU has failed too."""
+    """Raised when our own work on the GPU, such as a substitute or a second try, is refused too."""
 
     def __init__(self, failure: Failure) -> None:
         said = failure.text if failure.inner is None else failure.inner.message
@@ -37,26 +37,26 @@ class Refused(CannotFallBack):
 
 
 def is_guarded() -> bool:
-    """Whether an op that is called here and now is rescued if it fails."""
+    """Return whether an op that is called here and now is rescued if it fails."""
     return thread.mode is GUARDED and bool(state.scopes or state.guard())
 
 
 def has_users_substitute(op: Optional[Op]) -> bool:
-    """Whether the op, or the guarded function round it, has a `cpu=` or a `gpu=`."""
+    """Return whether the op, or the guarded function round it, has a `cpu=` or a `gpu=`."""
     return (op is not None and op.has_users_substitute) or is_outranked(op)
 
 
 def is_outranked(op: Optional[Op]) -> bool:
-    """Whether the user's substitute for the function round this op comes before its rescue."""
+    """Return whether a user's substitute for the function round this op comes before its rescue."""
     function = None if thread.guard is None else thread.guard.function
     return function is not None and function is not op and function.has_users_substitute
 
 
 def names_of(op: Optional[Op]) -> List[Name]:
-    """The names by which options and a decisions file reach an op. The first is the op's own."""
+    """Return the names by which options and a decisions file reach an op, its own name first."""
     names, guard = ([] if op is None else [op.names]), state.guard()
     if op is not None and op.kind is EXTENSION and "::_" in op.qualified:
-        names.append(Name(op.name, op.qualified.replace("::_", "::")))  # As its whole step has.
+        names.append(Name(op.name, op.qualified.replace("::_", "::")))  # As on old torch.
     return names if guard is None or guard.name is None else [*names, guard.name]
 
 
@@ -70,7 +70,7 @@ def is_excluded(names: Iterable[str], options: Options) -> bool:
 def failure_of(
     op: Op, error: Optional[Exception], also: Kinds, had_other_error: bool = False
 ) -> Optional[Failure]:
-    """The failure of a call that has just raised `error` or returned, if it has failed.
+    """Return the failure of a call that has just raised `error` or returned, if it has failed.
 
     `had_other_error` says that CUDA's last error was set before the call.
     """
@@ -86,7 +86,7 @@ def failure_of(
 
 
 def vague_failure(error: Exception, name: str = "") -> Optional[Failure]:
-    """The failure behind an op's error that says only that some launch failed."""
+    """Return the failure behind an op's error that says only that some launch failed."""
     # An error that stays CUDA's last error has killed the context, and is the true cause.
     if failures.is_handled(error) or last_error.is_set:
         return None
@@ -114,9 +114,9 @@ def checked(op: Op, fn: Callable[[], T], also: Kinds) -> T:
 def failure_to_rescue(
     op: Op, error: Optional[BaseException], had_other_error: bool = False
 ) -> Optional[Failure]:
-    """The failure of the op's first try, if it has failed and gets the turn.
+    """Return the failure of the op's first try, if it has failed and gets the turn.
 
-    If it has failed and does not, its error is left to go outward, or one is raised for it.
+    If the op has failed and gets no turn, its error is left to go outward, or one is raised for it.
     """
     if not is_guarded() or (op.is_builtin and isinstance(error, FallbackError)):
         return None
@@ -133,7 +133,7 @@ def failure_to_rescue(
         _pass_outward(op, error, Note(op.name, failure, is_open=not is_closed))
         return None
     if error is not None and (failures.is_handled(error) or failures.is_rewrapped(error)):
-        thread.uncounted = None  # That error is this op's to be rescued from.
+        thread.uncounted = None  # This op is about to be rescued from that error.
     is_unreached = failure.inner is None and failure.kernel is None
     if op.runs_users_code and is_unreached and error is not None:
         return failure._replace(is_in_compiled_code=came_through_compiled_code(error))
@@ -161,7 +161,7 @@ def counted(error: E) -> E:
     """
     note = failures.note_of(error)
     if note is not None and thread.mode is GUARDED:  # In any other mode the error comes to us.
-        count_waiting_error()  # The program has caught that one, and gone on.
+        count_waiting_error()  # The program has caught the earlier error, and gone on.
         text = str(error).strip()[:_MOST_CHARACTERS]
         thread.uncounted = Unrescued(note.name, state.users_line(), text)
         if not (note.is_open and thread.is_inside_an_op):
@@ -202,8 +202,8 @@ def raise_if_unseen(
 ) -> None:
     """Deal with an exception that is leaving a scope or a backward pass.
 
-    If it is a refusal that no op has seen, `describe` gives the error to raise in its place. A
-    refusal is also taken out of CUDA's last error, where the next op would be blamed for it.
+    If the exception is a refusal that no op has seen, `describe` gives the error to raise in its
+    place. A refusal is also cleared from CUDA's last error, or the next op would be blamed for it.
     """
     is_handled = failures.is_handled(error) or failures.is_rewrapped(error)
     failure = failures.rescuable(error, also)

@@ -40,7 +40,7 @@ class Key(NamedTuple):
 
 
 class Call(NamedTuple):
-    """An op with its arguments. `describe` makes one."""
+    """An op with its arguments, and the key and devices that `describe` has worked out for it."""
 
     op: Op
     args: Args
@@ -52,17 +52,17 @@ class Call(NamedTuple):
     mixes_devices: bool  # In a way that torch rejects.
 
     def without_strings(self) -> "Call":
-        """This call, with a key that takes no string argument for a mode."""
+        """Return this call, with a key that takes no string argument for a mode."""
         settings = (*enumerate(self.args), *self.kwargs.items())
         strings = option_words(each for each in settings if isinstance(each[1], str))
         return self._replace(key=self.key._replace(options=self.key.options.difference(strings)))
 
     def sizes(self) -> Hashable:
-        """What the key leaves out: the tensors' shapes, and each integer with its place."""
+        """Return what the key leaves out: the tensors' shapes, and each integer with its place."""
         integers: List[Hashable] = [
             (place, value)
-            for _, held in containers.walk((self.args, self.kwargs))
-            for place, value in held or ()
+            for _, inside in containers.walk((self.args, self.kwargs))
+            for place, value in inside or ()
             if issubclass(type(value), (numbers.Integral, torch.Size))
         ]
         return (*[tuple(map(int, shape(tensor))) for tensor in self.tensors], *integers)
@@ -76,11 +76,11 @@ class Outcome(NamedTuple):
     transfer_seconds: float = 0.0
     compute_seconds: float = 0.0
     bytes_moved: int = 0
-    is_recorded: bool = False  # The ops or launches inside it are in the report already.
+    is_recorded: bool = False  # The ops or launches inside the call are in the report already.
 
 
 def option_words(settings: Iterable[Tuple[Any, Any]]) -> Iterator[str]:
-    """A word for each flag, mode and dtype. Numbers are left out, since most are sizes."""
+    """Yield a word for each flag, mode and dtype. Numbers are left out, since most are sizes."""
     for place, value in settings:
         is_mode = isinstance(value, str) and _WORD.match(value)
         if is_mode or isinstance(value, (bool, torch.dtype)):
@@ -88,7 +88,7 @@ def option_words(settings: Iterable[Tuple[Any, Any]]) -> Iterator[str]:
 
 
 def _as_device(value: Any) -> Optional[torch.device]:
-    """The device that an argument of `to`, `type` or a factory stands for, if it stands for one."""
+    """Return the device that an argument of `to`, `type` or a factory stands for, or None."""
     if isinstance(value, torch.Tensor):
         return value.device
     if isinstance(value, type):  # torch.cuda.FloatTensor and its kin.
@@ -102,7 +102,7 @@ def _as_device(value: Any) -> Optional[torch.device]:
 
 
 def _named_target(op: Op, args: Args, kwargs: Kwargs, has_tensors: bool) -> Optional[torch.device]:
-    """The device that the call asks for, if it does."""
+    """Return the device that the call asks for, if it does."""
     if kwargs.get("device") is not None:
         return _as_device(kwargs["device"])
     if not op.is_builtin:
@@ -121,7 +121,7 @@ def _named_target(op: Op, args: Args, kwargs: Kwargs, has_tensors: bool) -> Opti
 
 
 def _convolution_words(op: Op, args: Args, kwargs: Kwargs) -> Iterator[str]:
-    """The settings that send a convolution to one kernel or another."""
+    """Yield the settings that send a convolution to one kernel or another."""
     if "convolution" in op.name:
         dilation_at = 6 if op.qualified == "aten::convolution_backward" else 5
         groups_at = dilation_at + 3
@@ -148,7 +148,7 @@ _remembered: Dict[Hashable, Tuple[Key, Optional[torch.device], Optional[torch.de
 
 
 def _signature(op: Op, args: Args) -> Optional[Hashable]:
-    """All that `_describe` reads of plain arguments, or None if they are not plain."""
+    """Return all that `_describe` reads of plain arguments, or None if they are not plain."""
     found: List[Any] = [op.qualified, op.name, op.variant, autocast_dtype(), is_cudnn_enabled()]
     for value in args:
         kind = type(value)
@@ -188,7 +188,7 @@ def describe(op: Op, args: Args, kwargs: Kwargs) -> Call:
 
 
 def _words(op: Op, args: Args, kwargs: Kwargs, on_gpu: List[torch.Tensor]) -> Iterator[str]:
-    """The settings of a call that pick its kernel, beside its first tensor's dtype."""
+    """Yield the settings of a call that pick its kernel, beside its first tensor's dtype."""
     yield from option_words((*enumerate(args), *kwargs.items()))
     if op.is_builtin and op.facts.is_convolution:
         yield from _convolution_words(op, args, kwargs)

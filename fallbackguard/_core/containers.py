@@ -35,23 +35,23 @@ _ATTRIBUTE, _GRAD, _MISSING = object(), object(), object()
 
 
 def is_graph(value: Any) -> bool:
-    """Whether it is PyG 2's Data, Batch or HeteroData, which keep their fields in stores."""
+    """Return whether the value is PyG 2's Data, Batch or HeteroData, whose fields are in stores."""
     module = sys.modules.get("torch_geometric.data.data")
     return isinstance(value, getattr(module, "BaseData", ()))
 
 
 def is_numpy_array(value: object) -> bool:
-    """Whether it is an array, found without importing numpy."""
+    """Return whether the value is a numpy array, without importing numpy."""
     return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
 
 
 def package_of(value: object) -> str:
-    """The package that defines the value's class."""
+    """Return the package that defines the value's class."""
     return str(type(value).__module__).partition(".")[0]
 
 
 def fields_of(value: object) -> Optional[Dict[str, Any]]:
-    """The object's `__dict__`. Its own `__getattr__`, which may do anything, is not called."""
+    """Return the object's `__dict__`, without calling its `__getattr__`, which may do anything."""
     try:
         fields: Dict[str, Any] = object.__getattribute__(value, "__dict__")
     except AttributeError:
@@ -60,12 +60,12 @@ def fields_of(value: object) -> Optional[Dict[str, Any]]:
 
 
 def _base_of(value: Any) -> Any:
-    """The builtin container that the value is, or None."""
+    """Return the builtin container that the value is, or None."""
     return next((base for base in _BASES if issubclass(type(value), base)), None)
 
 
 def _attributes(value: Any, slots: bool = True) -> Entries:
-    """The object's attributes, as entries."""
+    """Return the object's attributes, as entries."""
     found: Entries = list((fields_of(value) or {}).items())
     if slots and hasattr(type(value), "__slots__"):
         for name in copyreg._slotnames(type(value)):  # type: ignore[attr-defined]
@@ -75,7 +75,7 @@ def _attributes(value: Any, slots: bool = True) -> Entries:
 
 
 def entries(value: Any) -> Optional[Entries]:
-    """What a container or an object holds. A tensor holds its attributes and its `.grad`."""
+    """Return what a container or an object holds. A tensor holds its attributes and `.grad`."""
     kind = type(value)
     if kind is tuple or kind is list:
         return list(enumerate(value))
@@ -144,7 +144,7 @@ def rewrite(container: Any, before: Entries, after: Entries) -> None:
 
 
 def is_same(before: Entries, after: Optional[Entries]) -> bool:
-    """Whether a container holds the very same objects, in the same places."""
+    """Return whether a container holds the very same objects, in the same places."""
     if after is None:
         return False
     return len(before) == len(after) and all(
@@ -154,21 +154,21 @@ def is_same(before: Entries, after: Optional[Entries]) -> bool:
 
 
 def walk(root: Any, into_tensors: bool = False) -> Iterator[Tuple[Any, Optional[Entries]]]:
-    """Each object inside `root` but the atoms, once, in order, with its entries if it has any."""
+    """Yield each object inside `root` but the atoms, once, in order, with its entries if any."""
     seen, stack = {}, [root]
     while stack:
         value = stack.pop()
         if type(value) not in ATOMS and id(value) not in seen:
             seen[id(value)] = value
             is_leaf = isinstance(value, torch.Tensor) and not into_tensors
-            held = None if is_leaf else entries(value)
-            yield value, held
-            if held:
-                stack.extend([item for _, item in reversed(held)])
+            inside = None if is_leaf else entries(value)
+            yield value, inside
+            if inside:
+                stack.extend([item for _, item in reversed(inside)])
 
 
 def tensors(root: Any, into_tensors: bool = False) -> List[torch.Tensor]:
-    """Each tensor inside `root`, once, in order."""
+    """Return each tensor inside `root`, once, in order."""
     if type(root) is tuple and not into_tensors:  # Most ops take nothing nested.
         found = {id(value): value for value in root if type(value) not in ATOMS}
         if all([type(value) is torch.Tensor for value in found.values()]):
@@ -180,18 +180,18 @@ class Replacer:
     """Replaces objects by id, and copies the containers that lead to them, cycles and all."""
 
     def __init__(self, root: Any, replacements: Dict[int, Any], copy_all: bool = False) -> None:
-        """With `copy_all`, lists and dicts are copied whatever they hold."""
+        """Find what to copy in `root`. With `copy_all`, that includes every list and dict."""
         self._done = dict(replacements)
         self.originals: Dict[int, Any] = {}  # By the id of their copies.
         holders: Dict[int, List[int]] = {}
         self._entries: Dict[int, Entries] = {}
         plain = []
-        for value, held in walk(root, into_tensors=False):
-            if held is not None:
-                self._entries[id(value)] = held
+        for value, inside in walk(root, into_tensors=False):
+            if inside is not None:
+                self._entries[id(value)] = inside
                 if type(value) in (list, dict):
                     plain.append(id(value))
-                for key, item in held:
+                for key, item in inside:
                     holders.setdefault(id(item), []).append(id(value))
                     if isinstance(key, torch.Tensor):
                         holders.setdefault(id(key), []).append(id(value))
@@ -202,27 +202,27 @@ class Replacer:
             self._to_copy |= fresh
             stack.extend(fresh)
 
-    def all_of(self, held: Entries, depth: int = 0) -> Entries:
-        """These entries, with the replacements made."""
-        keys = [self._done.get(id(k), k) if isinstance(k, torch.Tensor) else k for k, _ in held]
-        return list(zip(keys, [self(item, depth + 1) for _, item in held]))
+    def all_of(self, inside: Entries, depth: int = 0) -> Entries:
+        """Return these entries, with the replacements made."""
+        keys = [self._done.get(id(k), k) if isinstance(k, torch.Tensor) else k for k, _ in inside]
+        return list(zip(keys, [self(item, depth + 1) for _, item in inside]))
 
     def __call__(self, value: T, depth: int = 0) -> T:
-        """The value with the replacements made. It must be the root, or inside it."""
+        """Return the value, which must be the root or inside it, with the replacements made."""
         if id(value) in self._done or id(value) not in self._to_copy:
             kept: T = self._done.get(id(value), value)
             return kept
         if depth > MAX_DEPTH:
             raise CannotFallBack(f"its containers are nested more than {MAX_DEPTH} deep")
-        held = self._entries[id(value)]
+        inside = self._entries[id(value)]
         made: T
         if isinstance(value, (tuple, frozenset)):
-            made = _immutable_like(value, self.all_of(held, depth))
+            made = _immutable_like(value, self.all_of(inside, depth))
             # A cycle through a list may have copied this tuple meanwhile.
             made = self._done.setdefault(id(value), made)
         else:
             made = self._done[id(value)] = _empty_like(value)
-            rewrite(made, [], self.all_of(held, depth))
+            rewrite(made, [], self.all_of(inside, depth))
         self.originals[id(made)] = value
         return made
 
@@ -237,15 +237,15 @@ def _empty_like(model: Any) -> Any:
     return made
 
 
-def _immutable_like(model: Any, held: Entries) -> Any:
-    items = [item for key, item in held if not _is_attribute(key)]
+def _immutable_like(model: Any, inside: Entries) -> Any:
+    items = [item for key, item in inside if not _is_attribute(key)]
     if hasattr(model, "n_sequence_fields"):  # torch.return_types.
         return type(model)(items)
     made = _base_of(model).__new__(type(model), items)
-    rewrite(made, [], held[len(items) :])
+    rewrite(made, [], inside[len(items) :])
     return made
 
 
 def replaced(root: T, replacements: Dict[int, Any], copy_all: bool = False) -> T:
-    """`root`, with the objects that have these ids replaced. It is not changed itself."""
+    """Return `root` with the objects that have these ids replaced. `root` itself is unchanged."""
     return Replacer(root, replacements, copy_all)(root)

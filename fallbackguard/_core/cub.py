@@ -1,7 +1,7 @@
 """Refusals inside cub, which old torch would lose.
 
-cub looks at the error flag, clears it, and returns the error. torch 1.10 drops what it
-returns. Only cub and thrust call `cudaPeekAtLastError`, so we listen there at no cost to other ops.
+cub reads CUDA's last error, clears it, and returns the error. torch 1.10 drops what cub returns.
+Only cub and thrust call `cudaPeekAtLastError`, so we listen there at no cost to other ops.
 """
 
 import atexit
@@ -24,7 +24,7 @@ _LIBRARIES = ("libtorch_cuda.so", "libtorch_cuda_cu.so")
 
 
 class CubErrors(ErrorSource):
-    """A second error flag for each thread, which cub cannot clear. It is one of the patches too."""
+    """A copy of each thread's last error that cub cannot clear, and the patch that fills it."""
 
     def __init__(self) -> None:
         self._texts: Dict[int, str] = {}  # By thread.
@@ -45,7 +45,7 @@ class CubErrors(ErrorSource):
         self._runtime = torch_runtime()
         if self._runtime is None or self._runtime.address is None:
             return []
-        # With a switch of its own, the hook never holds a call.
+        # With a switch of its own, the hook never blocks a call.
         self._hook = Hook(self._runtime.address, self._listen, lambda *_: None, Shared()).address
         atexit.register(self.switch, False)  # The hook must not outlive the interpreter.
         return list(_slots_of_peek())
@@ -67,7 +67,7 @@ class CubErrors(ErrorSource):
 
 
 def _slots_of_peek() -> Iterator[Slot]:
-    """The slots through which torch's libraries call `cudaPeekAtLastError`."""
+    """Yield the slots through which torch's libraries call `cudaPeekAtLastError`."""
     for name in _LIBRARIES:
         library = Library.if_loaded(os.path.join(os.path.dirname(torch.__file__), "lib", name))
         if library is not None:

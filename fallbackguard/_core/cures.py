@@ -25,7 +25,7 @@ GIVE_A_CPU_SUBSTITUTE = "If it has no CPU path, give it one with guard(fn, cpu=s
 GIVE_A_CPU_SUBSTITUTE_OR_UNFORCE = (
     f"{GIVE_A_CPU_SUBSTITUTE} If it calls a model on the GPU, it cannot be forced."
 )
-MEND_THE_SUBSTITUTE = "Mend the twin in its guard, or use fallbackguard.enabled()."
+MEND_THE_SUBSTITUTE = "Mend the substitute in its guard, or use fallbackguard.enabled()."
 PREFER_THE_CPU = 'Pass prefer="cpu" to its guard.'
 FORCE_THE_GUARD = "Pass force=True to that guard."
 FREE_MEMORY = "Free some GPU memory, or use a smaller input."
@@ -34,7 +34,7 @@ WARM_UP_ON_THE_GPU = (
     "before the capture."
 )
 GIVE_A_GPU_SUBSTITUTE = (
-    "Run it uncaptured, or give its guard a gpu= version and run it once before."
+    "Run it uncaptured, or give its guard a gpu= substitute and run it once before."
 )
 TRACE_ON_THE_CPU = "Trace or export the model on the CPU."
 WITHOUT_AUTOCAST = "Call it with autocast off."
@@ -87,12 +87,12 @@ def allow_under_strict(name: str, can_be_listed: bool) -> str:
 
 
 def _among(ops: List[str], ops_seen: Set[str]) -> List[str]:
-    """Those of the ops that the program calls or, if we know of none, all of them."""
+    """Return those of the ops that the program calls or, if we know of none, all of them."""
     return [op for op in ops if op in ops_seen] or ops
 
 
 def for_backward_op(name: str, ops_seen: Set[str]) -> str:
-    """For an op of torch's that autograd called, and that has no CPU kernel."""
+    """Return the cure for an op of torch's that autograd called, and that has no CPU kernel."""
     ops = list(filter(is_op_name, forward_ops(name)))
     if "_backward" not in name or not ops:
         return ANY_STEP
@@ -100,7 +100,7 @@ def for_backward_op(name: str, ops_seen: Set[str]) -> str:
 
 
 def for_old_step(ops: List[str], ops_seen: Set[str]) -> str:
-    """For a backward step that old torch gives us no way into. One of `ops` made it."""
+    """Return the cure for a backward step, made by one of `ops`, that old torch cannot rescue."""
     if not ops:
         return ANY_STEP
     return (
@@ -110,19 +110,19 @@ def for_old_step(ops: List[str], ops_seen: Set[str]) -> str:
     )
 
 
-def is_users(function: Any) -> bool:
-    """Whether a custom `Function` is one whose `apply` the program can wrap."""
+def is_user_function(function: Any) -> bool:
+    """Return whether a custom `Function` is one whose `apply` the program can wrap."""
     return str(function.__module__).partition(".")[0] not in ("fallbackguard", "torch")
 
 
 def for_function(function: Any) -> str:
-    """For the backward of a custom `Function` that no guard covers."""
+    """Return the cure for the backward of a custom `Function` that no guard covers."""
     if is_compilers(function):
         return WITHOUT_COMPILER
-    if not is_users(function):
+    if not is_user_function(function):
         return ANY_STEP
     name = function.__name__
     return (
         f"Call fallbackguard.guard({name}.apply) in place of {name}.apply. Add gpu= or cpu= with a "
-        "version in plain tensor ops, if its backward has no CPU path."
+        "substitute in plain tensor ops, if its backward has no CPU path."
     )

@@ -15,12 +15,12 @@ _MOST_MODES = 8
 
 
 class Decisions:
-    """`reset()` replaces the one instance, which is `state.decisions`."""
+    """What failures have taught us. `reset()` replaces the one instance, `state.decisions`."""
 
     def __init__(self) -> None:
         self.failures: Dict[Key, Failure] = {}
         self._oversized: Dict[Tuple[Key, Hashable], Failure] = {}  # Each with its call's sizes.
-        self.names: Set[str] = set()  # Of the ops in those two.
+        self.names: Set[str] = set()  # Of the ops in `failures` and `_oversized`.
         self.without_cpu_path: Set[str] = set()  # The qualified names of ops that the CPU failed.
         self.refused_gpu_substitutes: Set[Key] = set()
         self.is_like_ours: Dict[Function, bool] = {}  # By each pybind11 function that was compared.
@@ -52,20 +52,20 @@ class Decisions:
             self.failures[call.key] = failure
 
     def recall(self, call: Call) -> Optional[Failure]:
-        """The failure of an earlier call like this one, if there was one."""
+        """Return the failure of an earlier call like this one, if there was one."""
         known = self.failures.get(call.key)
         if known is None and self._oversized:
             return self._oversized.get((call.key, call.sizes()))
         return known
 
     def entry_key(self, key: Key, op: Optional[Op]) -> EntryKey:
-        """`wording_of`, remembered, since each healthy call of a listed op asks."""
+        """Return `wording_of(key, op)`, cached, since each healthy call of a listed op asks."""
         if key not in self._entry_keys:
             self._entry_keys[key] = wording_of(key, op)
         return self._entry_keys[key]
 
     def store(self, path: str) -> Store:
-        """The decisions file at this path."""
+        """Return the decisions file at this path."""
         if path not in self._stores:
             store = Store(path)
             store.refresh()
@@ -82,7 +82,7 @@ def _name_in_signature(fn: Function, place: int) -> Optional[str]:
 
 
 def _name_in_schemas(qualified: str, place: int, value: str) -> Optional[str]:
-    """The name of an argument, if the overloads that could take its value agree on one."""
+    """Return the name of an argument, if the overloads that could take its value agree on one."""
     candidates = []
     for arguments in facts.arguments_of(qualified):
         takes_tensors = any("Tensor" in each.kind for each in arguments)  # Others are for scripts.
@@ -100,9 +100,7 @@ def _name_in_schemas(qualified: str, place: int, value: str) -> Optional[str]:
 
 def _argument_name(op: Optional[Op], index: int, value: str) -> str:
     """Name a positional argument: "align_corners" or, if it has no name, "args[2]"."""
-    if (
-        op is not None and op.forward is not None
-    ):  # A backward step gets its forward op's arguments.
+    if op is not None and op.forward is not None:  # A step gets its forward op's arguments.
         op = op.forward
     name = None
     if op is not None and op.runs_users_code:

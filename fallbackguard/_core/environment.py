@@ -16,19 +16,19 @@ _PACKAGE_OF = {"pyg": "pyg_lib"}  # The op namespaces that are not named after t
 
 
 def package_of(qualified: str) -> str:
-    """The package that provides an op, from a name such as "torch_cluster::radius"."""
+    """Return the package that provides an op, from a name such as "torch_cluster::radius"."""
     namespace = qualified.partition("::")[0]
     return _PACKAGE_OF.get(namespace, namespace)
 
 
 def version_of(package: str) -> str:
-    """The version of a package that has been imported, or "unknown"."""
+    """Return the version of a package that has been imported, or "unknown"."""
     return str(getattr(sys.modules.get(package), "__version__", "unknown"))
 
 
 @functools.lru_cache(maxsize=None)
 def environment(qualified: str, device: str) -> Dict[str, str]:
-    """The "environment" of a decision about this op. The result is shared, so do not change it."""
+    """Return the "environment" of a decision about this op. The dict is shared: don't change it."""
     if device != NO_DEVICE and not device.startswith("cuda"):
         gpu = f"simulated ({torch.device(device).type})"
     elif torch.cuda.is_available():
@@ -43,14 +43,14 @@ def environment(qualified: str, device: str) -> Dict[str, str]:
 
 
 def running_gpu() -> str:
-    """The name of the current GPU, once CUDA has started. It is "" if CUDA cannot tell."""
+    """Return the name of the current GPU, once CUDA has started, or "" if CUDA cannot tell."""
     with contextlib.suppress(Exception):
         return torch.cuda.get_device_name()
     return ""
 
 
 def origin_of(ops: Iterable[str], is_guarded: bool) -> Origin:
-    """The origin of a report on the ops with these qualified names. CUDA is not started."""
+    """Return the origin of a report on the ops with these qualified names. CUDA is not started."""
     gpu = running_gpu() if cuda_started() else ""
     versions = {
         "fallbackguard": version_of("fallbackguard"),

@@ -8,32 +8,32 @@ from . import cures
 from .ops import BACKWARD_STEP, FUNCTION, Op
 
 
-def _sentences(obstacle: CannotFallBack) -> str:
-    return f"{obstacle.reason.rstrip('.')}. {obstacle.cure}".rstrip()
+def _sentences(declined: CannotFallBack) -> str:
+    return f"{declined.reason.rstrip('.')}. {declined.cure}".rstrip()
 
 
 def error_for(
     name: str,
     failure: Failure,
-    obstacles: Sequence[CannotFallBack],
+    declines: Sequence[CannotFallBack],
     is_open: bool = True,
     is_builtin: bool = False,
 ) -> FallbackError:
-    """The error for a failure that the op `name` cannot be rescued from.
+    """Return the error for a failure that the op `name` cannot be rescued from.
 
-    The real reason comes first: an inner op's if there is one, or else the first obstacle. While
-    the error `is_open`, a guard further out gets its turn.
+    The real reason comes first: an inner op's if there is one, or else the first of `declines`.
+    While the error `is_open`, a guard further out gets its turn.
     """
     lines: List[str]
     if failure.inner is None:
-        lines = [f"{name} cannot be rescued: {_sentences(obstacles[0])}"]
+        lines = [f"{name} cannot be rescued: {_sentences(declines[0])}"]
         if failure.text:
             lines.append(f"  CUDA said: {failure.text}")
-        said = list(dict.fromkeys(map(_sentences, obstacles)))  # Two may have one reason.
+        said = list(dict.fromkeys(map(_sentences, declines)))  # Two may have one reason.
         lines += [f"  Next, {sentences}" for sentences in said[1:]]
     else:
         lines = [failure.inner.message]
-        lines += [f"  For {name} as a whole, {_sentences(obstacle)}" for obstacle in obstacles]
+        lines += [f"  For {name} as a whole, {_sentences(declined)}" for declined in declines]
         name, is_builtin = failure.inner.name, failure.inner.is_builtin
     error = FallbackError("\n".join(lines))
     inner = Inner(name, str(error), is_builtin)
@@ -42,12 +42,12 @@ def error_for(
 
 
 def force_option(op: Op) -> str:
-    """The option that keeps the op off the GPU, as the user would type it."""
+    """Return the option that keeps the op off the GPU, as the user would type it."""
     return "force=True" if op.kind is FUNCTION else f"force=[{op.name!r}]"
 
 
 def cure_for_cpu(op: Op, ops_seen: Set[str]) -> str:
-    """What the user can do when the op fails on the CPU too."""
+    """Say what the user can do when the op fails on the CPU too."""
     if op.forward is not None:
         is_step = op.kind is BACKWARD_STEP
         return (
@@ -65,13 +65,13 @@ def cure_for_cpu(op: Op, ops_seen: Set[str]) -> str:
 
 
 def cure_for_capture(op: Op) -> str:
-    """What the user can do when the op fails in a CUDA graph."""
+    """Say what the user can do when the op fails in a CUDA graph."""
     has_only_cpu = op.has_users_substitute and op.users_gpu is None
     return cures.GIVE_A_GPU_SUBSTITUTE if has_only_cpu else cures.WARM_UP_ON_THE_GPU
 
 
 def changed_its_input(op: Op) -> CannotFallBack:
-    """The obstacle for a call whose failed try may have written to an argument."""
+    """Return the reason to decline a call whose failed try may have written to an argument."""
     reason = (
         "it changes its input, and may have done so before it failed. A second run could then "
         "give a wrong answer"
@@ -80,7 +80,7 @@ def changed_its_input(op: Op) -> CannotFallBack:
 
 
 def not_relaunched(failure: Failure) -> CannotFallBack:
-    """The obstacle for an extension's kernel that could not be relaunched."""
+    """Return the reason why an extension's kernel could not be relaunched, with its cure."""
     cure = cures.WRAP_THE_CALL
     if "no PTX" in failure.not_relaunched:
         cure += f" {cures.REBUILD_WITH_PTX}"
@@ -91,35 +91,35 @@ def not_relaunched(failure: Failure) -> CannotFallBack:
 
 
 def unchecked(when: str) -> CannotFallBack:
-    """The obstacle for a launch that was refused in code that we know nothing of."""
+    """Return the reason to decline a launch that was refused in code that we know nothing of."""
     reason = (
         f"a kernel launch was refused {when}, probably in code that does not check for errors, "
-        "such as an extension that cannot be watched. Its output is garbage"
+        "such as an extension that cannot be hooked. Its output is garbage"
     )
-    obstacle = CannotFallBack(reason, cures.WRAP_THE_CALL, is_final=True)
-    obstacle.is_of_other_code = True
-    return obstacle
+    declined = CannotFallBack(reason, cures.WRAP_THE_CALL, is_final=True)
+    declined.is_of_other_code = True
+    return declined
 
 
-def unanswered(name: str, failure: Failure, obstacle: CannotFallBack) -> FallbackError:
-    """The error for a failure that no op had a turn at. An op round it may take it as its own."""
-    error = error_for(name, failure, [obstacle])
+def unanswered(name: str, failure: Failure, declined: CannotFallBack) -> FallbackError:
+    """Make the error for a failure that no op had a turn at. An outer op may take it as its own."""
+    error = error_for(name, failure, [declined])
     attach(error, Note(name, failure, is_open=True))
     return error
 
 
 def leftover(name: str, failure: Failure, when: str) -> FallbackError:
-    """The error for a refusal that was found in CUDA's last error, with its kernel if known."""
+    """Make the error for a refusal found in CUDA's last error, naming its kernel if known."""
     if failure.kernel is None:
         return unanswered(name, failure, unchecked(when))
-    obstacle = CannotFallBack(f"its launch was refused {when}", cures.WRAP_THE_CALL)
+    declined = CannotFallBack(f"its launch was refused {when}", cures.WRAP_THE_CALL)
     if failure.not_relaunched:
-        obstacle = not_relaunched(failure)
-    return unanswered(failure.kernel.name, failure, obstacle)
+        declined = not_relaunched(failure)
+    return unanswered(failure.kernel.name, failure, declined)
 
 
 def unasked(kernel: Kernel, failure: Failure) -> str:
-    """What the report says of a launch that failed in a way that we were not asked to rescue."""
+    """Return the report's text for a launch that failed in a way we were not asked to rescue."""
     text = f"{failure.text}, for {kernel}. Unless its library handles that, its output is garbage."
     if failure.kind in OPTIONAL_KINDS:
         return f"{text} {cures.ask_for(failure.kind)}"
@@ -127,7 +127,7 @@ def unasked(kernel: Kernel, failure: Failure) -> str:
 
 
 def garbage(name: str, failure: Failure) -> FallbackError:
-    """The error for an op that has not checked its refused launch, and is not to be rescued."""
+    """Make the error for an op that has not checked its refused launch, and is not rescued."""
     return error_for(
         name, failure, [CannotFallBack("a launch in it was refused: its output is garbage")]
     )

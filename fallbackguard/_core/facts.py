@@ -98,7 +98,7 @@ def facts_of(name: str) -> Facts:
 
 
 def is_op_name(name: str) -> bool:
-    """Whether a function, a method or an operator of torch's is reported under this name."""
+    """Return whether a function, a method or an operator of torch's is reported under this name."""
     return is_function_name(name) or name in map(op_name, OPERATOR_METHODS)
 
 
@@ -119,7 +119,7 @@ class Argument(NamedTuple):
 
 
 def arguments_of(qualified: str) -> Iterator[List[Argument]]:
-    """The arguments of each of the op's overloads."""
+    """Yield the arguments of each of the op's overloads."""
     for schema in schemas(qualified):
         listed = schema[schema.index("(") + 1 : schema.rindex(") -> ")]
         arguments, is_positional = [], True
@@ -133,7 +133,7 @@ def arguments_of(qualified: str) -> Iterator[List[Argument]]:
 
 
 def has_backward_op(qualified: str) -> bool:
-    """Whether an op's backward step is an op too, that torch 2 shows us."""
+    """Return whether an op's backward step is an op too, that torch 2 shows us."""
     namespace, _, name = qualified.partition("::")
     return bool(schemas(f"aten::{name}_backward") or schemas(f"{namespace}::_{name}_backward"))
 
@@ -147,7 +147,7 @@ class Outputs(NamedTuple):
 
 @functools.lru_cache(maxsize=None)
 def outputs_of(qualified: str) -> Outputs:
-    """What the op's schemas mark as written. torch_scatter leaves its optional `out` unmarked."""
+    """Return what the op's schemas mark as written, and torch_scatter's unmarked optional `out`."""
     is_scatter = qualified.startswith("torch_scatter::")
     places, names = set(), set()
     for arguments in arguments_of(qualified):
@@ -160,7 +160,7 @@ def outputs_of(qualified: str) -> Outputs:
 
 
 def may_write(qualified: str, name: str, kwargs: Dict[str, Any]) -> bool:
-    """Whether a call of one of torch's ops may change an argument. When in doubt, it may."""
+    """Return whether a call of one of torch's ops may change an argument. When in doubt, it may."""
     facts, outputs = facts_of(name), outputs_of(qualified)
     if facts.is_in_place or facts.keeps_statistics or outputs.places:
         return True
@@ -168,7 +168,7 @@ def may_write(qualified: str, name: str, kwargs: Dict[str, Any]) -> bool:
 
 
 def written_by(name: str, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> List[torch.Tensor]:
-    """The tensors that a call of one of torch's ops is sure to write to."""
+    """Return the tensors that a call of one of torch's ops is sure to write to."""
     if facts_of(name).is_in_place:
         return containers.tensors(args[:1])
     if _NORMS.match(name) and len(args) > 5 and args[5]:

@@ -1,7 +1,7 @@
 """Computing a failed op another way: which fallbacks it has, in which order, and trying them.
 
-A fallback is a function of a `Rescue`. It returns an `Outcome`, or raises `CannotFallBack` to
-say why it cannot handle the call. Any other exception reaches the program, as the call's own.
+A fallback is a function that takes a `Rescue`, and returns an `Outcome` or raises `CannotFallBack`
+to say why it cannot handle the call. Any other exception reaches the program, as the call's own.
 """
 
 import functools
@@ -47,7 +47,7 @@ class AskTheGpu(Exception):
 
 
 def fallback_order(rescue: Rescue) -> List[Fallback]:
-    """The call's fallbacks, from the first to be tried."""
+    """Return the call's fallbacks, from the first to be tried."""
     call, failure, prefer = rescue.call, rescue.failure, rescue.options.prefer
     op, has_memory = call.op, failure.kind != "oom"
     if op.has_users_substitute:
@@ -79,30 +79,30 @@ def fallback_order(rescue: Rescue) -> List[Fallback]:
 
 def fall_back(call: Call, failure: Failure, first_try: Optional[FirstTry]) -> Any:
     """Return the call's result, from the first of its fallbacks that handles it."""
-    blame.count_waiting_error()  # The program has caught that one, and gone on.
+    blame.count_waiting_error()  # The program has caught the earlier error, and gone on.
     rescue = Rescue(call, failure, state.options(), first_try)
     try:
         policy.require_allowed(call, failure, rescue.options)
-    except CannotFallBack as obstacle:
-        raise error_for(call.op, failure, [obstacle], is_open=False) from None
+    except CannotFallBack as declined:
+        raise error_for(call.op, failure, [declined], is_open=False) from None
 
-    obstacles: List[CannotFallBack] = []
+    declines: List[CannotFallBack] = []
     try:
         for fallback in fallback_order(rescue):
-            if fallback is _on_gpu and any(each.own_error for each in obstacles):
+            if fallback is _on_gpu and any(each.own_error for each in declines):
                 break  # A substitute checks less than the CPU, which has rejected the call.
             try:
                 outcome = _run(fallback, rescue)
-            except CannotFallBack as obstacle:
-                obstacles.append(obstacle)
-                if obstacle.is_final:
+            except CannotFallBack as declined:
+                declines.append(declined)
+                if declined.is_final:
                     break
             else:
-                records.note_rescue(call, failure, rescue.options, outcome, obstacles)
+                records.note_rescue(call, failure, rescue.options, outcome, declines)
                 return outcome.result
-        raise _after_every_fallback(rescue, obstacles)
+        raise _after_every_fallback(rescue, declines)
     finally:
-        obstacles.clear()  # Their tracebacks lead back here, and hold tensors.
+        declines.clear()  # The exceptions' tracebacks lead back here, and hold tensors.
 
 
 def _run(fallback: Fallback, rescue: Rescue) -> Outcome:
@@ -201,29 +201,29 @@ def _timed(on_gpu: Callable[[], Any]) -> Outcome:
     return Outcome(result, "gpu", compute_seconds=time.perf_counter() - began)
 
 
-def _after_every_fallback(rescue: Rescue, obstacles: List[CannotFallBack]) -> Exception:
-    """What to raise for a call that no fallback has handled."""
+def _after_every_fallback(rescue: Rescue, declines: List[CannotFallBack]) -> Exception:
+    """Return what to raise for a call that no fallback has handled."""
     op, failure = rescue.call.op, rescue.failure
     if rescue.first_try is None:
-        own_errors = [each.own_error for each in obstacles if each.own_error is not None]
+        own_errors = [each.own_error for each in declines if each.own_error is not None]
         if failure is not FORCED and not op.runs_users_code and (own_errors or not op.is_builtin):
             return AskTheGpu()
         if own_errors:  # Nothing was refused in this call, so the exception is the program's.
             return own_errors[0]
     if failure.not_relaunched and failure.inner is None:
-        place = len(obstacles) if op.has_cpu_path else 0
-        obstacles.insert(place, explain.not_relaunched(failure))
-    return error_for(op, failure, obstacles)
+        place = len(declines) if op.has_cpu_path else 0
+        declines.insert(place, explain.not_relaunched(failure))
+    return error_for(op, failure, declines)
 
 
 def error_for(
-    op: Op, failure: Failure, obstacles: Sequence[CannotFallBack], is_open: bool = True
+    op: Op, failure: Failure, declines: Sequence[CannotFallBack], is_open: bool = True
 ) -> FallbackError:
-    """The error for an op that cannot be rescued, counted and ready to raise."""
-    if obstacles or failure.inner is not None:
-        is_own_kernel = op.is_builtin and not any(each.is_of_other_code for each in obstacles)
-        error = explain.error_for(op.name, failure, obstacles, is_open, is_own_kernel)
+    """Return the error for an op that cannot be rescued, counted and ready to raise."""
+    if declines or failure.inner is not None:
+        is_own_kernel = op.is_builtin and not any(each.is_of_other_code for each in declines)
+        error = explain.error_for(op.name, failure, declines, is_open, is_own_kernel)
     else:
         error = explain.leftover(op.name, failure, f"in a call of {op.public_name}")
-    error.__cause__ = next(filter(None, [obstacle.__cause__ for obstacle in obstacles]), None)
+    error.__cause__ = next(filter(None, [declined.__cause__ for declined in declines]), None)
     return blame.counted(error)

@@ -1,4 +1,4 @@
-"""Whether an extension's function does what our twin of it does. A fork's may not."""
+"""Whether an extension's function does what our CPU substitute for it does. A fork's may not."""
 
 import contextlib
 from typing import Any, List, Optional
@@ -37,7 +37,7 @@ def _is_alike(found: object, wanted: torch.Tensor) -> bool:
 
 
 def _own_answer(op: Op, arguments: List[Any], device: torch.device) -> List[Any]:
-    """What the real function gives, on the CPU. No failed launch is left to the extension."""
+    """Return the real function's answer, on the CPU. No failed launch is left to the extension."""
 
     def call() -> List[Any]:
         result = checked(op, lambda: op.fn(*_moved(arguments, device)), ())
@@ -47,7 +47,7 @@ def _own_answer(op: Op, arguments: List[Any], device: torch.device) -> List[Any]
 
 
 def _agrees(op: Op, device: torch.device) -> bool:
-    """Whether both give the same for the op's example. It raises if the real one gives nothing."""
+    """Compare the op and its substitute on an example. Raise if the op gives no answer."""
     arguments = EXAMPLES[op.qualified]()
     wanted = _parts(CPU_SUBSTITUTES[op.qualified](device, *arguments))
     found = _own_answer(op, arguments, device)
@@ -56,13 +56,13 @@ def _agrees(op: Op, device: torch.device) -> bool:
 
 def _log_unchecked(op: Op, reason: str) -> None:
     message = (
-        f"Our twin of {op.name} is unchecked: it could not be compared with the extension's own "
-        f"function, since {reason.rstrip('.')}. {cures.IF_IT_IS_A_FORK}"
+        f"Our CPU substitute for {op.name} is unchecked: it could not be compared with the "
+        f"extension's own function, since {reason.rstrip('.')}. {cures.IF_IT_IS_A_FORK}"
     )
     warn("unchecked_twin", message, op=op.name, error=reason)
 
 
-def _may_serve(op: Op, device: torch.device) -> bool:
+def _may_substitute(op: Op, device: torch.device) -> bool:
     if is_capturing(device):
         _log_unchecked(op, "a CUDA graph is being captured")
         return True
@@ -86,7 +86,7 @@ def require_no_fork(op: Op, device: Optional[torch.device]) -> None:
         return  # Such a function may exit if it is given CPU tensors.
     known = state.decisions.is_like_ours
     if op.native not in known:
-        known[op.native] = _may_serve(op, device)
+        known[op.native] = _may_substitute(op, device)
     if not known[op.native]:
-        reason = "on a tiny input it gives another answer than our twin, so it may be a fork's"
+        reason = "on a tiny input its answer differs from our substitute's, so it may be a fork's"
         raise CannotFallBack(reason, cures.WRAP_THE_CALL)

@@ -1,7 +1,7 @@
-"""CUDA's error flag.
+"""CUDA's last error.
 
-A refused launch only sets a flag, one for each thread and each copy of the CUDA runtime. Whoever
-reads it next raises. So we read it before and after each op.
+A refused launch only sets the last error, of which each copy of the CUDA runtime keeps one for each
+thread. Whoever reads it next raises. So we read it before and after each op.
 """
 
 import ctypes
@@ -19,15 +19,15 @@ from .._launch.pending import pending
 from .ops import Op
 from .thread import HOST, thread
 
-# The watch tells of an extension's own threads by a pending call, which Python may put off while
-# one thread keeps the GIL. Testing this object for truth makes those calls, and gives False.
+# The launch hook tells of an extension's own threads by a pending call, which Python may put off
+# while one thread keeps the GIL. `bool()` of this object makes those calls, and gives False.
 make_pending_calls: object = lazy_bool_of(ctypes.pythonapi.Py_MakePendingCalls)
 
 
 class ErrorSource:
     """Something that keeps an error for each thread, until it is cleared."""
 
-    is_set: object  # It is true while this thread has an error.
+    is_set: object  # True while this thread has an error.
 
     def text(self) -> str:
         raise NotImplementedError
@@ -70,12 +70,12 @@ def _runtime_of(path: str) -> Optional[Runtime]:
 
 
 def torch_runtime() -> Optional[Runtime]:
-    """The runtime that torch calls. torchvision may load a second, with a flag of its own."""
+    """Return the runtime that torch calls. torchvision may load a second, with its own errors."""
     return _runtime_of(os.path.join(os.path.dirname(torch.__file__), "lib", "libc10_cuda.so"))
 
 
 class LastError:
-    """All of this thread's flags as one. Test `is_set` or `may_be_set` for truth, then `take`.
+    """This thread's last errors, from every source, as one. Test `is_set`, then call `take`.
 
     `is_set` costs next to nothing, and is never true for a static runtime. `may_be_set` always is.
     """
@@ -83,7 +83,7 @@ class LastError:
     def __init__(self) -> None:
         self.is_set: object = False
         self.may_be_set: object = False
-        self._others: List[ErrorSource] = []  # Flags that are not CUDA's own.
+        self._others: List[ErrorSource] = []  # The sources that are no CUDA runtime.
         self._lock = ProcessLock()
         self._torch: Optional[Runtime] = None
         self._runtimes: List[Runtime] = []
@@ -92,7 +92,7 @@ class LastError:
         pending.on_change = self._choose_tests
 
     def include(self, other: ErrorSource, is_wanted: bool) -> None:
-        """Read another flag too, or stop. Each makes every op a little slower."""
+        """Read another source of errors too, or stop. Each makes every op a little slower."""
         with self._lock():
             others = [each for each in self._others if each is not other]
             if is_wanted:
@@ -101,7 +101,7 @@ class LastError:
             self._choose_tests()
 
     def _choose_tests(self) -> None:
-        """Make `is_set` and `may_be_set` the quickest objects that can give their answers."""
+        """Make `is_set` and `may_be_set` the fastest objects that can give their answers."""
         with self._lock():
             if self._libraries is None:
                 self.is_set = self.may_be_set = self._or_others(LazyBool(self._has_just_started))
@@ -111,14 +111,14 @@ class LastError:
             else:
                 self.is_set = self.may_be_set = self._or_others(self._torch.is_set)
 
-    def _or_others(self, truth: object) -> object:
+    def _or_others(self, is_set: object) -> object:
         others = [source.is_set for source in self._others]
         if pending.by_thread:
             others.append(pending.by_thread)
-        return LazyBool(lambda: any(others) or truth) if others else truth
+        return LazyBool(lambda: any(others) or is_set) if others else is_set
 
     def _has_just_started(self) -> bool:
-        """The flag, until we have seen CUDA start. Asking its runtime would start it."""
+        """Answer for `is_set` until we have seen CUDA start. Asking its runtime would start it."""
         if not (was_cuda_started() and cuda_started()):
             return False
         self._find_runtimes()
@@ -133,7 +133,7 @@ class LastError:
         self._choose_tests()
 
     def may_be_set_anywhere(self) -> bool:
-        """`may_be_set` for every runtime, since an extension may bring its own."""
+        """Test `may_be_set` for every runtime, since an extension may bring its own."""
         if make_pending_calls or self.may_be_set:
             return True
         if self._libraries not in (None, len(torch.ops.loaded_libraries)):
@@ -141,7 +141,7 @@ class LastError:
         return any([runtime.is_set for runtime in self._runtimes])
 
     def may_be_set_around(self, op: Op) -> object:
-        """The test that is worth its cost before and after this op."""
+        """Test for a last error, as thoroughly as is worth the cost before and after this op."""
         if op.is_builtin:
             return self.is_set
         return self.may_be_set_anywhere()
@@ -165,7 +165,7 @@ class LastError:
 
 
 def _take_through_a_kernel(also: Kinds) -> Optional[Failure]:
-    """Read the flag of a static runtime, which only one of torch's own kernels can do."""
+    """Read the last error of a static runtime, which only one of torch's own kernels can do."""
     failure = None
     for _ in range(2):
         try:

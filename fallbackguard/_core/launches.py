@@ -34,7 +34,7 @@ from .thread import GUARDED, PROBE, thread
 
 
 def may_relaunch(op: Optional[Op], options: Options) -> bool:
-    """Whether a kernel that is refused in this op is relaunched. With no op, it always is.
+    """Return whether a kernel that is refused in this op is relaunched. With no op, it always is.
 
     By default the CPU comes first, unless it is known in advance that the CPU cannot help. An op
     that we expected to have a CPU path joins `without_cpu_path` if that has once failed.
@@ -99,18 +99,18 @@ def _on_failure(failed: FailedLaunch) -> int:
 
 
 def _names_of(launch: Launch) -> List[str]:
-    """The names by which `force` and `exclude` reach a launch. The first is its kernel's."""
+    """Return the names by which `force` and `exclude` reach a launch, its kernel's first."""
     return [launch.name, *[each.name for each in blame.names_of(thread.op)]]
 
 
 def _key_of(launch: Launch) -> Key:
-    """The kernel's key in a decisions file."""
+    """Return the kernel's key in a decisions file."""
     extension = launch.extension
     return Key(f"{extension.package}::{launch.name}", f"cuda:{extension.device()}", "any")
 
 
 def _reported_op() -> Optional[Op]:
-    """The op that a launch is reported under, or None if that is the kernel itself."""
+    """Return the op that a launch is reported under, or None if that is the kernel itself."""
     return None if thread.op is None or thread.op.runs_users_code else thread.op
 
 
@@ -121,7 +121,7 @@ def _why_not_possible(launch: Launch, options: Options) -> str:
 
 
 def _is_allowed_by_name(launch: Launch, options: Options) -> bool:
-    """Whether `strict` is set, and allows this kernel. It may allow no fallback of the op."""
+    """Return whether `strict` is set and allows this kernel, if perhaps no fallback of the op."""
     return bool(options.strict) and policy.allows_kernel(_key_of(launch), launch.name, options)
 
 
@@ -200,7 +200,7 @@ def raise_pending() -> None:
 
 
 def _catches_exceptions(caller: FrameType) -> bool:
-    """Whether the C++ that this frame has called would catch an exception of ours.
+    """Return whether the C++ that this frame has called would catch an exception of ours.
 
     ctypes, Cython and plain C would let it run into the interpreter.
     """

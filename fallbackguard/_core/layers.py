@@ -13,7 +13,7 @@ _remembered: Dict[Tuple[int, ...], Tuple[str, List["weakref.ref[Module]"]]] = {}
 
 
 def _name_inside(parent: Module, wanted: Module) -> Optional[str]:
-    """The name of a module inside another. A child's own name comes before any deeper one."""
+    """Return the name of a module inside another. A child's name comes before any deeper one."""
     for modules in (parent.named_children(), parent.named_modules()):
         for name, module in modules:
             if module is wanted:
@@ -22,7 +22,7 @@ def _name_inside(parent: Module, wanted: Module) -> Optional[str]:
 
 
 def _path(modules: List[Module]) -> str:
-    """The name of the last module inside the first. One that is registered nowhere is passed by."""
+    """Name the last module inside the first. A module that is registered nowhere is passed by."""
     parent, names = modules[0], []
     for module in modules[1:]:
         name = _name_inside(parent, module)
@@ -33,13 +33,13 @@ def _path(modules: List[Module]) -> str:
 
 
 def _still_holds(name: str, modules: List[Module]) -> bool:
-    """Whether the name still leads from the first module to a running one. Models get edited."""
+    """Return whether the name still leads from the first module to a running one, after edits."""
     reached = submodule(modules[0], name)
     return any(reached is module for module in modules)
 
 
 def running_layer() -> str:
-    """A name such as "backbone.3.conv", as `named_modules` of the outermost module gives it."""
+    """Name the running layer as the outermost module's `named_modules` does: "backbone.3.conv"."""
     modules = running_modules()
     if len(modules) < 2:
         return ""

@@ -1,6 +1,6 @@
 """Every translation between names: torch's, autograd's, the user's and the report's.
 
-The command line uses this before it loads torch.
+The command line imports this module before it loads torch.
 """
 
 import functools
@@ -88,13 +88,13 @@ class Name(NamedTuple):
     qualified: str  # In a decisions file.
 
     def backward(self) -> "Name":
-        """The names of this op's whole backward step."""
+        """Return the names of this op's whole backward step."""
         before, at, where = self.qualified.partition("@")
         return Name(f"{self.name}_backward", f"{before}_backward{at}{where.rstrip('()')}")
 
 
 def of_function(fn: Any, name: Optional[str]) -> Name:
-    """The names of a guarded callable, given the `name=` of its guard."""
+    """Return the names of a guarded function, given the `name=` of its guard."""
     inner = fn.func if isinstance(fn, functools.partial) else fn
     inner = getattr(inner, "__func__", inner)
     own = getattr(inner, "__name__", None) or getattr(inner, "name", None) or type(inner).__name__
@@ -110,10 +110,10 @@ def of_function(fn: Any, name: Optional[str]) -> Name:
 
 
 def short_name(qualified: str) -> str:
-    """`radius` for "torch_cluster::radius", and `resize` for "app::resize@app.resize".
+    """Shorten "torch_cluster::radius" to `radius`, and "app::resize@app.resize" to `resize`.
 
-    An extension's backward op, "torchvision::_roi_align_backward", is `roi_align_backward`. That is
-    what its step is called on old torch too.
+    An extension's backward op, "torchvision::_roi_align_backward", is `roi_align_backward`, as its
+    step is called on old torch too.
     """
     namespace, _, name = qualified.partition("::")
     if namespace != "aten" and re.fullmatch(r"_\w+_backward", name):
@@ -122,7 +122,7 @@ def short_name(qualified: str) -> str:
 
 
 def op_name(attribute: str) -> str:
-    """The name under which a torch function, method or operator is reported."""
+    """Return the name under which a torch function, method or operator is reported."""
     attribute = _ALIASES.get(attribute, attribute)
     if attribute not in OPERATOR_METHODS:
         return attribute[len("thnn_") :] if attribute.startswith("thnn_") else attribute
@@ -136,7 +136,7 @@ def op_name(attribute: str) -> str:
 
 
 def meanings(spelling: str) -> Tuple[str, ...]:
-    """The op names that `radius`, `torch_cluster::radius` or `F.interpolate` may stand for."""
+    """Return the op names that `radius`, `torch_cluster::radius` or `F.interpolate` may mean."""
     parts = re.split(r"::|\.", spelling)
     last = parts[-1]
     if len(parts) > 1 and parts[-2] in ("linalg", "fft", "special"):
@@ -145,14 +145,14 @@ def meanings(spelling: str) -> Tuple[str, ...]:
 
 
 def op_of_node(class_name: str) -> str:
-    """The op that made an autograd node: `index_select` for `IndexSelectBackward0`."""
+    """Return the op that made an autograd node: `index_select` for `IndexSelectBackward0`."""
     words = re.sub(r"Backwards?\d*$", "", class_name)
     name = re.sub(r"(?<=\w)(?=[A-Z][a-z]|L\d)", "_", words).lower()
     return _MADE_BY.get(name, name)
 
 
 def forward_ops(backward: str) -> List[str]:
-    """The names of the functions whose backward step may end in this op. They may not exist."""
+    """Guess the names of the functions whose backward step ends in this op. Some may not exist."""
     for words, ops in _REACHED_BY.items():
         if re.search(words, backward):
             return ops

@@ -1,4 +1,4 @@
-"""The route that stays on the GPU: the op, written in other tensor ops."""
+"""The fallback that stays on the GPU: our GPU substitute, the op written in other tensor ops."""
 
 from typing import Any, Optional
 
@@ -23,7 +23,7 @@ def substitute_of(op: Op) -> Optional[GpuSubstitute]:
 
 
 def accepts(op: Op, args: Args, kwargs: Kwargs) -> bool:
-    """Whether the op has a GPU substitute that can handle these arguments."""
+    """Return whether the op has a GPU substitute that can handle these arguments."""
     substitute = substitute_of(op)
     return substitute is not None and "out" not in kwargs and substitute.accepts(*args, **kwargs)
 
@@ -40,7 +40,7 @@ def compute(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 
 def could_handle(call: Call) -> bool:
-    """Whether a GPU substitute accepts the call, and has not been refused for a call like it."""
+    """Return whether a GPU substitute accepts the call, and was not refused for one like it."""
     if call.key in state.decisions.refused_gpu_substitutes:
         return False
     try:
@@ -66,11 +66,11 @@ def run(call: Call) -> Any:
     except Refused as refused:
         if refused.failure.kind not in failures.SIZE_DEPENDENT:
             state.decisions.refused_gpu_substitutes.add(call.key)
-        obstacle = CannotFallBack(f"its GPU substitute failed too: {refused.failure.text}")
+        declined = CannotFallBack(f"its GPU substitute failed too: {refused.failure.text}")
     except CannotFallBack:
         raise
     except COMPUTE_ERRORS as error:
-        obstacle = CannotFallBack(f"its GPU substitute raised {in_one_line(error)}")
-        obstacle.is_logged = True
-    # Raised out here, the obstacle holds no traceback that would keep the temporaries alive.
-    raise obstacle
+        declined = CannotFallBack(f"its GPU substitute raised {in_one_line(error)}")
+        declined.is_logged = True
+    # Raised out here, the exception holds no traceback that would keep the temporaries alive.
+    raise declined

@@ -13,7 +13,7 @@ Function = Callable[..., Any]
 
 
 class Kind(enum.Enum):
-    """What an op is."""
+    """The kinds of op."""
 
     BUILTIN = "one of torch's own ops, whose behaviour `facts` knows"
     EXTENSION = "a `torch.ops` op that is not torch's. It may launch, and check nothing"
@@ -25,7 +25,7 @@ class Kind(enum.Enum):
 
 
 class Place(enum.Enum):
-    """Where we met an op."""
+    """The places where we meet an op."""
 
     PYTHON = "Python code called it"
     SCRIPT = "it is one node of a script, and takes all its arguments by position"
@@ -47,13 +47,13 @@ class ScriptCall(NamedTuple):
 
 
 class Op(NamedTuple):
-    """One op. Threads share it, so it never changes."""
+    """One op, and the functions that compute it. Threads share an `Op`, so it never changes."""
 
     kind: Kind
     qualified: str  # "namespace::name", and then "@where" for a guarded function.
     name: str  # In the report, and in `force` and `exclude`.
     fn: Function  # What a try on the GPU calls.
-    native: Function  # What a rerun on the CPU calls. It differs only under a simulated launch.
+    native: Function  # What a rerun on the CPU calls. Not `fn` only under a simulated launch.
     place: Place = Place.PYTHON
     writes_by_position: bool = False  # A script's node, in an overload whose `out` has no name.
     variant: Hashable = None  # What tells apart the decisions of ops that share a name.
@@ -64,12 +64,12 @@ class Op(NamedTuple):
     users_gpu: Optional[Function] = None  # The guard's `gpu=`. Its `cpu=` is `cpu_substitute`.
     has_users_substitute: bool = False
     is_forced: bool = False
-    bound: Args = ()  # Objects that it is given beside its arguments, as a method's `self`.
+    bound: Args = ()  # Objects that the function gets beside its arguments, as a method's `self`.
     forward: Optional["Op"] = None  # For a backward step.
     script: Optional[ScriptCall] = None
 
     def calling(self, fn: Function) -> "Op":
-        """This op, for another function."""
+        """Return a copy of this op that calls another function."""
         return self._replace(fn=fn, native=fn)
 
     @property
@@ -78,7 +78,7 @@ class Op(NamedTuple):
 
     @property
     def public_name(self) -> str:
-        """A name such as "my_ext.forward()". A bare "forward" would read as the forward pass."""
+        """The name for messages: "my_ext.forward()". A bare "forward" would read as the pass."""
         package = self.qualified.partition("::")[0]
         return f"{self.name}()" if package == "aten" else f"{package}.{self.name}()"
 
@@ -135,7 +135,7 @@ class Op(NamedTuple):
         return self.kind not in (EXTENSION, PYBIND11)
 
     def may_write(self, kwargs: Kwargs) -> bool:
-        """Whether a call may change an argument. When in doubt, it may."""
+        """Return whether a call may change an argument. When in doubt, it may."""
         if self.kind is BUILTIN:
             return self.writes_by_position or facts.may_write(self.qualified, self.name, kwargs)
         return self.kind is not PYBIND11  # None of those that have a substitute does.
@@ -144,7 +144,7 @@ class Op(NamedTuple):
 def op_for(
     qualified: str, fn: Function, name: str = "", place: Place = Place.PYTHON, writes: bool = False
 ) -> Optional[Op]:
-    """The op for a name in torch's dispatcher, or None if it must be left alone.
+    """Return the op for a name in torch's dispatcher, or None if it must be left alone.
 
     `writes` says that a script's node is an overload that writes.
     """

@@ -24,7 +24,7 @@ class Options(NamedTuple):
     decisions: Optional[str] = None
 
     def spellings(self) -> List[str]:
-        """The names in `force` and `exclude`, as the user wrote them."""
+        """Return the names in `force` and `exclude`, as the user wrote them."""
         return [*self.force.values(), *self.exclude.values()]
 
     def under(self, inner: "Options") -> "Options":
@@ -54,7 +54,7 @@ def _unknown(what: str, given: object, known: Iterable[str]) -> str:
 
 
 def _is_one_op(value: object) -> bool:
-    """Whether the value is a function. One of `torch.ops` is iterable too, over its overloads."""
+    """Return whether the value is a function. One of `torch.ops` is iterable too, by overload."""
     return callable(value) and hasattr(value, "__name__")
 
 
@@ -69,12 +69,12 @@ def _listed(option: str, value: Any) -> List[Any]:
 
 
 def _name_of(function: object) -> Optional[str]:
-    """The name by which a function is an op. An overload's is its op's, without the suffix."""
+    """Return the name by which a function is an op. An overload has its op's, with no suffix."""
     return getattr(getattr(function, "overloadpacket", function), "__name__", None)
 
 
 def op_names(option: str, value: object) -> Spellings:
-    """The ops that the value of `force=` or `exclude=` may mean."""
+    """Return the ops that the value of `force=` or `exclude=` may mean."""
     names = {}
     for given in _listed(option, value):
         spelling = _name_of(given) if callable(given) else given
@@ -103,7 +103,7 @@ def parse(given: Mapping[str, Any]) -> Options:
     if strict not in (None, True, False):
         raise TypeError(f"strict= takes True or False, not {strict!r}")
     if prefer not in (None, "cpu", "gpu"):
-        raise ValueError(_unknown("route for prefer=", prefer, ("cpu", "gpu")))
+        raise ValueError(_unknown("value for prefer=", prefer, ("cpu", "gpu")))
     if path is not None:
         if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
             raise TypeError(f"decisions= takes a file's path, not {path!r}")
@@ -111,7 +111,7 @@ def parse(given: Mapping[str, Any]) -> Options:
     return Options(force, exclude, strict, _kinds(given.get("also")), prefer, path)
 
 
-def _truth(variable: str, text: str) -> bool:
+def _parse_bool(variable: str, text: str) -> bool:
     word = text.strip().lower()
     if word not in ("1", "true", "yes", "on", "0", "false", "no", "off", ""):
         raise ValueError(f"{variable} takes 1 or 0, not {text!r}")
@@ -119,9 +119,9 @@ def _truth(variable: str, text: str) -> bool:
 
 
 def _from_text(option: str, text: str) -> object:
-    """The value that a variable's text stands for. A list has commas, and a pattern slashes."""
+    """Parse a variable's text into its option's value. A list has commas, and a pattern slashes."""
     if option == "strict":
-        return _truth("strict", text)
+        return _parse_bool("strict", text)
     if option in ("prefer", "decisions"):
         return text
     words = [word.strip() for word in re.findall(r"\s*/.+?/\s*(?=,|$)|[^,]+", text)]
@@ -154,5 +154,5 @@ def from_environment() -> Options:
 
 
 def switched_off() -> bool:
-    """Whether FALLBACKGUARD_DISABLE is set."""
-    return _truth(_DISABLE, os.environ.get(_DISABLE, ""))
+    """Return whether FALLBACKGUARD_DISABLE is set."""
+    return _parse_bool(_DISABLE, os.environ.get(_DISABLE, ""))

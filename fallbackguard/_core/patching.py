@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class Level(enum.IntEnum):
-    """The levels, from the lowest."""
+    """How much of torch is patched, from the least."""
 
     OFF = 0
     EXTENSIONS_ONLY = 1  # A guard is alive, but not running. torch's builtins run natively.
@@ -31,7 +31,7 @@ class KeepAlive:
 
 
 class Patching:
-    """The one instance is `patching`. `_intercept/patches.py` gives it the function `apply`."""
+    """Applies the highest level needed, through the `apply` that `_intercept/patches.py` sets."""
 
     def __init__(self) -> None:
         self.apply: Callable[[Level], None] = lambda level: None
@@ -67,7 +67,7 @@ class Patching:
         return token
 
     def _release(self, key: object) -> None:
-        """The garbage collector calls this at any moment, so it must not wait for the lock."""
+        """Drop a dead `KeepAlive`. The collector calls this at any moment, so it must not block."""
         self.kept_alive.pop(key, None)
         lock = patch_lock()
         if not self.kept_alive and not self._is_applying and lock.acquire(blocking=False):

@@ -12,7 +12,7 @@ _FULL_BLOCK = 1024
 
 
 def _limits(device: str) -> Tuple[int, int]:
-    """The GPU's capability, and the registers that each thread of a full block may use."""
+    """Return the GPU's capability, and the registers that each thread of a full block may use."""
     if device.startswith("cuda"):
         try:
             return driver.capability(), driver.register_limit() // _FULL_BLOCK
@@ -22,7 +22,7 @@ def _limits(device: str) -> Tuple[int, int]:
 
 
 def _package(op: Optional[Op], failure: Failure) -> Optional[rebuilds.Package]:
-    """What holds the kernel. A guarded callable does not tell, since it may call any package."""
+    """Return the kernel's package. A guarded function does not tell, as it may call any package."""
     if failure.kernel is not None:
         name = failure.kernel.package
     elif op is None or "@" in op.qualified:

@@ -26,7 +26,7 @@ class Decided(NamedTuple):
 
 
 def decided(op: Op, args: Args, kwargs: Kwargs) -> Optional[Decided]:
-    """Why the call should skip the GPU, if it should."""
+    """Return why the call should skip the GPU, or None if it should not."""
     options, names = state.options(), {each.name for each in names_of(op)}
     for given in (options.force, options.exclude):
         for name in names.intersection(given):
@@ -61,7 +61,7 @@ def decided(op: Op, args: Args, kwargs: Kwargs) -> Optional[Decided]:
 
 
 def _predicted(call: Call, options: Options) -> Optional[Failure]:
-    """The failure that the decisions file predicts for a call, if it does."""
+    """Return the failure that the decisions file predicts for a call, if it does."""
     if options.decisions is None:
         return None
     op, key, store = call.op, call.key, state.decisions.store(options.decisions)
@@ -76,7 +76,7 @@ def _predicted(call: Call, options: Options) -> Optional[Failure]:
 
 
 def _is_asked_for(failure: Failure, options: Options) -> bool:
-    """Whether a remembered failure is of a kind that these options rescue."""
+    """Return whether a remembered failure is of a kind that these options rescue."""
     if failure.kind == PATTERN:
         patterns = [kind for kind in options.also if not isinstance(kind, str)]
         return any("launch_config" not in pattern.groupindex for pattern in patterns)
@@ -85,7 +85,7 @@ def _is_asked_for(failure: Failure, options: Options) -> bool:
 
 def require_possible(call: Call, was_tried: bool) -> None:
     """Raise `CannotFallBack` if torch is recording the call, so that no fallback will do."""
-    if call.op.kind is SCRIPT:  # Each of its nodes is asked in turn.
+    if call.op.kind is SCRIPT:  # Each of the script's nodes is asked in turn.
         return
     if was_tried and call.device is not None and is_capturing(call.device):
         reason = "a CUDA graph is being captured, and has recorded a part of the failed call"
@@ -95,7 +95,7 @@ def require_possible(call: Call, was_tried: bool) -> None:
 
 
 def key_in_file(key: Key, failure: Failure) -> Key:
-    """The key under which a decisions file lists this failure.
+    """Return the key under which a decisions file lists this failure.
 
     No call has the option "too-large" or "compiled". So such an entry satisfies `strict`, and
     sends no call past the GPU.
@@ -108,7 +108,7 @@ def key_in_file(key: Key, failure: Failure) -> Key:
 
 
 def is_listed(key: Key, op: Optional[Op], options: Options) -> bool:
-    """Whether the decisions file has an entry for a call, in any layout."""
+    """Return whether the decisions file has an entry for a call, in any layout."""
     if options.decisions is None:
         return False
     store = state.decisions.store(options.decisions)
@@ -116,7 +116,7 @@ def is_listed(key: Key, op: Optional[Op], options: Options) -> bool:
 
 
 def _lists_any(ops: List[str], device: str, options: Options) -> bool:
-    """Whether the decisions file has an entry for any call of one of these qualified names."""
+    """Return whether the decisions file lists any call of one of these qualified names."""
     if options.decisions is None:
         return False
     store = state.decisions.store(options.decisions)
@@ -155,7 +155,7 @@ def require_relaunch_allowed(key: Key, names: List[str], options: Options) -> No
 
 
 def allows_kernel(key: Key, name: str, options: Options) -> bool:
-    """Whether `force` or the decisions file names the kernel itself, and not only its op."""
+    """Return whether `force` or the decisions file names the kernel itself, and not only its op."""
     return name in options.force or _lists_any([key.op], key.device, options)
 
 

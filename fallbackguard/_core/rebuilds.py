@@ -7,19 +7,19 @@ from typing import NamedTuple, Tuple
 _SMALLER_IN_CLUSTER_1_6 = ("radius", "knn")
 # Before these versions, setup.py passes -arch=sm_35, which makes torch ignore TORCH_CUDA_ARCH_LIST.
 _FIRST_WITHOUT_ARCH_FLAG = {"torch_cluster": (1, 6), "torch_spline_conv": (1, 2, 2)}
-# A Jetson Nano's capability, and its registers for a block. It stands for an unknown GPU.
+# A Jetson Nano's capability, and its registers for a block. We assume them for an unknown GPU.
 NANO = 53
 NANO_REGISTERS = 32768
 
 
 class Package(NamedTuple):
-    """What holds a kernel."""
+    """The Python package that holds a kernel."""
 
     name: str
     version: str
 
     def is_before(self, version: Tuple[int, ...]) -> bool:
-        """Whether it is known to be older than this version."""
+        """Return whether the package is known to be older than this version."""
         numbers = tuple(map(int, re.findall(r"\d+", self.version)[:3]))
         return bool(numbers) and numbers < version
 

@@ -27,20 +27,20 @@ def note_rescue(
     failure: Failure,
     options: Options,
     outcome: Outcome,
-    obstacles: List[CannotFallBack],
+    declines: List[CannotFallBack],
 ) -> None:
-    """Take note that a fallback has handled the call, after others met these obstacles."""
+    """Take note that a fallback has handled the call, after others declined with `declines`."""
     thread.rescues += 1
     state.decisions.note_rescued(call)
     is_lasting = failure.kind != FORCED.kind and failure.kind not in SIZE_DEPENDENT
-    if is_lasting and outcome.route != "relaunch":  # That needs the kernel to be tried each time.
+    if is_lasting and outcome.route != "relaunch":  # A relaunch needs a try on the GPU each time.
         state.decisions.remember(call, failure)
         state.named_ops.add(call.op.name)
         if call.op.kind is not SCRIPT:  # A file could not tell one script from another.
             save(policy.key_in_file(call.key, failure), call.op, failure, options)
-    for obstacle in obstacles:
-        if obstacle.is_logged:
-            _log_once(call.op.name, obstacle.reason)
+    for declined in declines:
+        if declined.is_logged:
+            _log_once(call.op.name, declined.reason)
     if not outcome.is_recorded:
         _count(call, failure, options, outcome)
 

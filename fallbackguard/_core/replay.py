@@ -28,27 +28,27 @@ def _contents(tensors: List[torch.Tensor]) -> List[Optional[bytes]]:
 
 
 class Replay:
-    """The changes of an op that is no code of the user's, and so may be tried again.
+    """Finds what a failed op has changed, by trying it again. The op is no code of the user's.
 
-    Making one raises `CannotFallBack` if one of torch's ops proves innocent.
+    Making a `Replay` raises `CannotFallBack` if one of torch's ops proves innocent.
     """
 
     def __init__(self, call: Call, failure: Failure) -> None:
         self._call = call
         self._failure = failure
         self._written: Optional[Set[int]] = None
-        # Running out of memory is never another op's fault, and a pattern's errors set no flag.
+        # Running out of memory is never another op's fault, and a pattern sets no last error.
         is_certain = call.key in state.decisions.failures or failure.kind in ("oom", PATTERN)
         if call.op.is_builtin and not is_certain:
-            self._written_by_attempt()
+            self._written_by_try()
 
     def still_to_write(
         self, arguments: HostArguments, changed: List[HostCopy], only_fills: Callable[[], bool]
     ) -> List[HostCopy]:
         if not changed:
             return changed
-        op, written = self._call.op, self._written_by_attempt()
-        if op.is_builtin and op.facts.keeps_statistics:  # Their update had finished.
+        op, written = self._call.op, self._written_by_try()
+        if op.is_builtin and op.facts.keeps_statistics:  # The try had finished updating them.
             return [copy for copy in changed if id(copy.original) not in written]
         if written - self._pure_outputs():
             raise explain.changed_its_input(op)
@@ -56,11 +56,11 @@ class Replay:
 
     def require_nothing_written(self) -> None:
         """Raise `CannotFallBack` unless the call could simply be made again."""
-        if self._written_by_attempt():
+        if self._written_by_try():
             raise explain.changed_its_input(self._call.op)
 
-    def _written_by_attempt(self) -> Set[int]:
-        """The ids of the arguments that the attempt wrote to. The first call replays the op."""
+    def _written_by_try(self) -> Set[int]:
+        """Return the ids of the arguments that the try wrote to. The first call replays the op."""
         if self._written is None:
             self._written = self._replay()
         return self._written
@@ -84,9 +84,9 @@ class Replay:
         return {id(t) for t, old, new in zip(originals, before, _contents(scratch)) if old != new}
 
     def _fails(self, args: Args, kwargs: Kwargs) -> bool:
-        """Whether the op fails on these arguments too. Nothing in it is rescued or relaunched."""
+        """Return whether the op fails on these arguments too. Nothing is rescued or relaunched."""
         op, also = self._call.op, state.options().also
-        draws = rng.save(op, args, kwargs) if op.may_use_rng else None
+        rng_state = rng.save(op, args, kwargs) if op.may_use_rng else None
         run = functools.partial(op.fn, *args, **kwargs)
         try:
             with unseen_by_hooks():
@@ -94,11 +94,11 @@ class Replay:
         except blame.Refused:
             return True
         finally:
-            rng.restore(draws)
+            rng.restore(rng_state)
         return False
 
     def _pure_outputs(self) -> Set[int]:
-        """The ids of `out=` tensors that the op does not also read, whose values do not matter."""
+        """Return the ids of `out=` tensors that the op only writes, whose values do not matter."""
         kwargs = self._call.kwargs
         rest = (self._call.args, {name: value for name, value in kwargs.items() if name != "out"})
         read = {storage_key(t) for t in containers.tensors(rest) if is_plain_memory(t)}

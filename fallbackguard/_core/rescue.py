@@ -26,7 +26,7 @@ Run = Callable[[Op, Args, Kwargs], Any]
 
 
 def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    """Call the op, and rescue it if it fails. This is the slow path."""
+    """Call the op, and rescue it if it fails: the slow path."""
     if loads.are_unseen:  # A library may come by a plain `dlopen`, which no patch of ours sees.
         launch_hooks.search()
     if not blame.is_guarded():
@@ -70,7 +70,7 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 
 def fast_path(op: Op, slow: Run) -> Function:
-    """`run`, cut down to what a healthy builtin needs. The result takes the op's own arguments."""
+    """Return `run` cut down to what a healthy builtin needs, taking the op's own arguments."""
     name, named = op.name, state.named_ops
     fn = _as_running_op(op) if op.facts.may_be_narrowed else op.fn
 
@@ -96,7 +96,7 @@ def fast_path(op: Op, slow: Run) -> Function:
 
 
 def _as_running_op(op: Op) -> Function:
-    """The op's function, made to tell the hook's callback which op a launch is part of."""
+    """Wrap the op's function, to tell the hook's callback which op a launch is part of."""
     fn = op.fn
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -114,7 +114,7 @@ def _as_running_op(op: Op) -> Function:
 def _run_unguarded(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if thread.mode is not RERUN:
         return op.fn(*args, **kwargs)
-    if op.catches_exceptions and _is_all_on_gpu(args, kwargs):  # Then it is no part of the rerun.
+    if op.catches_exceptions and _is_all_on_gpu(args, kwargs):  # The op is no part of the rerun.
         return thread.call(lambda: run(op, args, kwargs), mode=GUARDED, rerun=None)
     return inner_ops.run_inner_op(op, args, kwargs)
 
@@ -132,8 +132,8 @@ def _skip_the_gpu(decided: policy.Decided) -> Any:
         blame.require_clear(op.name, f"before {op.public_name}", state.options().also)
     try:
         policy.require_possible(call, was_tried=False)
-    except CannotFallBack as obstacle:
-        raise fallbacks.error_for(op, failure, [obstacle], is_open=False) from None
+    except CannotFallBack as declined:
+        raise fallbacks.error_for(op, failure, [declined], is_open=False) from None
     return fallbacks.fall_back(call, failure, first_try=None)
 
 
@@ -150,6 +150,6 @@ def _rescue(
         else:
             first_try = before
             before.require_unchanged()
-    except CannotFallBack as obstacle:
-        raise fallbacks.error_for(op, failure, [obstacle]) from None
+    except CannotFallBack as declined:
+        raise fallbacks.error_for(op, failure, [declined]) from None
     return fallbacks.fall_back(call, failure, first_try)

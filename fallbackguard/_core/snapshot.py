@@ -24,7 +24,7 @@ _SIZED = (list, tuple, dict, set, frozenset, collections.deque)
 
 
 def _is_stream(value: object) -> bool:
-    """Whether reading it uses it up in a way that we cannot see, as with a file or a queue."""
+    """Return whether reading the value uses it up unseen, as with a file or a queue."""
     return isinstance(value, collections.abc.Iterator) or hasattr(type(value), "get_nowait")
 
 
@@ -94,7 +94,7 @@ class Snapshot:
     def still_to_write(
         self, arguments: HostArguments, changed: List[HostCopy], only_fills: Callable[[], bool]
     ) -> List[HostCopy]:
-        """All of the changes, if the snapshot would have shown the first try making them too."""
+        """Return `changed`, or raise if the first try could have made such changes unseen."""
         counted = {id(tensor) for tensor, before in self._versions if before is not None}
         would_show = all(id(copy.original) in counted and copy.counted_writes for copy in changed)
         if not would_show and not (self._op.has_users_substitute and only_fills()):

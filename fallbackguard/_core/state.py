@@ -26,14 +26,14 @@ class OpenScope:
         self._keep_alive: Optional[KeepAlive] = None
 
     def keep_alive(self) -> KeepAlive:
-        """What an autograd node holds, if it was made in the scope and may outlive it."""
+        """Return what an autograd node holds, if it was made in the scope and may outlive it."""
         if self._keep_alive is None:
             self._keep_alive = patching.keep_alive(self.options)
         return self._keep_alive
 
 
 class State:
-    """The one instance is `state`."""
+    """The process's scopes, backward passes, decisions and counts. The one instance is `state`."""
 
     def __init__(self) -> None:
         self.decisions = Decisions()
@@ -58,7 +58,7 @@ class State:
             patching.need(scope, OFF)
 
     def guard(self) -> Optional[Guard]:
-        """The guard of the running call or, in a backward pass, of the call that made the node."""
+        """Return the running call's guard or, in a backward pass, the guard that owns the node."""
         guard = thread.guard
         for each in self.passes[::-1]:
             # Any other guard of the thread's was set by the running node, and is the right one.
@@ -69,12 +69,12 @@ class State:
         return guard
 
     def is_guarding(self) -> bool:
-        """Whether a scope or a guard may cover this thread's launches."""
+        """Return whether a scope or a guard may cover this thread's launches."""
         # On old torch, autograd's threads cannot tell whether a guard covers the running node.
         return bool(self.scopes or self.guard()) or any(each.is_guarded for each in self.passes[:])
 
     def options(self) -> Options:
-        """The options in force here: the variables', then the scopes', then the guard's."""
+        """Return the options in force here: the variables', then the scopes', then the guard's."""
         return self._layered(self._environment, self.guard())
 
     def _layered(self, options: Options, guard: Optional[Guard]) -> Options:
@@ -88,7 +88,7 @@ class State:
         return options if guard is None else options.under(guard.options)
 
     def guard_for_backward(self, guard: Optional[Guard]) -> Guard:
-        """A guard that keeps the present options in force for a later backward pass."""
+        """Return a guard that keeps the present options in force for a later backward pass."""
         options = self._layered(NO_OPTIONS, guard)
         if guard is None:
             return Guard(options, next((scope.keep_alive() for scope in self.scopes), None))
@@ -96,16 +96,16 @@ class State:
         return Guard(options, guard.keep_alive, name=name, backward_name=name)
 
     def users_line(self) -> str:
-        """The user's running line. Autograd's threads have none, and get the pass's."""
+        """Return the user's running line. Autograd's threads have none, and get the pass's."""
         return users_line(next((each.where for each in self.passes[:1]), ""))
 
     def frees_graph(self) -> bool:
-        """Whether the running backward pass is sure to be the last through its nodes."""
+        """Return whether the running backward pass is sure to be the last through its nodes."""
         running = self.passes[:]
         return bool(running) and not any(each.request.keeps_graph for each in running)
 
     def read_variables(self) -> None:
-        """Read the FALLBACKGUARD_ variables. That takes too long to do at each guarded call."""
+        """Read the FALLBACKGUARD_ variables, which takes too long to do at each guarded call."""
         self._environment = from_environment()
 
     def announce(self, given: Options) -> None:

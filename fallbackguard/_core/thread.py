@@ -26,9 +26,8 @@ class Guard(NamedTuple):
     # `exclude` and a decisions file reach every op inside by this name too.
     name: Optional[Name] = None
     backward_name: Optional[Name] = None  # The `name` in the function's backward pass.
-    substituted_calls: Tuple[
-        "SubstitutedCall", ...
-    ] = ()  # This guard's and the outer ones', inmost first.
+    # The calls of this guard and the outer ones that have a user's substitute, innermost first.
+    substituted_calls: Tuple["SubstitutedCall", ...] = ()
 
 
 T = TypeVar("T")
@@ -52,9 +51,7 @@ class Rerun:
 
     def __init__(self, device: torch.device, blocks_launches: bool = False) -> None:
         self.device = device
-        self.blocks_launches = (
-            blocks_launches  # A kernel would get host pointers, so none may start.
-        )
+        self.blocks_launches = blocks_launches  # A kernel would get host pointers.
         self.blocked_kernel: Optional[Kernel] = None  # The first that the rerun tried to launch.
         # The rest is for a guarded function with no substitute, whose ops are followed one by one.
         self.follows_ops = False
@@ -63,7 +60,7 @@ class Rerun:
 
 
 class _Thread(threading.local):
-    """The one instance is `thread`, whose fields each thread has its own of."""
+    """What one thread is doing. The one instance is `thread`, and its fields are thread-local."""
 
     mode = GUARDED
     guard: Optional[Guard] = None

@@ -104,7 +104,7 @@ def test_a_stand_in_of_the_user_s_is_captured_and_a_twin_is_not():
     with capture():
         guard(resize, gpu=torch.neg, force=True)(x)
     assert blocks("neg")
-    with pytest.raises(FallbackError, match="cannot record CPU work.*gpu= version"), capture():
+    with pytest.raises(FallbackError, match="cannot record CPU work.*gpu= substitute"), capture():
         guard(resize, cpu=torch.neg, force=True)(x + 1)
 
 
