@@ -49,7 +49,7 @@ _PTX = 1
 _MACHINE_CODE = 2
 _LZ4 = 0x2000
 _ZSTD = 0x8000
-_MOST_PTX_BYTES = 2**28  # A damaged header may claim any size.
+_MOST_PTX_BYTES = 2**28  # A damaged header may state any size.
 _TEGRAS = (32, 53, 62, 72, 87, 101, 110)  # From the TK1 to Thor, which CUDA 13 renumbered.
 
 
@@ -78,14 +78,14 @@ class Image(NamedTuple):
     size: int  # When unpacked.
 
     def unpacked(self) -> bytes:
-        """The image's bytes. Unpacking can raise `Unreadable`."""
+        """Return the image's bytes, decompressed if need be, or raise `Unreadable`."""
         data = bytes(self.packed)
         if self.flags & (_LZ4 | _ZSTD):
             return _unpack(data, self.size, bool(self.flags & _LZ4))
         return data
 
     def text(self) -> str:
-        """The image's PTX, or `Unreadable`."""
+        """Return the image's PTX, or raise `Unreadable`."""
         return self.unpacked().partition(b"\0")[0].decode("latin-1")
 
 
@@ -115,7 +115,7 @@ def _unpack(data: bytes, size: int, is_lz4: bool) -> bytes:
 
 
 def images(section: bytes) -> Iterator[Image]:
-    """Each image in a .nv_fatbin section. A damaged entry ends only its own fat binary."""
+    """Yield each image in a .nv_fatbin section. A damaged entry ends only its own fat binary."""
     start = section.find(_FAT_SIGNATURE)
     while 0 <= start <= len(section) - _FAT_HEADER.size:
         (entries_size,) = _FAT_HEADER.unpack_from(section, start)
@@ -155,7 +155,7 @@ class Binary:
             return elf.get_section_by_name(".nv_fatbin") is not None
 
     def kernel_section(self) -> Optional[KernelSection]:
-        """The section with the kernels' images, or None for a library that has no kernels."""
+        """Return the section with the kernels' images, or None for a library with no kernels."""
         with self._open() as elf:
             section = elf.get_section_by_name(".nv_fatbin")
             if section is None:
@@ -163,18 +163,18 @@ class Binary:
             return KernelSection(section["sh_addr"], section.data())
 
     def constants(self) -> bytes:
-        """The section that holds the library's texts."""
+        """Return the section that holds the library's texts."""
         with self._open() as elf:
             section = elf.get_section_by_name(".rodata")
             return b"" if section is None else bytes(section.data())
 
     def images(self) -> List[Image]:
-        """Every image in the file."""
+        """List every image in the file."""
         section = self.kernel_section()
         return [] if section is None else list(images(section.data))
 
     def launchers(self) -> Set[str]:
-        """The `LAUNCHERS` that the library imports. One with its own CUDA runtime imports none."""
+        """Return the `LAUNCHERS` that the library imports: none, if it has its own CUDA runtime."""
         with self._open() as elf:
             # .dynsym lists what the loader sees. An import is a symbol that no section defines.
             table = cast("SymbolTableSection", elf.get_section_by_name(".dynsym"))
@@ -182,14 +182,14 @@ class Binary:
             return {symbol.name for symbol in imported}.intersection(LAUNCHERS)
 
     def names_with(self, part: str) -> List[str]:
-        """The names in the library, private ones too, that have this text in them."""
+        """List the names in the library, private ones too, that have this text in them."""
         with self._open() as elf:
             section = elf.get_section_by_name(".strtab")
             names = b"" if section is None else section.data()
             return [name for name in names.decode("latin-1").split("\0") if part in name]
 
     def code_at(self, offset: int, size: int) -> bytes:
-        """The bytes that the loader puts at this offset from the library's base."""
+        """Return the bytes that the loader puts at this offset from the library's base."""
         with self._open() as elf:
             for place in elf.address_offsets(offset, size):
                 elf.stream.seek(place)
@@ -197,7 +197,7 @@ class Binary:
             return b""
 
     def function_at(self, offset: int) -> Optional[str]:
-        """The name of the function that starts at this offset from the library's base.
+        """Return the name of the function that starts at this offset from the library's base.
 
         torch has too many symbols to parse each, so the table is searched for the offset's bytes.
         """
@@ -230,7 +230,7 @@ def _is_hidden(name: str) -> bool:
 
 @functools.lru_cache(maxsize=None)
 def file_class() -> Type["ELFFile"]:
-    """pyelftools' class for a file.
+    """Import and return pyelftools' `ELFFile`.
 
     pyelftools imports `pdb`, which we never use, and that imports `cmd` and `code`. A program's own
     `code.py` would be run in that module's place. Such a program gets an empty `pdb` meanwhile.

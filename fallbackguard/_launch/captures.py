@@ -1,7 +1,7 @@
 """The CUDA graphs that are being captured.
 
 A capture accepts a launch that would be refused, and fails as a whole at its end. So while one
-runs, the hooks hold every launch, and one that would be refused is dealt with before it is made.
+runs, the hooks block every launch, and one that would be refused is dealt with before it is made.
 """
 
 from typing import Set
@@ -12,11 +12,11 @@ from .pending import pending
 
 
 class Captures:
-    """`running` has a key for each capture."""
+    """Blocks launches while any graph is being captured. `running` has a key for each capture."""
 
     def __init__(self) -> None:
         self.running: Set[object] = set()
-        self.torch_switch = Shared()  # Nothing but a capture holds torch's own launches.
+        self.torch_switch = Shared()  # Nothing but a capture blocks torch's own launches.
         self._lock = ProcessLock()
 
     def begin(self, key: object) -> None:

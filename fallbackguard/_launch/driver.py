@@ -67,22 +67,22 @@ def _get_handle(name: str, *args: object) -> int:
 
 
 def context() -> Optional[int]:
-    """The calling thread's CUDA context, if it has one."""
+    """Return the calling thread's CUDA context, if it has one."""
     return _get_handle("cuCtxGetCurrent") or None
 
 
 def device() -> int:
-    """The index of the current context's GPU."""
+    """Return the index of the current context's GPU."""
     return _get_int("cuCtxGetDevice")
 
 
 def device_attribute(attribute: int, index: int) -> int:
-    """One attribute, such as `THREADS_PER_BLOCK`, of the GPU with this index."""
+    """Return one attribute, such as `THREADS_PER_BLOCK`, of the GPU with this index."""
     return _get_int("cuDeviceGetAttribute", attribute, index)
 
 
 def capability() -> int:
-    """The current GPU's architecture, such as 53 for sm_53."""
+    """Return the current GPU's architecture, such as 53 for sm_53."""
     major = device_attribute(_CAPABILITY_MAJOR, device())
     minor = device_attribute(_CAPABILITY_MINOR, device())
     return 10 * major + minor
@@ -94,7 +94,7 @@ def register_limit() -> int:
 
 
 def kernel_name(handle: int) -> str:
-    """The mangled name of the kernel that a `CUkernel` handle stands for."""
+    """Return the mangled name of the kernel that a `CUkernel` handle stands for."""
     name = ctypes.c_char_p()
     _call("cuKernelGetName", ctypes.byref(name), _P(handle))
     return (name.value or b"").decode()
@@ -115,12 +115,12 @@ def load(ptx: str, most_registers: int) -> int:
 
 
 def function(module: int, name: str) -> int:
-    """The handle of the kernel with this mangled name, in a module from `load`."""
+    """Return the handle of the kernel with this mangled name, in a module from `load`."""
     return _get_handle("cuModuleGetFunction", _P(module), name.encode())
 
 
 def function_attribute(handle: int, attribute: int) -> int:
-    """One attribute, such as `REGISTERS`, of a kernel from `function`."""
+    """Return one attribute, such as `REGISTERS`, of a kernel from `function`."""
     return _get_int("cuFuncGetAttribute", attribute, _P(handle))
 
 

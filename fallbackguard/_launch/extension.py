@@ -16,7 +16,7 @@ from .libraries import Library, Slot, address_of, permissions, symbol_at
 
 # torch 1.4 has one library for everything, and some later builds have two for CUDA.
 _TORCH_LIBRARIES = ("libtorch_cuda.so", "libtorch_cuda_cu.so", "libtorch.so")
-# These packages check their own launches, and raise their own errors.
+# Other frameworks, which check their own launches and raise their own errors.
 _FRAMEWORKS = (
     "cupy cupy_backends mxnet tensorflow tensorflow_core jaxlib onnxruntime triton".split()
 )
@@ -29,18 +29,18 @@ _NOT_EXTENSIONS = re.compile(
 )
 _ENDS_THE_PROCESS = {"exit", "_exit", "_Exit", "quick_exit", "abort", "err", "errx"}
 _RAISES = re.compile("^__cxa_throw$|torchCheckFail|c10_cuda_check")
-# Nearly every extension has asserts, from torch's headers. This finds the text of one on an error
-# of CUDA's. torch's own checks, which raise, end their texts otherwise.
+# Nearly every extension has asserts, from torch's headers. The pattern finds the text of an assert
+# on a CUDA error. torch's own checks, which raise, end their texts otherwise.
 _ASSERTS_SUCCESS = re.compile(
     rb"(cudaSuccess|cuda(Get|PeekAt)LastError)(?![^\0]*(to be true|ASSERT FAILED))"
 )
-# The functions that hand GPU memory to NVIDIA's libraries, whose launches we cannot hold.
-_NVIDIAS = re.compile(
+# The functions that hand GPU memory to NVIDIA's libraries, whose launches we cannot block.
+_NVIDIA_FUNCTIONS = re.compile(
     r"^(cublas|cusparse|cusolver|cudnn|cufft|curand|THCudaBlas)|^_ZN2at4cuda4blas"
 )
-# Of those, the ones that follow pointers or indices which an earlier kernel may have worked out.
+# NVIDIA's functions that follow pointers or indices which an earlier kernel may have worked out.
 _FOLLOWS_POINTERS = re.compile(r"^(cublas|THCudaBlas)\w*(?<!Strided)Batched|^cusparse")
-REQUEST = "cudaFuncSetAttribute"  # With this, a kernel asks for over 48 kB of shared memory.
+REQUEST = "cudaFuncSetAttribute"  # The call by which a kernel asks for over 48 kB of shared memory.
 _COMPARED = 64  # How many bytes of a kernel's host function must be the same in the file.
 _LOW_HALF = 0xFFFFFFFF  # Of a 64-bit word.
 _P = ctypes.c_void_p
@@ -48,7 +48,7 @@ _P = ctypes.c_void_p
 
 @functools.lru_cache(maxsize=None)
 def _torch_folder() -> Optional[str]:
-    """Where torch is installed, if it is. This does not import it."""
+    """Return torch's folder, if torch is installed, without importing it."""
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
         return None
@@ -72,7 +72,7 @@ def may_be_an_extension(path: str) -> bool:
 
 
 def package_of(path: str) -> str:
-    """The Python package that holds a library or, if there is none, the file's own name."""
+    """Return the Python package that holds a library or, if there is none, the file's own name."""
     folder, name = os.path.split(os.path.abspath(path))
     while os.access(os.path.join(folder, "__init__.py"), os.F_OK) and folder != os.sep:
         folder, name = os.path.split(folder)
@@ -101,7 +101,7 @@ def _may_exit_by_imports(names: List[str]) -> Optional[bool]:
 
 
 def _runtime_of(library: Library, slots: Dict[str, int]) -> Optional[Library]:
-    """The CUDA runtime that a library calls, or None if only the process's globals have one."""
+    """Return a library's CUDA runtime, or None if only the process's globals have one."""
     if "__cudaRegisterFatBinary" in slots:  # The library called this on loading, so it is bound.
         function = _P.from_address(slots["__cudaRegisterFatBinary"]).value
     else:
@@ -112,7 +112,7 @@ def _runtime_of(library: Library, slots: Dict[str, int]) -> Optional[Library]:
 class Extension:
     """A loaded library that launches kernels, and the copy of the CUDA runtime that it calls.
 
-    It keeps the runtime loaded, but not the library, which the program is free to close.
+    An instance keeps the runtime loaded, but not the library, which the program is free to close.
     """
 
     def __init__(self, library: Library) -> None:
@@ -133,7 +133,7 @@ class Extension:
         names = [name for name, _ in imports]
         self._may_exit = _may_exit_by_imports(names)
         self.starts_threads = any(name.startswith("_ZNSt6thread") for name in names)
-        self.calls_nvidias_libraries = any(map(_NVIDIAS.search, names))
+        self.calls_nvidia_libraries = any(map(_NVIDIA_FUNCTIONS.search, names))
         self.has_pointers_followed = any(map(_FOLLOWS_POINTERS.search, names))
         (self.is_module,) = library.has_in_names(b"PyInit_")
         self._runtime = _runtime_of(library, dict(imports))
@@ -163,7 +163,7 @@ class Extension:
         return library.path == self._library.path
 
     def address(self, name: str) -> int:
-        """The address that the loader would bind a runtime function to, or OSError.
+        """Return the address that the loader would bind a runtime function to, or OSError.
 
         The function's slot cannot tell, since the slot may be unbound until the first call.
         """
@@ -185,28 +185,28 @@ class Extension:
         return self._functions[name](*args)
 
     def error_text(self, code: int) -> str:
-        """The runtime's text for an error code, as torch would word it."""
+        """Return the runtime's text for an error code, as torch would word it."""
         text = self._call("cudaGetErrorString", code, gives=ctypes.c_char_p)
         return f"CUDA error: {text.decode()}"
 
     def clear_error(self) -> None:
-        """Clear this thread's error flag in the extension's runtime."""
+        """Clear this thread's last error in the extension's runtime."""
         self._call("cudaGetLastError")
 
     def peek_at_error(self) -> int:
-        """What this thread's error flag holds."""
+        """Return this thread's last error in the extension's runtime, without clearing it."""
         code: int = self._call("cudaPeekAtLastError")
         return code
 
     def device(self) -> int:
-        """The index of this thread's current GPU."""
+        """Return the index of this thread's current GPU."""
         index = ctypes.c_int()
         with contextlib.suppress(OSError):
             self._call("cudaGetDevice", ctypes.byref(index))
         return index.value
 
     def launch(self, launcher: str, words: Sequence[int]) -> int:
-        """Call a launcher itself, past our hook. It gives CUDA's code."""
+        """Call a launcher itself, past our hook, and return CUDA's code."""
         if launcher not in self._functions:
             self._functions[launcher] = Launcher(self.address(launcher))
         code: int = self._functions[launcher](*words)
@@ -224,20 +224,20 @@ class Extension:
         return False
 
     def mangled_name(self, kernel: int) -> str:
-        """The kernel's mangled name, or "" if it cannot be found."""
+        """Return the kernel's mangled name, or "" if it cannot be found."""
         if kernel not in self._names:  # With 0, the hook could not tell which kernel it was.
             self._names[kernel] = self._name_of(kernel) if kernel else ""
         return self._names[kernel]
 
     def attributes(self, kernel: int) -> Attributes:
-        """What the runtime knows of a kernel. If it will not say, every field is 0."""
+        """Return what the runtime knows of a kernel. If it will not say, every field is 0."""
         attributes = Attributes()
         with contextlib.suppress(OSError):
             self._call("cudaFuncGetAttributes", ctypes.byref(attributes), _P(kernel))
         return attributes
 
     def _name_of(self, kernel: int) -> str:
-        """The kernel's mangled name from the first source that has it, or ""."""
+        """Return the kernel's mangled name from the first source that has it, or ""."""
         path, exported = symbol_at(kernel)
         if not path:  # From CUDA 13 a kernel is a handle of the driver's, and not a host function.
             with contextlib.suppress(driver.DriverError):
@@ -256,7 +256,7 @@ class Extension:
         return ""
 
     def images(self) -> List[Image]:
-        """The images in the library's file, or `Unreadable` if they are not the loaded ones."""
+        """List the images in the library's file. Raise `Unreadable` if the loaded ones differ."""
         if self._images is None:
             offset, data = Binary(self.path).kernel_section() or (0, b"")
             start = self._library.base + offset
@@ -268,7 +268,7 @@ class Extension:
 
 
 def is_plain_launcher(name: str) -> bool:
-    """Whether its launches have no settings but a grid, a block, shared memory and a stream."""
+    """Whether a launcher takes no settings but a grid, a block, shared memory and a stream."""
     return "Cooperative" not in name and "ExC" not in name
 
 
@@ -285,7 +285,7 @@ class Launch(NamedTuple):
 
     @staticmethod
     def of_kernel(extension: Extension, kernel: int) -> "Launch":
-        """A launch of which only the kernel is known."""
+        """Return a launch of which only the kernel is known."""
         return Launch(extension, "cudaLaunchKernel", [kernel] + [0] * 7)
 
     @property
@@ -327,11 +327,11 @@ class Launch(NamedTuple):
         return stream
 
     def make(self) -> int:
-        """Make the launch as it was asked for. It gives CUDA's code."""
+        """Make the launch as it was asked for, and return CUDA's code."""
         return self.extension.launch(self.launcher, self.words)
 
     def make_resized(self, grid: Sequence[int], block: Sequence[int]) -> int:
-        """Make a plain launch with another grid and block. It gives CUDA's code."""
+        """Make a plain launch with another grid and block, and return CUDA's code."""
         words = list(self.words)
         words[1:5] = grid[0] | grid[1] << 32, grid[2], block[0] | block[1] << 32, block[2]
         return self.extension.launch(self.launcher, words)

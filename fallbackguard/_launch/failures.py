@@ -14,7 +14,7 @@ from .._errors import FallbackError
 LAUNCH = "launch_resources"
 OPTIONAL_KINDS = ("oom", "no_kernel", "launch_config")
 PATTERN = "pattern"
-# These depend on the input's size, so one failure says nothing about the next call.
+# The kinds that depend on the input's size, so that one failure says nothing about the next call.
 SIZE_DEPENDENT = ("oom", "launch_config")
 Kinds = Iterable[Union[str, Pattern[str]]]  # What `also=` gave.
 
@@ -24,7 +24,7 @@ class Kernel(NamedTuple):
 
     name: str
     library: str
-    threads: int  # In a block. It is 0 if that is not known, and so is `registers`.
+    threads: int  # In a block. If the block is not known, both `threads` and `registers` are 0.
     registers: int
     package: str = ""
 
@@ -34,7 +34,7 @@ class Kernel(NamedTuple):
 
 
 class Inner(NamedTuple):
-    """An op that had its turn at a failure, and its error's message."""
+    """An op inside the failed call that was not rescued, and its error's message."""
 
     name: str
     message: str
@@ -46,21 +46,21 @@ class Failure(NamedTuple):
 
     kind: str
     text: str  # The line of the message that names the cause.
-    kernel: Optional[Kernel] = None  # If the launch watch saw it.
+    kernel: Optional[Kernel] = None  # If the launch hook saw the failure.
     can_relaunch: bool = False  # The kernel could be relaunched, but the CPU came first.
-    not_relaunched: str = ""  # Why the relaunch could not serve, if it was asked.
+    not_relaunched: str = ""  # Why the kernel was not relaunched, if a relaunch was considered.
     is_on_own_thread: bool = False  # The launch was made on a thread that the extension started.
     is_in_backward: bool = False  # The launch was made inside a backward step.
-    inner: Optional[Inner] = None  # If it comes from an op inside, which was not rescued.
+    inner: Optional[Inner] = None  # If the failure comes from an op inside, which was not rescued.
     is_oversized: bool = False  # The kernel's needs grow with the call, so a smaller one may fit.
-    is_in_compiled_code: bool = False  # It came from a kernel that torch.compile generated.
+    is_in_compiled_code: bool = False  # The kernel is one that torch.compile generated.
 
 
 FORCED = Failure("forced", "")
 
 
 class Note:
-    """What we know of an exception. It is the only thing that we ever attach to one."""
+    """What we know of an exception. A note is the only thing that we ever attach to one."""
 
     def __init__(self, name: str, failure: Failure, is_open: bool) -> None:
         self.name = name  # What the report calls the op.
@@ -98,8 +98,8 @@ def _any_of(*phrases: str) -> Pattern[str]:
     return re.compile("|".join(phrases).replace(" ", "[ _]"), re.IGNORECASE)
 
 
-_TRITONS_LIMIT = "out of resource: .{0,80}Required"
-_OVERSIZED = _any_of(_TRITONS_LIMIT)
+_TRITON_LIMIT = "out of resource: .{0,80}Required"
+_OVERSIZED = _any_of(_TRITON_LIMIT)
 # In order: a dead context outranks all else, and Inductor calls a launch limit OutOfMemoryError.
 _KINDS = (
     (
@@ -129,7 +129,7 @@ _KINDS = (
         _any_of(
             "too many resources requested for launch",
             "launch ?out ?of ?resources",
-            _TRITONS_LIMIT,
+            _TRITON_LIMIT,
             r"cuda execution failed with error (7|701)\b",
         ),
     ),
@@ -180,7 +180,7 @@ def _search(kind: str, pattern: Pattern[str], text: str) -> Optional[Failure]:
 
 @functools.lru_cache(maxsize=16)  # A relaunched kernel gives the same text at every launch.
 def classify(text: str) -> Failure:
-    """The kind of failure that `text` tells of, be it one that we rescue or not."""
+    """Return the failure that `text` tells of, whether or not we rescue its kind."""
     for kind, pattern in _KINDS:
         failure = _search(kind, pattern, text)
         if failure:
@@ -189,7 +189,7 @@ def classify(text: str) -> Failure:
 
 
 def rescuable_text(text: str, also: Kinds) -> Optional[Failure]:
-    """The failure that `text` tells of, if it is one that we were asked to rescue."""
+    """Return the failure that `text` tells of, if it is one that we were asked to rescue."""
     failure = classify(text)
     if failure.kind == "fatal":
         return None
@@ -207,7 +207,7 @@ def rescuable_text(text: str, also: Kinds) -> Optional[Failure]:
 
 
 def rescuable(error: BaseException, also: Kinds) -> Optional[Failure]:
-    """The failure behind an exception, if it is one that we were asked to rescue."""
+    """Return the failure behind an exception, if it is one that we were asked to rescue."""
     note = note_of(error)
     if note is not None:
         return note.failure if note.is_open else None
@@ -220,8 +220,8 @@ def rescuable(error: BaseException, also: Kinds) -> Optional[Failure]:
     return rescuable_text(text, also)
 
 
-# These say that some launch failed, and not why. Old torch clears the flag before it prints it, and
-# cuBLAS reads the same flag there.
+# Messages that say that some launch failed, and not why. Old torch clears CUDA's last error before
+# printing it, and on old torch cuBLAS reads the same last error.
 _VAGUE = re.compile(
     r"pool(ing)?[23]d\w* failed with error code 0\b"
     r"|cudaGetLastError\(\) == cudaSuccess (INTERNAL ASSERT FAILED|to be true)"
@@ -230,7 +230,7 @@ _VAGUE = re.compile(
 
 
 def vague(error: BaseException) -> Optional[Failure]:
-    """The refusal that one of old torch's vague errors may stand for."""
+    """Return the refusal that one of old torch's vague errors may stand for."""
     return _search(LAUNCH, _VAGUE, str(error)) if type(error) is RuntimeError else None
 
 

@@ -7,7 +7,7 @@ extension's call with a C++ exception.
 The source is hook_x86_64.S and hook_aarch64.S, which scripts/assemble-hook turns into
 hook_code.py. Both take these steps:
 
-    flag_before = table.peek() if table.peek else 0
+    error_before = table.peek() if table.peek else 0
     if shared.is_blocking and table.thread_has_python_state():
         code = BLOCKED
     else:
@@ -15,7 +15,7 @@ hook_code.py. Both take these steps:
     if code == 0:
         shared.launch_count += 1
     elif table.thread_has_python_state():
-        frame = {words, code, flag_before, tries: TRIES}
+        frame = {words, code, error_before, tries: TRIES}
         with the GIL:
             while table.listener(&frame) raises, and --frame.tries > 0:
                 frame.error = the exception
@@ -61,9 +61,9 @@ Launcher = ctypes.CFUNCTYPE(ctypes.c_int, *[_Word] * 8)
 
 # The assembly reads the next three structures by the offsets in hook_layout.inc.
 class Frame(ctypes.Structure):
-    """One launch that failed or was held, as the listener sees it.
+    """One launch that failed or was blocked, as the listener sees it.
 
-    A signal can end the listener at any line, even before its first. It is then asked again.
+    If the listener raises, as it may when a signal's handler runs inside it, it is called again.
     """
 
     _fields_ = [
@@ -73,11 +73,11 @@ class Frame(ctypes.Structure):
         ("is_answered", ctypes.c_int),
         ("gil", ctypes.c_int),  # What `take_gil` gave.
         ("error", _Word * 3),  # The class, the value and the traceback of what the last try raised.
-        ("flag_before", ctypes.c_int),  # What `peek` gave before the launch, or 0.
+        ("error_before", ctypes.c_int),  # What `peek` gave before the launch, or 0.
     ]
 
     def take_error(self) -> Optional[BaseException]:
-        """The exception that ended the listener's last try, if one did."""
+        """Return the exception that ended the listener's last try, if one did."""
         if not self.error[0]:
             return None
         parts = [ctypes.c_void_p(part) for part in self.error]
@@ -95,20 +95,20 @@ class Shared(ctypes.Structure):
     _fields_ = [("is_blocking", _Word), ("launch_count", _Word)]
 
 
-class _Table(ctypes.Structure):
+class _AddressTable(ctypes.Structure):
     """The addresses that one hook's code uses."""
 
     _fields_ = [
         ("shared", _Word),
         ("launch", _Word),  # The real launcher.
-        ("thread_has_python_state", _Word),  # This gives null on a thread that Python never saw.
+        ("thread_has_python_state", _Word),  # Returns null on a thread that Python never saw.
         ("take_gil", _Word),
         ("release_gil", _Word),
         ("call", _Word),  # `call(function, format, number)` gives null if the function raises.
         ("format", _Word),
-        ("drop", _Word),  # This lets go of what `call` gave.
+        ("drop", _Word),  # Releases what `call` returned.
         ("fetch_error", _Word),
-        ("add_pending_call", _Word),  # This needs no GIL.
+        ("add_pending_call", _Word),  # Needs no GIL.
         ("listener", ctypes.py_object),
         ("notice", ctypes.py_object),
         ("kernel", _Word),  # The first word of the latest launch that `notice` is to hear of.
@@ -118,7 +118,7 @@ class _Table(ctypes.Structure):
     ]
 
 
-_shared = Shared()  # That of all the launch watch's hooks.
+_shared = Shared()  # The switch and the counter of the extensions' launch hooks.
 
 
 def block_launches(on: bool) -> None:
@@ -130,7 +130,7 @@ def block_launches(on: bool) -> None:
 
 
 def launch_count() -> int:
-    """A number that grows whenever a hook's own call of the real launcher succeeds.
+    """Return a number that grows whenever a hook's own call of the real launcher succeeds.
 
     Test it only for inequality: threads may lose each other's increments. A launch that Python
     makes, through `Hook.launch` or the driver, is not counted.
@@ -147,7 +147,7 @@ class Hook:
     is the next try's `interrupt`, for the listener to pass on.
 
     `notice(kernel, code)` hears of the failures on threads where `listener` cannot be called.
-    `peek` is the address of a function that reads CUDA's flag. `launch` calls the launcher
+    `peek` is the address of a function that reads CUDA's last error. `launch` calls the launcher
     directly. Making a hook can raise OSError.
     """
 
@@ -161,16 +161,16 @@ class Hook:
     ) -> None:
         machine = platform.machine()
         if machine not in _CODE or ctypes.sizeof(ctypes.c_void_p) != 8:
-            raise OSError(f"there is no launch watch for {machine}")
+            raise OSError(f"there is no launch hook for {machine}")
         self.launch = Launcher(function)
         self._listener = listener
         self._notice = notice
-        self._interrupts: List[BaseException] = []  # Those that the main thread has yet to raise.
+        self._interrupts: List[BaseException] = []  # Exceptions for the main thread to raise.
         # The table holds bare addresses, so the hook keeps alive whatever the table points to.
         self._shared = shared
         self._messages: Dict[str, bytes] = {}  # Another thread may be about to read an old message.
         python = ctypes.pythonapi
-        self._table = _Table(
+        self._table = _AddressTable(
             shared=ctypes.addressof(shared),
             launch=function,
             thread_has_python_state=_pointer(python.PyGILState_GetThisThreadState),
@@ -204,7 +204,7 @@ class Hook:
         self._table.message = _pointer(ctypes.c_char_p(encoded))
 
     def _ask(self, address: int) -> None:
-        """One try of the listener."""
+        """Call the listener once, for the `Frame` at this address."""
         frame = Frame.from_address(address)
         interrupt = frame.take_error()
         if interrupt is not None and threading.get_ident() == threading.main_thread().ident:
@@ -214,7 +214,7 @@ class Hook:
             frame.is_answered = True
 
     def _tell(self, code: int) -> None:
-        """The pending call. Unlike a ctypes callback's, its exception reaches the program."""
+        """Run as the main thread's pending call, from which an exception reaches the program."""
         if code:
             self._notice(self._table.kernel, code)
         elif self._interrupts:
@@ -222,5 +222,5 @@ class Hook:
 
 
 def _pointer(value: "Union[CFuncPtr, ctypes.c_char_p]") -> Optional[int]:
-    """The address of a C function or string."""
+    """Return the address of a C function or string."""
     return ctypes.cast(value, ctypes.c_void_p).value

@@ -18,7 +18,7 @@
     blr     x16
 .endm
 
-/* Jump to `target` if this thread may take the GIL. The argument registers are lost. */
+/* Jump to `target` if this thread may take the GIL. The argument registers are clobbered. */
 .macro jump_if_python_may_be_called target
     call_field TABLE_THREAD_HAS_PYTHON_STATE
     cbnz    x0, \target
@@ -43,18 +43,18 @@
     stp     x4, x5, [sp, .LWORDS + 4 * 8]
     stp     x6, x7, [sp, .LWORDS + 6 * 8]
 
-    /* A failed launch overwrites the flag, so note what it holds now. */
+    /* A failed launch overwrites CUDA's last error, so note what it holds now. */
     ldr     x0, [x19, TABLE_PEEK]
     cbz     x0, .Lpeeked
     blr     x0
 .Lpeeked:
-    str     w0, [sp, .LFRAME + FRAME_FLAG_BEFORE]
+    str     w0, [sp, .LFRAME + FRAME_ERROR_BEFORE]
 
-    /* A launch is held back only if the listener can be told of the launch. */
+    /* A launch is blocked only if the listener can be told of the launch. */
     ldr     x16, [x19, TABLE_SHARED]
     ldr     x16, [x16, SHARED_IS_BLOCKING]
     cbz     x16, .Llaunch
-    jump_if_python_may_be_called .Lheld
+    jump_if_python_may_be_called .Lblocked
 
 .Llaunch:
     ldp     x0, x1, [sp, .LWORDS + 0 * 8]
@@ -83,7 +83,7 @@
     ldr     x16, [x17, TABLE_THROW]
     br      x16
 
-.Lheld:
+.Lblocked:
     mov     w0, BLOCKED
 .Lfailed:
     str     w0, [sp, .LFRAME + FRAME_CODE]
@@ -148,7 +148,7 @@
     mov     w0, 0
     b       .Lpending_ends
 .Lpending_raised:
-    mov     w0, -1                              /* This answer has Python raise the exception. */
+    mov     w0, -1                              /* Returning -1 has Python raise the exception. */
 .Lpending_ends:
     ldr     x19, [sp, 16]
     ldp     x29, x30, [sp], 32

@@ -11,12 +11,12 @@
 /* The listener is called at most this often for one launch. */
 .equ TRIES, 4
 
-/* Shared: one block for all the launch watch's hooks. */
+/* Shared: one for each group of hooks that are blocked together. */
 .equ SHARED_IS_BLOCKING, 0
 .equ SHARED_LAUNCH_COUNT, 8
 .equ SHARED_SIZE, 16
 
-/* _Table: one for each hook. */
+/* _AddressTable: one for each hook. */
 .equ TABLE_SHARED, 0
 .equ TABLE_LAUNCH, 8
 .equ TABLE_THREAD_HAS_PYTHON_STATE, 16
@@ -42,5 +42,5 @@
 .equ FRAME_IS_ANSWERED, 72
 .equ FRAME_GIL, 76
 .equ FRAME_ERROR, 80
-.equ FRAME_FLAG_BEFORE, 104
+.equ FRAME_ERROR_BEFORE, 104
 .equ FRAME_SIZE, 112

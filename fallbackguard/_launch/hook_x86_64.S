@@ -14,7 +14,7 @@
 .equ .LLOCAL_BYTES, (.LFRAME + FRAME_SIZE + 15) & -16
 .equ .LINCOMING, .LLOCAL_BYTES + 16             /* Past the saved rbx and the return address. */
 
-/* Jump to `target` if this thread may take the GIL. The argument registers are lost. */
+/* Jump to `target` if this thread may take the GIL. The argument registers are clobbered. */
 .macro jump_if_python_may_be_called target
     call    [rbx + TABLE_THREAD_HAS_PYTHON_STATE]
     test    rax, rax
@@ -47,19 +47,19 @@
     mov     rax, [rsp + .LINCOMING + 8]
     mov     [rsp + .LWORDS + 7 * 8], rax
 
-    /* A failed launch overwrites the flag, so note what it holds now. */
+    /* A failed launch overwrites CUDA's last error, so note what it holds now. */
     mov     rax, [rbx + TABLE_PEEK]
     test    rax, rax
     jz      .Lpeeked
     call    rax
 .Lpeeked:
-    mov     [rsp + .LFRAME + FRAME_FLAG_BEFORE], eax
+    mov     [rsp + .LFRAME + FRAME_ERROR_BEFORE], eax
 
-    /* A launch is held back only if the listener can be told of the launch. */
+    /* A launch is blocked only if the listener can be told of the launch. */
     mov     rax, [rbx + TABLE_SHARED]
     cmp     qword ptr [rax + SHARED_IS_BLOCKING], 0
     je      .Llaunch
-    jump_if_python_may_be_called .Lheld
+    jump_if_python_may_be_called .Lblocked
 
 .Llaunch:
     mov     rdi, [rsp + .LWORDS + 0 * 8]
@@ -92,7 +92,7 @@
     mov     rdi, [rcx + TABLE_MESSAGE]
     jmp     [rcx + TABLE_THROW]
 
-.Lheld:
+.Lblocked:
     mov     eax, BLOCKED
 .Lfailed:
     mov     [rsp + .LFRAME + FRAME_CODE], eax
@@ -150,7 +150,7 @@
     mov     rdx, rdi
     call_python TABLE_NOTICE
     mov     rdi, rax
-    mov     eax, -1                             /* This answer has Python raise the exception. */
+    mov     eax, -1                             /* Returning -1 has Python raise the exception. */
     test    rdi, rdi
     jz      .Lpending_ends
     call    [rbx + TABLE_DROP]

@@ -20,7 +20,7 @@ from .libraries import Library, Slot
 from .listener import Listener
 from .loads import loads
 
-_CURE = "Guard its calls with fallbackguard.guard(fn, cpu=substitute, force=True) if one fails."
+_FIX = "Guard its calls with fallbackguard.guard(fn, cpu=substitute, force=True) if one fails."
 
 
 class LaunchHooks:
@@ -28,26 +28,26 @@ class LaunchHooks:
 
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
-        self._hooked: List[Extension] = []  # From the first.
+        self._hooked: List[Extension] = []  # In the order of hooking.
         self._is_on = False
         self.modules_found = 0  # How many of the extensions have been Python modules.
 
     def extensions(self) -> List[Extension]:
-        """The libraries that have our hook, but for torch's own."""
+        """List the libraries that have our hook, but for torch's own."""
         return [each for each in self._hooked if not each.is_torch]
 
     def search(self) -> None:
         """Hook the libraries that were loaded since the last search."""
         with patch_lock():
             if loads.are_unseen and not loads.visit(self._examine):
-                warn("limited", f"Extensions' launches cannot be watched on this system. {_CURE}")
+                warn("limited", f"Extensions' launches cannot be hooked on this system. {_FIX}")
 
     def switch(self, on: bool) -> None:
         with patch_lock(), contextlib.ExitStack() as stack:
             self._is_on = on
             # A library that has been unloaded is forgotten, and its slots are gone with it.
             self._hooked = [each for each in self._hooked if each.keep_loaded(stack)]
-            self.search()  # This forgets a library that has been closed and loaded again.
+            self.search()  # The search forgets a library that was closed and loaded again.
             for extension in self._hooked:
                 self._point_slots(extension)
 
@@ -58,7 +58,7 @@ class LaunchHooks:
     def _examine(self, library: Library) -> None:
         """Hook the library if it launches kernels, or say why that cannot be done."""
         for earlier in [each for each in self._hooked if each.is_from(library)]:
-            if _has_hooks_in(earlier, library):  # A search was cut short just after it.
+            if _has_hooks_in(earlier, library):  # An interrupted search has hooked it already.
                 return
             self._hooked = [each for each in self._hooked if each is not earlier]
         launches, *needs = library.has_in_names(b"cudaLaunch", b"\0shm_open\0", b"\0dlopen\0")
@@ -74,7 +74,7 @@ class LaunchHooks:
                 elif _has_kernels(path):
                     raise OSError("it has a CUDA runtime of its own inside")
             except OSError as error:
-                message = f"The launches of {path} cannot be watched: {error}. {_CURE}"
+                message = f"The launches of {path} cannot be hooked: {error}. {_FIX}"
                 warn("limited", message, library=path)
 
     def _add(self, extension: Extension) -> None:

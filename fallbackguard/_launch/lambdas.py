@@ -22,13 +22,13 @@ class _Parts(NamedTuple):
     """A kernel's demangled name, taken apart."""
 
     rest: Tuple[str, ...]  # The template's name and its arguments, with "" for the lambda.
-    function: str  # The one that the lambda is written in.
+    function: str  # The function that the lambda is written in.
     numbers: Tuple[int, ...]
     nesting: str = ""  # The device's lambdas, without their numbers.
 
 
 def _split_template(text: str) -> List[str]:
-    """The name before the first "<", and then each argument of that template."""
+    """Return the name before the first "<", and then each argument of that template."""
     name, _, inside = text.partition("<")
     parts, depth = [name, ""], 0
     for character in inside:
@@ -43,7 +43,7 @@ def _split_template(text: str) -> List[str]:
 
 
 def _take_lambda(name: str, mark: str) -> Tuple[Tuple[str, ...], str]:
-    """A name's `rest`, and its lambda. That is "" unless exactly one argument has the mark."""
+    """Split a name into its `rest` and its lambda, which is "" unless one argument has the mark."""
     parts = _split_template(name)
     marked = [part for part in parts if mark in part]
     rest = tuple("" if mark in part else part for part in parts)
@@ -71,12 +71,15 @@ def _on_device(name: str) -> Optional[_Parts]:
 
 
 def _is_same_function(host: str, device: str) -> bool:
-    """The host adds a template's result type, and drops the parameters of one in a namespace."""
+    """Whether the host's and the device's spellings name the same function.
+
+    The host adds a template's result type, and drops the parameters of a function in a namespace.
+    """
     return host == device or host.endswith(f" {device}") or device.startswith(f"{host}(")
 
 
 def device_name(kernel: str, on_host: Iterable[str], on_device: Iterable[str]) -> Optional[str]:
-    """Which of the device's names is this kernel of the host's, if that is beyond doubt.
+    """Return the device's name for a kernel that the host names, or None if there is any doubt.
 
     `on_host` has every name of the library's with `HOST_MARK`. All names are demangled.
     """
@@ -85,14 +88,14 @@ def device_name(kernel: str, on_host: Iterable[str], on_device: Iterable[str]) -
         return None
     hosts = filter(None, map(_on_host, set(on_host)))
     numbers = sorted(each.numbers for each in hosts if each[:2] == wanted[:2])
-    twins = []
+    candidates = []
     for name in on_device:
         parts = _on_device(name)
         if parts is not None and parts.rest == wanted.rest:
             if _is_same_function(wanted.function, parts.function):
-                twins.append((parts, name))
+                candidates.append((parts, name))
     # The device numbers each signature of lambda by itself, so only equal ones have an order.
-    has_order = len({(parts.function, parts.nesting) for parts, _ in twins}) == 1
-    if not has_order or len(twins) != len(numbers) or numbers.count(wanted.numbers) != 1:
+    has_order = len({(parts.function, parts.nesting) for parts, _ in candidates}) == 1
+    if not has_order or len(candidates) != len(numbers) or numbers.count(wanted.numbers) != 1:
         return None
-    return sorted(twins)[numbers.index(wanted.numbers)][1]
+    return sorted(candidates)[numbers.index(wanted.numbers)][1]

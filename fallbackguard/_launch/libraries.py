@@ -19,7 +19,7 @@ PATH_MAX = 4096
 _RTLD_DI_LINKMAP = 2  # The request that makes `dlinfo` give a library's `LinkMap`.
 
 # A library's dynamic section tells the loader where the library's tables are. It is an array of
-# Elf64_Dyn, each a tag and a value. These are the tags that we read:
+# Elf64_Dyn, each a tag and a value. We read the following tags:
 _DT_NULL = 0  # The end of the array.
 _DT_STRTAB = 5  # The address of the string table, which holds the symbols' names.
 _DT_STRSZ = 10  # The string table's size.
@@ -73,9 +73,9 @@ class _AddressInfo(ctypes.Structure):
 
 @functools.lru_cache(maxsize=None)
 def _loader() -> ctypes.PyDLL:
-    """The dynamic loader's functions.
+    """Open the library that has the dynamic loader's functions.
 
-    Calls to them keep the GIL, so no other Python thread is in the middle of loading a module.
+    Calls through the result keep the GIL, so no other Python thread is loading a module meanwhile.
     """
     loader = ctypes.PyDLL("libdl.so.2")
     loader.dlopen.restype = _P
@@ -98,7 +98,7 @@ def address_of(name: str, library: Optional["Library"] = None) -> Optional[int]:
 
 
 def symbol_at(address: int) -> Tuple[str, Optional[bytes]]:
-    """The file that holds an address or "", and the exported name that starts there."""
+    """Return the file that holds an address or "", and the exported name that starts there."""
     info = _AddressInfo()
     _loader().dladdr(_P(address), ctypes.byref(info))
     name = info.name if info.start == address else None
@@ -106,7 +106,7 @@ def symbol_at(address: int) -> Tuple[str, Optional[bytes]]:
 
 
 def permissions(start: int, size: int) -> str:
-    """The permissions of a stretch of memory, such as "r-xp", or "" if no one mapping holds it."""
+    """Return a memory range's permissions, such as "r-xp", or "" if no one mapping holds it."""
     with open("/proc/self/maps", errors="replace") as maps:
         for line in maps:
             span, allowed = line.split()[:2]
@@ -157,7 +157,7 @@ class Slot:
 
 
 def _read_dynamic_section(address: int, base: int) -> Dict[int, int]:
-    """The value of each tag in a dynamic section, with the tables' addresses made absolute."""
+    """Read the value of each tag in a dynamic section, and make the tables' addresses absolute."""
     tags: Dict[int, int] = {}
     while True:
         tag, value = _DYNAMIC_ENTRY.unpack(ctypes.string_at(address, _DYNAMIC_ENTRY.size))
@@ -185,7 +185,7 @@ class Library:
 
     @staticmethod
     def if_loaded(path: str, may_load: bool = False) -> Optional["Library"]:
-        """The library at `path`, or None if it is not loaded. With `may_load`, that is tried."""
+        """Return the library at `path`, or None if it is not loaded. `may_load` allows a load."""
         with contextlib.suppress(OSError):
             return Library(path, may_load)
         return None
@@ -211,7 +211,7 @@ class Library:
         ]
 
     def imports(self) -> Iterator[Tuple[str, int]]:
-        """Each name that the library takes from another one, and the address of the name's slot."""
+        """Yield each name that the library imports, and the address of the name's slot."""
         tags = self._tags()
         nameless_bytes = tags.get(_DT_RELACOUNT, 0) * _RELOCATION.size
         calls = _table(tags, _DT_JMPREL, _DT_PLTRELSZ)
@@ -226,7 +226,7 @@ class Library:
 
 
 def _table(tags: Dict[int, int], address_tag: int, size_tag: int, skip: int = 0) -> bytes:
-    """A copy of one table without its first `skip` bytes, or b"" if there is no such table."""
+    """Copy one table without its first `skip` bytes, or return b"" if there is no such table."""
     if address_tag not in tags or size_tag not in tags:
         return b""
     return ctypes.string_at(tags[address_tag] + skip, tags[size_tag] - skip)

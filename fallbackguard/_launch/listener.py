@@ -52,7 +52,7 @@ class Callbacks(NamedTuple):
 
 
 class Listener:
-    """The hooks call the `on_` methods. Each returns an error code, `OK` or `THROW`."""
+    """Answers the hooks, which call the `on_` methods and get an error code, `OK` or `THROW`."""
 
     def __init__(self, callbacks: Callbacks) -> None:
         self.callbacks = callbacks
@@ -67,13 +67,13 @@ class Listener:
             return self._answer_after(earlier, launch, caller)
         # A relaunch clears CUDA's last error, which may be an earlier one that torch has yet to
         # read. And a try of the listener that was cut short may have relaunched the kernel already.
-        can_be_repeated = not frame.flag_before and frame.tries == TRIES
+        can_be_repeated = not frame.error_before and frame.tries == TRIES
         failed = FailedLaunch(launch, frame.code, caller, interrupt, can_be_repeated)
         if failed.code == BLOCKED:
             answer = self._answer_in_advance(failed)
             if answer is not None:
                 return answer
-            frame.code = launch.make()  # It was blocked for a capture's or another thread's sake.
+            frame.code = launch.make()  # The block was for a capture, or for another thread.
             failed = failed._replace(code=frame.code)
         if failed.code == OK or (extension.is_torch and failed.code not in REFUSED):
             return failed.code
@@ -85,7 +85,7 @@ class Listener:
         return answer
 
     def _answer_in_advance(self, failed: FailedLaunch) -> Optional[int]:
-        """The answer for a blocked launch that must not be made, or None for one that may."""
+        """Return the code for a blocked launch that must not be made, or None for one that may."""
         launch = failed.launch
         failure = None if launch.extension.is_torch else self.callbacks.why_blocked(launch)
         if failure is not None:
@@ -152,8 +152,8 @@ class Listener:
     def _can_throw(self, extension: Extension, caller: Optional[FrameType]) -> bool:
         """Whether a C++ exception might end this call cleanly.
 
-        That is never sure. In a destructor, in `noexcept` code or beside a joinable thread, it
-        aborts the process. So unknown code gets one only where going on is worse.
+        A clean end is never sure. In a destructor, in `noexcept` code or beside a joinable thread,
+        a throw aborts the process. So unknown code gets one only where going on is worse.
         """
         if caller is None or extension.is_in_parallel_region():
             return False
@@ -162,7 +162,7 @@ class Listener:
     def _answer_after(
         self, error: PendingError, launch: Launch, caller: Optional[FrameType]
     ) -> int:
-        """The answer to a launch after a blocking error. It would get garbage, so is not made."""
+        """Answer for a launch after a blocking error, which is skipped: it would read garbage."""
         error.blocked_launches += 1
         if error.blocked_launches <= MOST_BLOCKED:
             return OK
@@ -203,7 +203,7 @@ def is_ours(frame: FrameType) -> bool:
 
 
 def _trace_nothing(*_: object) -> None:
-    """A frame's own trace function is called only while the thread has one too."""
+    """Do nothing. Python calls a frame's own trace function only while the thread has one too."""
 
 
 def _throw(extension: Extension, failure: Failure) -> int:
@@ -220,13 +220,13 @@ def _is_going_on_worse(extension: Extension, code: int) -> bool:
     and in a CPU rerun every pointer is the host's. And where an error must be hidden, the library
     would pass its own checks, and index or divide by what was never written.
     """
-    if extension.has_pointers_followed or (code == BLOCKED and extension.calls_nvidias_libraries):
+    if extension.has_pointers_followed or (code == BLOCKED and extension.calls_nvidia_libraries):
         return True
     return (code == BLOCKED or extension.may_exit()) and not extension.starts_threads
 
 
 def _python_caller() -> Optional[FrameType]:
-    """The frame that called into the library. There is none on a thread of C++'s."""
+    """Return the frame that called into the library. There is none on a thread of C++'s."""
     frame: Optional[FrameType] = sys._getframe()
     while frame is not None and frame.f_globals.get("__name__") in (__name__, hook.__name__):
         frame = frame.f_back
@@ -234,7 +234,7 @@ def _python_caller() -> Optional[FrameType]:
 
 
 def _fail_again(launch: Launch, code: int) -> int:
-    """An error that is CUDA's last error too, which only a launch that CUDA rejects can set."""
+    """Make a launch that CUDA rejects, and return its code. Nothing else sets CUDA's last error."""
     words = list(launch.words)
     if code == BLOCKED:
         if not launch.is_plain:

@@ -25,7 +25,7 @@ _MOST_LIBRARIES = 2000
 
 
 class _Memory:
-    """Reads memory that another thread may free. It goes through a pipe, which cannot crash."""
+    """Reads memory that another thread may free, through a pipe, so that a read cannot crash."""
 
     def __init__(self) -> None:
         self._ends = os.pipe()
@@ -35,7 +35,7 @@ class _Memory:
             os.close(end)
 
     def read(self, address: int, size: int) -> bytes:
-        """These bytes, or fewer if they cannot be read."""
+        """Return `size` bytes from the address, or fewer if they cannot be read."""
         count = libc().write(self._ends[1], ctypes.c_void_p(address), ctypes.c_size_t(size))
         return os.read(self._ends[0], count) if count > 0 else b""
 
@@ -43,13 +43,13 @@ class _Memory:
         text = b""
         while b"\0" not in text and len(text) < PATH_MAX:
             start = address + len(text)
-            left_in_page = mmap.PAGESIZE - start % mmap.PAGESIZE  # The next may not be there.
+            left_in_page = mmap.PAGESIZE - start % mmap.PAGESIZE  # The next page may be unmapped.
             text += self.read(start, min(256, left_in_page)) or b"\0"
         return os.fsdecode(text.partition(b"\0")[0])
 
 
 def _library_after(last: Library, memory: _Memory) -> Optional[Library]:
-    """The next library in the list, kept loaded. None if there is none, or the list is changing."""
+    """Return the next library, kept loaded, or None if there is none or the list is changing."""
     first = address = last.link.next
     before = ctypes.addressof(last.link)
     for _ in range(_MOST_TRIES):
@@ -70,11 +70,11 @@ def _library_after(last: Library, memory: _Memory) -> Optional[Library]:
 
 
 class Loads:
-    """`are_unseen` is true while `visit` has something to visit. It costs next to nothing."""
+    """Finds newly loaded libraries. `are_unseen`, which is cheap to test, says if there are any."""
 
     def __init__(self) -> None:
         self.are_unseen: object = True
-        self._last = Library.if_loaded("")  # The newest that we have seen. It is kept loaded.
+        self._last = Library.if_loaded("")  # The newest library that we have seen, kept loaded.
         self._is_visiting = False
 
     def visit(self, examine: Callable[[Library], None]) -> bool:
@@ -84,7 +84,7 @@ class Loads:
             return False
         if self._is_visiting:  # A signal's handler or a log's sink has called an op.
             return True
-        self.are_unseen = True  # The word that it stood for is about to be freed.
+        self.are_unseen = True  # The word of memory that was tested is about to be freed.
         try:
             self._is_visiting = True
             with contextlib.closing(_Memory()) as memory:
@@ -110,7 +110,7 @@ class Loads:
     def _advance(self, examine: Callable[[Library], None], memory: _Memory) -> Library:
         """Examine the libraries after the last that we saw, and hold on to the newest instead."""
         assert self._last is not None
-        failures = seen = 0  # Both have a limit, since another thread may keep the list changing.
+        failures = seen = 0  # Each has a limit, since another thread may keep changing the list.
         while self._last.link.next and failures < _MOST_TRIES and seen < _MOST_LIBRARIES:
             spare = _library_after(self._last, memory)
             if spare is None:

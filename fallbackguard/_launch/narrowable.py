@@ -126,7 +126,7 @@ LISTED = {
 
 
 def rule_for(package: str, kernel: str) -> Optional[Rule]:
-    """The rule for a kernel, if it is listed for some version of its package."""
+    """Return the rule for a kernel, if it is listed for some version of its package."""
     return LISTED[package].rules.get(kernel) if package in LISTED else None
 
 
@@ -137,7 +137,7 @@ def was_checked(package: str, version: str) -> bool:
 
 
 def narrower_blocks(block: Sizes, rule: Rule) -> List[Narrower]:
-    """Each block that the rule allows in place of this one, from the largest.
+    """List each block that the rule allows in place of this one, from the largest.
 
     A side is only ever divided exactly, so that the same threads exist as before.
     """

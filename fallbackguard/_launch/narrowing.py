@@ -13,7 +13,7 @@ _LARGEST_GRID = (2**31 - 1, 65535)  # In x and y. No rule cuts z.
 
 
 def blocks_to_try(launch: Launch) -> List[Narrower]:
-    """The blocks that the list and the runtime allow, or `CannotRelaunch`."""
+    """List the blocks that the kernel's rule and the GPU allow, or raise `CannotRelaunch`."""
     package = launch.extension.package
     rule = narrowable.rule_for(package, launch.name) if package in narrowable.LISTED else None
     if rule is None:
@@ -24,7 +24,7 @@ def blocks_to_try(launch: Launch) -> List[Narrower]:
         warn("limited", f"{launch.name} is not relaunched, since {reason}.", kernel=launch.name)
         raise CannotRelaunch(reason)
     attributes = launch.extension.attributes(launch.handle)
-    if attributes.shared_bytes or launch.sizes[6]:  # No listed kernel does, but a fork's might.
+    if attributes.shared_bytes or launch.sizes[6]:  # Only a fork's kernel might share memory.
         raise CannotRelaunch("its threads share memory")
     blocks = narrowable.narrower_blocks(launch.block, rule)
     most = attributes.most_threads

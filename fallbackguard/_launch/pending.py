@@ -38,7 +38,7 @@ class PendingError:
         self.interrupt = interrupt  # What was raised in the listener, to be raised in our place.
         self.is_blocking = is_blocking
         self.launch_count = hook.launch_count()
-        self.blocked_launches = 0  # Those that the library has tried since, in vain.
+        self.blocked_launches = 0  # How many launches the library has tried since, in vain.
         self.since = time.monotonic()
 
 
@@ -56,7 +56,7 @@ class PendingErrors:
         self._update()
 
     def blocking(self) -> Optional[PendingError]:
-        """The error that blocks this thread's launches, if there is one."""
+        """Return the error that blocks this thread's launches, if there is one."""
         error = self.by_thread.get(threading.get_ident()) or self.by_thread.get(NOBODY)
         return error if error is not None and error.is_blocking else None
 

@@ -1,4 +1,4 @@
-"""Finding a kernel's PTX, and whether a second copy of it would do the same job."""
+"""Finding a kernel's PTX, and whether the kernel, once recompiled, would do the same job."""
 
 import ctypes
 import functools
@@ -25,13 +25,13 @@ _READ_ONLY = re.compile(
     r"\$str|__unnamed_\d|__cudart_|__const_\$"
     r"|(precalc_xorwow(_offset)?_matrix|mrg32k3aM[12](SubSeq|Seq)?|__cr_lgamma_table)$"
 )
-_SECTION = re.compile(r"^[ \t]*\.section\s", re.MULTILINE)  # These come last, for debuggers.
+_SECTION = re.compile(r"^[ \t]*\.section\s", re.MULTILINE)  # Sections come last, for debuggers.
 # An instruction that may write to global memory.
 _WRITES = re.compile(r"\b(st|atom|red)\.(?!param|local|shared)")
 # The number in a label or a stack frame's name, which depends on the function's place in its file.
 _PLACE_IN_FILE = r"(?<=BB)\d+(?=_)|(?<=__local_depot)\d+"
 _TENSOR_CORES = 70  # From this architecture on, a kernel often has a body for each architecture.
-_ALWAYS_THERE = {"vprintf", "__assertfail", "malloc", "free"}  # The driver supplies these.
+_ALWAYS_THERE = {"vprintf", "__assertfail", "malloc", "free"}  # Functions that the driver supplies.
 
 
 class CannotRelaunch(Exception):
@@ -40,7 +40,7 @@ class CannotRelaunch(Exception):
 
 @functools.lru_cache(maxsize=None)
 def demangled(name: str) -> str:
-    """A C++ symbol as its source spells it. Any other name is returned unchanged."""
+    """Return a C++ symbol as its source spells it. Any other name is returned unchanged."""
     demangle = ctypes.CDLL("libstdc++.so.6").__cxa_demangle
     demangle.restype = ctypes.c_void_p
     if not name.startswith("_Z"):
@@ -56,7 +56,7 @@ def demangled(name: str) -> str:
 
 @functools.lru_cache(maxsize=None)
 def short_name(name: str) -> str:
-    """A kernel's bare name, such as `radius_kernel`, with no namespace, template or parameters."""
+    """Strip a kernel's name of its namespace, template and parameters, as in `radius_kernel`."""
     text = demangled(name).replace("(anonymous namespace)", "")
     removed = 1
     while removed:  # Each round removes the innermost template arguments.
@@ -87,7 +87,7 @@ class Module:
                     self._spans[name] = (head.start(), head.end() + len(self._bodies[name]) + 2)
 
     def text_for(self, kernel: str) -> str:
-        """The PTX without the other kernels, which may be hundreds and take a minute to compile."""
+        """Return the PTX without the other kernels, hundreds of which take a minute to compile."""
         kept, place = [], 0
         for name, (start, end) in self._spans.items():
             if name != kernel:
@@ -100,7 +100,7 @@ class Module:
         return text if is_whole else self.text
 
     def code_of(self, kernel: str) -> Tuple[str, ...]:
-        """The code of a kernel and of all that it calls.
+        """Return the code of a kernel and of all that it calls.
 
         Raise `CannotRelaunch` if a recompiled kernel could act differently from the original.
         """
@@ -145,7 +145,7 @@ def _require_recent(source: Source, architecture: int, compiled_for: int) -> Non
 def find(
     images: Iterable[Image], kernel: str, capability: int, lambda_kernels: Sequence[str] = ()
 ) -> Source:
-    """The PTX of the kernel with this mangled name, for this architecture, or `CannotRelaunch`.
+    """Find a kernel's PTX by its mangled name, for this architecture, or raise `CannotRelaunch`.
 
     For a kernel that is templated on a lambda, `lambda_kernels` has all such names of the library.
     """

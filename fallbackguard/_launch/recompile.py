@@ -19,7 +19,7 @@ class Recompiled(NamedTuple):
 
 
 def register_cap(threads: int) -> int:
-    """The most registers that each of so many threads can have.
+    """Return the most registers that each of so many threads can have.
 
     Registers are handed out eight at a time, to four warps of 32 threads at a time.
     """
@@ -29,7 +29,7 @@ def register_cap(threads: int) -> int:
 
 @functools.lru_cache(maxsize=None)
 def _source(extension: Extension, handle: int, capability: int) -> Union[ptx.Source, str]:
-    """The kernel's PTX, or why there is none."""
+    """Return the kernel's PTX, or why there is none."""
     try:
         images, name = extension.images(), extension.mangled_name(handle)
         if not name and any(image.is_ptx for image in images):
@@ -46,7 +46,7 @@ def _module(context: object, text: str, cap: int) -> int:
 
 
 def source_of(launch: Launch) -> Union[ptx.Source, str]:
-    """The PTX of a launch's kernel, or why there is none."""
+    """Return the PTX of a launch's kernel, or why there is none."""
     try:
         return _source(launch.extension, launch.handle, driver.capability())
     except driver.DriverError as error:
@@ -62,7 +62,7 @@ def compile_for(launch: Launch, source: ptx.Source) -> Recompiled:
         raise CannotRelaunch("it cannot be compiled while a CUDA graph is being captured")
     kernel = launch.kernel()
     cap = register_cap(kernel.threads)
-    if kernel.registers:  # With more room than it had, it would become another, often slower.
+    if kernel.registers:  # Given more registers than it had, a kernel often gets slower.
         cap = min(cap, max(kernel.registers, _FEWEST_REGISTERS))
     module = _module(driver.context(), source.module.text_for(source.name), cap)
     function = driver.function(module, source.name)

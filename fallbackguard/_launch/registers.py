@@ -10,7 +10,7 @@ from .binary import Image, Unreadable, file_class
 # of attributes, which NVIDIA does not document.
 _ATTRIBUTE = struct.Struct(
     "<"
-    "B"  # Its form. Only one of the form _SIZED has a value after this header.
+    "B"  # The attribute's form. Only the form _SIZED has a value after this header.
     "B"  # Which attribute it is.
     "H"  # The size of that value.
 )
@@ -30,7 +30,7 @@ class Needs(NamedTuple):
 
 
 def most_threads(registers: int, limit: int) -> int:
-    """The largest block that fits in `limit` registers.
+    """Return the largest block that fits in `limit` registers.
 
     A GPU hands out a thread's registers in eights, and warps of 32 threads in fours.
     """
@@ -76,7 +76,7 @@ def _kernels_in(code: bytes) -> Iterator[Tuple[str, Needs]]:
 
 
 def needs_of(images: Iterable[Image], architecture: int) -> Dict[str, Needs]:
-    """Each kernel of that architecture, by its mangled name. It can raise `Unreadable`."""
+    """Return the needs of an architecture's kernels, by mangled name, or raise `Unreadable`."""
     found: Dict[str, Needs] = {}
     for image in images:
         if not image.is_ptx and image.architecture == architecture:

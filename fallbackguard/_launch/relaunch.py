@@ -29,7 +29,7 @@ def forget() -> None:
 
 
 def _work_out(launch: Launch) -> How:
-    """Narrowing comes first, since it compiles nothing."""
+    """Find a way to relaunch the kernel. Narrowing comes first, since it compiles nothing."""
     if not launch.is_plain:
         return f"it is launched with {launch.launcher}"
     try:
@@ -58,7 +58,7 @@ def is_known(launch: Launch) -> bool:
 
 
 def why_not(launch: Launch) -> str:
-    """Why the kernel cannot be relaunched, as far as is known without trying, or ""."""
+    """Say why the kernel cannot be relaunched, as far as is known without trying, or return ""."""
     _, how = _look_up(launch)
     return how if isinstance(how, str) else ""
 

@@ -67,7 +67,8 @@ def switches_off():
 
 def test_python_and_the_assembly_agree_on_the_layout():
     expected = {"THROW": hook.THROW, "BLOCKED": hook.BLOCKED, "TRIES": hook.TRIES}
-    for prefix, kind in [("SHARED", hook.Shared), ("TABLE", hook._Table), ("FRAME", hook.Frame)]:
+    structures = {"SHARED": hook.Shared, "TABLE": hook._AddressTable, "FRAME": hook.Frame}
+    for prefix, kind in structures.items():
         expected[f"{prefix}_SIZE"] = ctypes.sizeof(kind)
         for name, _ in kind._fields_:
             expected[f"{prefix}_{name.upper()}"] = getattr(kind, name).offset
@@ -76,7 +77,7 @@ def test_python_and_the_assembly_agree_on_the_layout():
 
 def test_the_switches_and_the_count_need_no_hook(monkeypatch):
     monkeypatch.setattr(hook, "_CODE", {})
-    with pytest.raises(OSError, match="no launch watch"):
+    with pytest.raises(OSError, match="no launch hook"):
         hook.Hook(1, print, print)
     before = hook.launch_count()
     hook.block_launches(True)
@@ -184,7 +185,7 @@ def test_the_listener_is_told_what_the_flag_held_before_the_launch():
     before = []
 
     def listen(frame, interrupt):
-        before.append(frame.flag_before)
+        before.append(frame.error_before)
         return frame.code
 
     runtime = toy.runtime()

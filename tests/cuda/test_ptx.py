@@ -129,7 +129,7 @@ for _ in range(2):
     with fallbackguard.enabled():
         ctypes.CDLL({built!r})
 """
-    assert output_of("-c", script).count(f"{built} cannot be watched") == 1
+    assert output_of("-c", script).count(f"{built} cannot be hooked") == 1
 
 
 def test_two_kernels_of_one_name_are_told_apart_or_left_alone():

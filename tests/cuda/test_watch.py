@@ -168,7 +168,7 @@ def test_a_call_is_ended_only_if_cublas_would_follow_pointers_that_were_never_wr
         (watched,) = [each for each in launch_hooks.extensions() if each.path == ext.__file__]
         monkeypatch.setattr(watched, "has_pointers_followed", caller.has_pointers_followed)
         ext.goes_on(ctypes.addressof(place))
-    assert place.value == (1 if ends else -1) and caller.calls_nvidias_libraries
+    assert place.value == (1 if ends else -1) and caller.calls_nvidia_libraries
 
 
 def test_a_failure_of_another_kind_is_listed_with_the_option_that_rescues_it(plain, log):
