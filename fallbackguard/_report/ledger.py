@@ -117,7 +117,8 @@ class Ledger:
     def count(self, row: Row, describe: Callable[[], Record], site: Site) -> None:
         """Count a rescued call. The first of its row is logged, with what `describe` gives."""
         known = self.whole.tallies.get(row)
-        first = describe() if known is None else known.first  # That may load the driver's library.
+        # `describe` may load the driver's library, so it is called outside the lock.
+        first = describe() if known is None else known.first
         with self._lock():
             is_new = row not in self.whole.tallies
             tally = self.whole.count(row, first, site)
@@ -150,12 +151,12 @@ class Ledger:
             warn("not_rescued", message, **failure._asdict())
 
     def report(self, counts: Counts, origin: Origin) -> Report:
-        """The report of the whole process's counts, or of a block's."""
+        """Return the report of the whole process's counts, or of a block's."""
         with self._lock():
             return counts.report(origin)
 
     def clear(self, keeps_names: bool = False) -> None:
-        """Begin the whole process's counts afresh. Those of the blocks go on."""
+        """Begin the whole process's counts afresh. The blocks' counts go on."""
         with self._lock():
             before, self.whole = self.whole, Counts()
             if keeps_names:

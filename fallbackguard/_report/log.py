@@ -20,12 +20,12 @@ _GENERATED = "<eval_with_key>"  # How the file names of torch.fx's code begin.
 
 @functools.lru_cache(maxsize=None)
 def _package(module: object) -> str:
-    """The top-level package, from a module's `__name__`."""
+    """Return the top-level package, from a module's `__name__`."""
     return str(module).partition(".")[0]
 
 
 def users_line(otherwise: str = "") -> str:
-    """The "file:line" of the nearest frame outside the libraries.
+    """Return the "file:line" of the nearest frame outside the libraries.
 
     Failing that, the result is `otherwise`, or else the nearest frame outside fallbackguard.
     """

@@ -26,7 +26,7 @@ class Record(NamedTuple):
     """One op that fell back, for one device, dtype, set of options and route."""
 
     op: str
-    route: str  # "cpu", "relaunch", or "gpu" for a stand-in.
+    route: str  # "cpu", "relaunch", or "gpu" for a GPU substitute.
     reason: str  # The kind of failure, or "forced".
     calls: int
     device: str
@@ -40,7 +40,7 @@ class Record(NamedTuple):
     compute_seconds: float
     bytes_moved: int
     share: float = 0.0  # Of the time since guarding began.
-    kernel: str = ""  # The extension's kernel that was refused, if the launch watch saw it.
+    kernel: str = ""  # The extension's kernel that was refused, if the launch hook saw it.
     library: str = ""
     registers: int = 0  # For each thread: what the kernel wanted, and what its relaunch may use.
     register_cap: int = 0
@@ -71,11 +71,11 @@ class Record(NamedTuple):
         return self.transfer_seconds + self.compute_seconds
 
     def row(self) -> Tuple[str, str]:
-        """What the records that share a row of the printed table have in common."""
+        """Return the op and route, which the records in one row of the printed table share."""
         return self.op, self.route
 
     def to_dict(self) -> Dict[str, Any]:
-        """The fields, in the types that JSON has."""
+        """Return the fields, in the types that JSON has."""
 
         def with_lists(part: Union[Record, Site]) -> Dict[str, Any]:
             return dict(part._asdict(), shapes=[list(shape) for shape in part.shapes])
@@ -85,7 +85,7 @@ class Record(NamedTuple):
         return dict(with_lists(self), options=list(self.options), sites=sites, **blocks)
 
     def inputs(self) -> str:
-        """A phrase for the dtype and device or, after a relaunch, for what became of the kernel."""
+        """Describe the dtype and device or, after a relaunch, what became of the kernel."""
         if self.narrowed_block:
             old, new = _block_text(self.block), _block_text(self.narrowed_block)
             return f"{self.kernel} is narrowed from {old} to {new} threads a block on {self.device}"
@@ -98,7 +98,7 @@ class Record(NamedTuple):
 
 
 def _block_text(block: Tuple[int, ...]) -> str:
-    """A phrase such as "512" or "32x8", without the sides of 1 at its end."""
+    """Return a phrase such as "512" or "32x8", without the sides of 1 at its end."""
     return re.sub(r"(x1)+$", "", "x".join(map(str, block)))
 
 
@@ -111,7 +111,7 @@ class Unrescued(NamedTuple):
     calls: int = 1
 
     def key(self) -> Tuple[str, ...]:
-        """A value that is equal for repeats of a failure, whatever numbers their messages hold."""
+        """Return a key that repeats of a failure share, whatever numbers their messages hold."""
         return (self.op, self.where, re.sub(r"\d+", "", self.error))
 
     def count_in(self, totals: Dict[Tuple[str, ...], "Unrescued"]) -> None:
@@ -120,7 +120,7 @@ class Unrescued(NamedTuple):
         totals[self.key()] = known._replace(calls=known.calls + self.calls)
 
 
-# Pickles name these classes by their public home.
+# Pickles name these classes by their public module.
 Record.__module__ = Site.__module__ = Unrescued.__module__ = "fallbackguard"
 
 
@@ -163,7 +163,7 @@ class Tally:
         totals.bytes_moved += site.bytes_moved
 
     def record(self) -> Record:
-        """The first record, with the sites and sums so far."""
+        """Return the first record, with the sites and sums so far."""
         sites = [
             Site(where, shapes, *totals.figures(), layer)
             for (where, layer), sizes in self._places.items()
@@ -179,7 +179,7 @@ class Tally:
 
 
 def shapes_text(shapes: Shapes) -> str:
-    """A phrase such as "input shapes 2x3, scalar", or "" for no shapes."""
+    """Return a phrase such as "input shapes 2x3, scalar", or "" for no shapes."""
     if not shapes:
         return ""
     listed = ", ".join("x".join(map(str, shape)) or "scalar" for shape in shapes)

@@ -14,7 +14,7 @@ Origin = Dict[str, Any]  # What `origin_here` gives, or {} in a report from befo
 
 
 def origin_here(is_guarded: bool, gpu: str, versions: Mapping[str, str]) -> Origin:
-    """The origin of a report that is made now, on this host."""
+    """Return the origin of a report that is made now, on this host."""
     return {
         "host": platform.node(),
         "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
@@ -61,7 +61,7 @@ class Report:
         return self._records[index]
 
     def to_dict(self) -> Dict[str, Any]:
-        """The whole report, in the types that JSON has."""
+        """Return the whole report, in the types that JSON has."""
         return {
             "version": VERSION,
             "origin": copy.deepcopy(self.origin),

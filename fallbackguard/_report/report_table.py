@@ -32,7 +32,7 @@ def wrapped(text: str, indent: str = "") -> List[str]:
         last_slash = text.rfind("/")
         suffix = text.find(".", last_slash)
         end = suffix if suffix >= 0 else last_slash
-        # A NUL stands for each space while the text is wrapped. `printable` has left no other.
+        # A NUL replaces each space while the text is wrapped. `printable` has left no other.
         text = text[:start] + text[start:end].replace(" ", "\0") + text[end:]
     lines = textwrap.wrap(
         text,
@@ -46,7 +46,7 @@ def wrapped(text: str, indent: str = "") -> List[str]:
 
 
 def some_of(names: Iterable[str], noun: str) -> str:
-    """A phrase such as "a, b, c and 9 more layers", with no name in it twice."""
+    """Return a phrase such as "a, b, c and 9 more layers", with no name in it twice."""
     distinct = list(dict.fromkeys(names))
     if len(distinct) <= _MOST_NAMES + 1:
         return ", ".join(distinct)
@@ -63,13 +63,13 @@ def _scaled(value: float, units: Tuple[str, ...]) -> str:
 
 
 def _columns(name: str, route: str, *figures: object) -> str:
-    """One line of the table. The figures are calls, transfer, compute, moved and share."""
+    """Format one line of the table. The figures are calls, transfer, compute, moved and share."""
     left = f"{name:<{_NAME_WIDTH}} {printable(route):<{_ROUTE_WIDTH}}"
     return "{} {:>7} {:>9} {:>9} {:>8} {:>6}".format(left, *figures)
 
 
 def _row(records: List[Record]) -> List[str]:
-    """The sums of one op and route. A name that does not fit goes on lines of its own, above."""
+    """Format the sums of one op and route. A name that does not fit gets its own lines, above."""
     name, route = records[0].row()
     figures = (
         sum(record.calls for record in records),
@@ -84,7 +84,7 @@ def _row(records: List[Record]) -> List[str]:
 
 
 def _places(records: List[Record]) -> Iterator[str]:
-    """The user's costliest lines, each with the layers that it reached."""
+    """Yield the user's costliest lines, each with the layers that it reached."""
     seconds: Dict[str, float] = {}
     layers: Dict[str, List[str]] = {}
     for site in (site for record in records for site in legacy.sites_of(record)):
@@ -110,7 +110,7 @@ def _distinct(texts: Iterable[str]) -> List[str]:
 
 
 def _details(records: List[Record]) -> Iterator[str]:
-    """Why the op fell back, where, and what would be faster."""
+    """Yield the lines that say why the op fell back, where, and what would be faster."""
     causes: Dict[str, str] = {}
     for record in records:  # One error stands for its kind, since their numbers may differ.
         causes.setdefault(record.reason, ": ".join(filter(None, (record.reason, record.error))))
@@ -123,7 +123,7 @@ def _details(records: List[Record]) -> Iterator[str]:
 
 
 def _cures(records: Sequence[Record]) -> Iterator[str]:
-    """Each permanent cure once, under the ops that it is for."""
+    """Yield each permanent cure once, under the ops that it is for."""
     ops: Dict[str, List[str]] = {}
     for record in records:
         if record.cure:
@@ -138,7 +138,7 @@ def lines_of(
     unmatched: Sequence[str],
     sources: Sources,
 ) -> Iterator[str]:
-    """The table's lines, from the costliest row."""
+    """Yield the table's lines, from the costliest row."""
     if records:
         yield _columns("op", "route", "calls", "transfer", "compute", "moved", "share")
     elif not failures:

@@ -8,7 +8,7 @@ from . import decision_file, legacy
 from .decision_file import Entry
 from .log import warn
 
-LAYOUTS = ("contiguous", "strided")  # A call of one of torch's ops has one of these.
+LAYOUTS = ("contiguous", "strided")  # Each call of a builtin op has one of these.
 
 
 class EntryKey(NamedTuple):
@@ -67,7 +67,7 @@ class Store:
         self._by_op, self._stamp = by_op, stamp
 
     def _check_layout(self, stored: Entry) -> None:
-        """Warn of an unknown layout. That is no error: before 0.3.0 the field was the user's."""
+        """Warn of an unknown layout, which is no error: before 0.3.0 the field was the user's."""
         if "layout" in stored and stored["layout"] not in LAYOUTS:
             message = (
                 f'In {self.path}, the "layout" of {stored["op"]} is {stored["layout"]!r}, and not '
@@ -80,7 +80,7 @@ class Store:
         return list(self._by_op)
 
     def covering(self, call: EntryKey, environment: Mapping[str, str]) -> List[Entry]:
-        """The entries that allow this call's rescue, whichever layout they were recorded on."""
+        """List the entries that allow this call's rescue, in whichever layout they were saved."""
         return [
             stored
             for stored in self._by_op.get(call.op, ())
