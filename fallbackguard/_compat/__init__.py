@@ -1,1 +1,1 @@
-"""Differences between torch versions, found by feature, a file a topic."""
+"""Differences between torch versions, found by feature, with one file for each topic."""

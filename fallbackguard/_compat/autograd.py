@@ -26,7 +26,7 @@ _C: Any = torch._C
 
 # `backward` and `grad` look the engine up here at each call, however they were imported.
 ENGINE_ATTRIBUTE = (torch.autograd.Variable, "_execution_engine")
-FunctionNode: type = torch.autograd.function.BackwardCFunction  # That of a custom Function.
+FunctionNode: type = torch.autograd.function.BackwardCFunction  # A custom Function's node.
 FunctionContext: type = _C._FunctionBase
 # The Python modules from which torch calls its dispatcher and its engine.
 CALLERS_OF_CPP = ("torch._ops", "torch.autograd", "torch.autograd.graph")
@@ -53,24 +53,24 @@ running_node: Callable[[], Optional[Node]] = probe("_C._current_autograd_node", 
 
 
 def number_of(node: Node) -> int:
-    """The node's number, on a torch that `numbers_nodes`."""
+    """Return the node's number, on a torch that `numbers_nodes`."""
     number: int = node._sequence_nr()
     return number
 
 
 def function_of(node: Node) -> Optional[Any]:
-    """The custom `Function` whose step the node is, if it is one's."""
+    """Return the custom `Function` that the node belongs to, or None for any other node."""
     return getattr(node, "_forward_cls", None)
 
 
 def root_nodes(roots: Iterable[Any]) -> List[Node]:
-    """The nodes that a backward pass starts from, given its tensors or, from torch 2.2, edges."""
+    """List the nodes that a backward pass starts from, given tensors or, from torch 2.2, edges."""
     with without_subclasses():
         return [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
 
 
 def nodes_under(roots: Iterable[Node], stop: Iterable[Node] = ()) -> Iterator[Node]:
-    """Each node that the roots lead to, once, without going into the `stop` nodes."""
+    """Yield each node that the roots lead to, once, without going into the `stop` nodes."""
     stack = list(roots)
     seen = {None, *stop}
     while stack:
@@ -87,7 +87,7 @@ class Request(NamedTuple):
     roots: Tuple[Any, ...]
     keeps_graph: bool
     makes_graph: bool
-    accumulates: bool  # It adds to `.grad`, as `backward` does and `grad` does not.
+    accumulates: bool  # The pass adds to `.grad`, as `backward` does and `grad` does not.
 
     @staticmethod
     def of(args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> "Request":
@@ -101,7 +101,7 @@ class Request(NamedTuple):
 
 
 class EngineProxy:
-    """Stands in the engine's place, and passes on all that a subclass does not define."""
+    """Replaces autograd's engine, and passes on all that a subclass does not define."""
 
     def __init__(self, engine: Any) -> None:
         self.engine = engine
@@ -118,7 +118,7 @@ def call_engine(engine: Any, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> A
 def on_this_thread(backward_pass: Callable[[], T]) -> T:
     """Run a backward pass on the calling thread, unless several GPUs could share the work.
 
-    That saves handing each op to autograd's thread, and the CUDA error flag is the thread's own.
+    Each op then needs no handover to autograd's thread, and CUDA's last error is the caller's own.
     """
     if cuda_started() and torch.cuda.device_count() > 1:
         return backward_pass()

@@ -60,13 +60,13 @@ def has_profiler() -> bool:
 def write_all(writes: Iterable[Write]) -> None:
     """Make all the writes as one step.
 
-    No bytecode runs between them, so no Ctrl-C, thread or fork can split them.
+    No bytecode runs between them, so no other thread or fork sees only some of them.
     """
     collections.deque(itertools.starmap(setattr, writes), maxlen=0)
 
 
 def _word(address: int, index: int = 0) -> ctypes.c_size_t:
-    """The word of memory that lies `index` words after an address. Its `value` can be set."""
+    """Return the word of memory `index` words after an address. Its `value` can be set."""
     return ctypes.c_size_t.from_address(address + index * _WORD)
 
 
@@ -76,7 +76,7 @@ def _field(kind: type, index: int) -> ctypes.c_size_t:
 
 
 def _type_pointer(instance: object) -> ctypes.c_size_t:
-    """The word that says which type an object has: its ob_type."""
+    """Return the word that says which type an object has: its ob_type."""
     return _word(id(instance) + _HEADER, -1)
 
 
@@ -129,9 +129,9 @@ class Retyping:
 
     def __init__(self) -> None:
         self._kinds: Dict[type, Any] = {base: _subclass(base) for base in BUILTIN_TYPES}
-        self.retype: List[Write] = []  # These writes give each added builtin its subclass.
-        self.restore: List[Write] = []  # These writes give each its own type back.
-        # A C method binds to a new builtin, which would pass us by. A function's binding does not.
+        self.retype: List[Write] = []  # The writes that give each added builtin its subclass.
+        self.restore: List[Write] = []  # The writes that give each its own type back.
+        # A C method binds to a new builtin, which would pass us by. A Python function does not.
         bind_as_function = _field(types.FunctionType, _DESCR_GET).value
         self._bind_to_us: List[Write] = []
         self._bind_natively: List[Write] = []
@@ -170,13 +170,13 @@ def _interpreter_function(name: str) -> Any:
 
 
 def _new_object(function: str, *arguments: ctypes.c_void_p) -> Callable[..., Any]:
-    """The builtin that one of the interpreter's functions makes from these addresses."""
+    """Return the builtin that one of the interpreter's functions makes from these addresses."""
     made: Callable[..., Any] = _interpreter_function(function)(*arguments)
     return made
 
 
 def native(builtin: Any) -> Callable[..., Any]:
-    """A way to call the builtin's C code, whatever its type is at the time."""
+    """Return a way to call the builtin's C code, whatever its type is at the time."""
     if can_retype():
         return _copy_of(builtin)
     call: Callable[..., Any] = builtin  # Then its type never changes.
@@ -184,18 +184,18 @@ def native(builtin: Any) -> Callable[..., Any]:
 
 
 def _copy_of(builtin: Any) -> Callable[..., Any]:
-    """A second builtin of the same C function. A profiler lists its calls as the first one's."""
+    """Make a second builtin of the same C function, which a profiler lists as the first."""
     fields = [ctypes.c_void_p(_word(id(builtin) + _HEADER, index).value) for index in range(4)]
-    if isinstance(builtin, types.BuiltinFunctionType):  # It begins m_ml, m_self, m_module.
+    if isinstance(builtin, types.BuiltinFunctionType):  # Fields: m_ml, m_self, m_module.
         return _new_object("PyCFunction_NewEx", *fields[:3])
-    if isinstance(builtin, METHOD_TYPES[0]):  # It begins d_type, d_name, d_qualname, d_method.
+    if isinstance(builtin, METHOD_TYPES[0]):  # Fields: d_type, d_name, d_qualname, d_method.
         return _new_object("PyDescr_NewMethod", fields[0], fields[3])
     call: Callable[..., Any] = vars(METHOD_TYPES[1])["__call__"].__get__(builtin)
     return call
 
 
 def item_slot(kind: type, method: str, as_sequence: bool = False) -> ctypes.c_size_t:
-    """The pointer that `x[i]` or `x[i] = y` calls, in a class that Python made."""
+    """Return the pointer that `x[i]` or `x[i] = y` calls, in a class that Python made."""
     if as_sequence:
         return _word(_field(kind, _AS_SEQUENCE).value, _SEQUENCE_SLOTS[method])
     return _word(_field(kind, _AS_MAPPING).value, _MAPPING_SLOTS[method])
@@ -208,7 +208,7 @@ class _Indexable:
 
 
 def looking_up(method: str) -> int:
-    """The value that makes an item slot look its method up by name, and not go straight to C."""
+    """Return the value that has an item slot look its method up, and not go straight to C."""
     return item_slot(_Indexable, method).value
 
 
@@ -261,7 +261,7 @@ class LazyBool:
         return bool(self._test())
 
 
-class _Slot(ctypes.Structure):
+class _TypeSlot(ctypes.Structure):
     """PyType_Slot: one C function of a new type."""
 
     _fields_ = [("number", ctypes.c_int), ("function", ctypes.c_void_p)]
@@ -275,29 +275,28 @@ class _TypeSpec(ctypes.Structure):
         ("size", ctypes.c_int),
         ("item_size", ctypes.c_int),
         ("flags", ctypes.c_uint),
-        ("slots", ctypes.POINTER(_Slot)),
+        ("slots", ctypes.POINTER(_TypeSlot)),
     ]
 
 
-_TYPE_NAME = (
-    b"fallbackguard.LazyBool"  # A type may keep a pointer to its name, so this must live on.
-)
+# A type may keep a pointer to its name, so the name must live on.
+_TYPE_NAME = b"fallbackguard.LazyBool"
 
 
 def _with_bool_slot(function: "CFuncPtr") -> object:
-    """An instance of a new type whose `__bool__` is this C function."""
+    """Return an instance of a new type whose `__bool__` is this C function."""
     new_type = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.POINTER(_TypeSpec))(
         ("PyType_FromSpec", ctypes.pythonapi)
     )
-    bool_slot = _Slot(_PY_NB_BOOL, ctypes.cast(function, ctypes.c_void_p))
-    slots = (_Slot * 2)(bool_slot, _Slot(0, None))
+    bool_slot = _TypeSlot(_PY_NB_BOOL, ctypes.cast(function, ctypes.c_void_p))
+    slots = (_TypeSlot * 2)(bool_slot, _TypeSlot(0, None))
     kind = new_type(_TypeSpec(name=_TYPE_NAME, size=_HEADER, item_size=0, flags=0, slots=slots))
     return kind()
 
 
 @functools.lru_cache(maxsize=None)
 def can_call_from_a_slot() -> bool:
-    """Whether a C function can serve as `__bool__` on this interpreter."""
+    """Whether a C function can be used as `__bool__` on this interpreter."""
     if sys.implementation.name != "cpython":
         return False
     zero = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: 0)
@@ -306,7 +305,7 @@ def can_call_from_a_slot() -> bool:
 
 
 def lazy_bool_of(function: "CFuncPtr") -> object:
-    """An object that is true when the C function `int function(void)` gives non-zero.
+    """Return an object that is true when the C function `int function(void)` gives non-zero.
 
     Python calls the function directly, as the object's `__bool__`. A ctypes call at every op would
     take several times as long.
@@ -315,26 +314,26 @@ def lazy_bool_of(function: "CFuncPtr") -> object:
 
 
 def instances_of(kind: type) -> List[Any]:
-    """The instances of the class and its subclasses. No code of theirs is run.
+    """List the instances of the class and its subclasses. No code of theirs is run.
 
     While a list of all objects lives, another thread that is building a tuple gets a SystemError.
     So the list is made, sifted and dropped in one call of C, which lets no other thread in.
     """
     everything: List[Any] = []
     found: List[Any] = []
-    # These iterators do nothing until a step reads them.
+    # The iterators below do nothing until a step reads them.
     listing = itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))
-    verdicts = map(functools.partial(type.__subclasscheck__, kind), map(type, everything))
+    matches = map(functools.partial(type.__subclasscheck__, kind), map(type, everything))
     steps = [
         functools.partial(everything.extend, listing),
-        functools.partial(found.extend, itertools.compress(everything, verdicts)),
+        functools.partial(found.extend, itertools.compress(everything, matches)),
         everything.clear,
     ]
     list(map(operator.methodcaller("__call__"), steps))
     return found
 
 
-class _Room:
+class _RecursionRoom:
     """The frames that we have added to Python's recursion limit, to make up for our own."""
 
     def __init__(self) -> None:
@@ -342,7 +341,7 @@ class _Room:
         self._frames = 0
 
     def make(self, frames: int) -> None:
-        """Have the limit this much higher than the program set it."""
+        """Keep the recursion limit this many frames higher than the program set it."""
         if frames != self._frames:
             # A limit that this thread is already past cannot be set. A later call sets it.
             with self._lock(), contextlib.suppress(RecursionError):
@@ -350,4 +349,4 @@ class _Room:
                 self._frames = frames
 
 
-make_room = _Room().make
+make_room = _RecursionRoom().make

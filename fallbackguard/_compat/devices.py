@@ -15,7 +15,7 @@ HOST_TYPES = {"cpu", "meta"}
 _C: Any = torch._C
 _is_in_bad_fork: Callable[[], bool] = probe("cuda._is_in_bad_fork", bool)
 _is_capturing: Callable[[], bool] = probe("cuda.is_current_stream_capturing", bool)
-# Whether this process or its parent has started CUDA. Each guarded call asks, so it is not Python.
+# Whether this process or its parent has started CUDA. Each guarded call asks, so this runs in C.
 was_cuda_started: Callable[[], bool] = functools.partial(getattr, torch.cuda, "_initialized")
 GRAPH_CLASS: Optional[type] = probe("cuda.CUDAGraph")
 is_cudnn_enabled: Callable[[], bool] = _C._get_cudnn_enabled
@@ -36,7 +36,7 @@ def when_cuda_starts(callback: Callable[[], None]) -> None:
 
 
 def with_index(device: torch.device) -> torch.device:
-    """The device as a tensor would report it: "cuda:0" for "cuda"."""
+    """Return the device as a tensor would report it: "cuda:0" for "cuda"."""
     if device.index is not None or device.type == "cpu":
         return device
     return torch.device(device.type, torch.cuda.current_device() if device.type == "cuda" else 0)
@@ -53,12 +53,12 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def is_thread_capturing() -> bool:
-    """The same for this thread's current stream, which does not start CUDA."""
+    """Whether this thread's current stream is recording a CUDA graph. This does not start CUDA."""
     return cuda_started() and _is_capturing()
 
 
 def architectures() -> List[str]:
-    """What torch's own kernels were compiled for."""
+    """List the architectures that torch's own kernels were compiled for."""
     if has("_C._cuda_getArchFlags"):
         return re.findall(r"(?:sm|compute)_\d+", _C._cuda_getArchFlags() or "")
     return re.findall(r"code=((?:sm|compute)_\d+)", torch.__config__.show())

@@ -26,7 +26,7 @@ _count_modes: Callable[[], int] = probe("_C._len_torch_dispatch_stack", int)
 
 @functools.lru_cache(maxsize=None)
 def schemas(qualified: str) -> List[str]:
-    """The signatures of an op's overloads. There are none for a name that torch does not know."""
+    """List the signatures of an op's overloads. A name that torch does not know has none."""
     try:
         return [str(schema) for schema in _C._jit_get_schemas_for_operator(qualified)]
     except RuntimeError:
@@ -49,19 +49,19 @@ def ops_are_builtins() -> bool:
 
 
 def op_classes() -> List[type]:
-    """The classes of `torch.ops.x.y` and of its overloads."""
+    """List the classes of `torch.ops.x.y` and of its overloads."""
     found = [probe("_ops.OpOverloadPacket"), probe("_ops.OpOverload")]
     return [kind for kind in found if kind is not None]
 
 
 def qualified_name(op: Any) -> str:
-    """The "namespace::name" of an instance of `op_classes`."""
+    """Return the "namespace::name" of an instance of `op_classes`."""
     name: str = vars(op).get("_qualified_op_name") or op._schema.name
     return name
 
 
 def cpp_function(func: Any) -> Callable[..., Any]:
-    """The C++ function behind an overload, which no patch of ours sees.
+    """Return the C++ function behind an overload, which no patch of ours sees.
 
     A higher-order op, such as `torch.cond`, has none and stands for itself.
     """
@@ -70,7 +70,7 @@ def cpp_function(func: Any) -> Callable[..., Any]:
 
 
 def decomposition_of(name: str) -> Optional[Callable[..., Any]]:
-    """torch 2's own version of an overload in other ops. The first call takes a second or so."""
+    """Return torch 2's decomposition of an overload. The first call takes a second or so."""
     from torch._decomp import decomposition_table
 
     return decomposition_table.get(overload(name))
@@ -85,7 +85,7 @@ def map_tree(fn: Callable[[Any], Any], tree: Any) -> Any:
 
 @functools.lru_cache(maxsize=None)
 def mode_class(handle: Callable[..., Any]) -> Any:
-    """A class of modes that give each op, below autograd, to `handle(mode, func, types, ...)`."""
+    """Make a mode class that gives each op, below autograd, to `handle(mode, func, types, ...)`."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class EachOp(TorchDispatchMode):
@@ -104,7 +104,7 @@ def mode_class(handle: Callable[..., Any]) -> Any:
 
 
 def active_modes() -> List[Any]:
-    """This thread's dispatch modes, from the outermost."""
+    """List this thread's dispatch modes, from the outermost."""
     return [_C._get_dispatch_stack_at(place) for place in range(_count_modes())]
 
 
@@ -140,7 +140,7 @@ def launches(func: Any) -> bool:
 
 
 def catch_all_overloads() -> Set[str]:
-    """The names of the overloads that have one kernel for every device."""
+    """Return the names of the overloads that have one kernel for every device."""
     return set(_C._dispatch_get_registrations_for_dispatch_key("CompositeImplicitAutograd"))
 
 
@@ -149,7 +149,7 @@ def all_overloads() -> Set[str]:
 
 
 def overload(name: str) -> Any:
-    """The overload that "namespace::op.overload" names."""
+    """Return the overload that "namespace::op.overload" names."""
     namespace, packet, form = re.split(r"::|\.", name if "." in name else f"{name}.default")
     return getattr(getattr(getattr(torch.ops, namespace), packet), form)
 
@@ -202,7 +202,7 @@ class SpareKey:
         self._libraries[namespace].impl(op, kernel, self._NAME, with_keyset=True)
 
     def going_on(self, func: Any, keys: Any) -> Callable[..., Any]:
-        """A function that goes on with a kernel's call. A profiler sees no second call in it."""
+        """Return a function that redispatches a kernel's call. A profiler sees no second call."""
         return functools.partial(func._handle.redispatch_boxed, keys.remove(self._key))
 
     def call(self, on: bool, fn: Callable[[], T]) -> T:
@@ -216,7 +216,7 @@ class SpareKey:
 
 @functools.lru_cache(maxsize=None)
 def spare_key() -> Optional[SpareKey]:
-    """The key, or None if this torch cannot lend it or somebody else has it."""
+    """Return the key, or None if this torch cannot lend it or somebody else has it."""
     try:
         is_taken = _C._dispatch_has_backend_fallback(_C._dispatch_key_parse(SpareKey._NAME))
         return None if is_taken else SpareKey()

@@ -21,7 +21,7 @@ def _look_up(path: str) -> Any:
 
 
 def probe(path: str, otherwise: Any = None) -> Any:
-    """What `torch.<path>` is, or `otherwise` if this torch has no such name."""
+    """Return `torch.<path>`, or `otherwise` if this torch has no such name."""
     value = _look_up(path)
     return otherwise if value is _MISSING else value
 

@@ -19,7 +19,7 @@ _are_transforms_active: Callable[[], bool] = probe("_C._are_functorch_transforms
 _forward_ad = probe("autograd.forward_ad") if has("autograd.forward_ad._current_level") else None
 _top_hooks = probe("_C._autograd._top_saved_tensors_default_hooks")
 _is_math_attention_on: Callable[[], bool] = probe("_C._get_math_sdp_enabled", lambda: True)
-_TRACERS_MODULES = ("torch.jit", "torch.jit._trace")
+_TRACER_MODULES = ("torch.jit", "torch.jit._trace")
 _STARTS_A_TRACE = frozenset(
     ["_create_function_from_trace", "_create_method_from_trace", "_create_graph_by_tracing"]
 )
@@ -47,14 +47,14 @@ def call_untraced(fn: Callable[[], T]) -> T:
 
 
 def is_under_tracer() -> bool:
-    """The same, for code that may run inside an op, or after one has raised.
+    """Whether `torch.jit.trace` is running, for code inside an op or after one has raised.
 
     torch hides the trace while an op runs, and for good once it has raised. So the stack is asked.
     """
     frame: Optional[FrameType] = sys._getframe()
     while frame is not None:
-        if frame.f_globals.get("__name__") in _TRACERS_MODULES:
-            if frame.f_code.co_name == "_check_trace":  # It runs the model with no trace.
+        if frame.f_globals.get("__name__") in _TRACER_MODULES:
+            if frame.f_code.co_name == "_check_trace":  # The check runs the model untraced.
                 break
             if not _STARTS_A_TRACE.isdisjoint(frame.f_code.co_names):
                 return True
@@ -75,14 +75,14 @@ def saves_through_hooks() -> bool:
 
 
 def unseen_by_hooks() -> ContextManager[Any]:
-    """A block whose saved tensors the program's hooks do not see."""
+    """Return a block whose saved tensors the program's hooks do not see."""
     if not saves_through_hooks():
         return contextlib.ExitStack()
     return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
 
 
 def autocast_dtype() -> Optional[torch.dtype]:
-    """The narrow dtype of CUDA's autocast, or None if that is off."""
+    """Return the narrow dtype of CUDA's autocast, or None if that is off."""
     if not _is_autocasting():
         return None
     if hasattr(torch, "get_autocast_dtype"):

@@ -8,18 +8,18 @@ import torch
 
 # Each call of a module has one frame of torch's, in `__call__` on old torch and else `_call_impl`.
 _CALLERS = ("__call__", "_call_impl")
-_HOME = vars(sys.modules["torch.nn.modules.module"])
+_MODULE_GLOBALS = vars(sys.modules["torch.nn.modules.module"])
 
 
 def running_modules() -> List[torch.nn.Module]:
-    """The modules whose calls are on this thread's stack, from the outermost.
+    """List the modules whose calls are on this thread's stack, from the outermost.
 
     The program's own frames are left alone, since reading their variables would keep tensors alive.
     """
     modules = []
     frame: Optional[FrameType] = sys._getframe()
     while frame is not None:
-        if frame.f_globals is _HOME and frame.f_code.co_name in _CALLERS:
+        if frame.f_globals is _MODULE_GLOBALS and frame.f_code.co_name in _CALLERS:
             called = frame.f_locals.get("self")
             if isinstance(called, torch.nn.Module):
                 modules.append(called)
@@ -28,7 +28,7 @@ def running_modules() -> List[torch.nn.Module]:
 
 
 def submodule(model: torch.nn.Module, name: str) -> Optional[torch.nn.Module]:
-    """The module that `named_modules` would give this name, if there is one."""
+    """Return the module that `named_modules` would give this name, if there is one."""
     reached: Optional[torch.nn.Module] = model
     for part in filter(None, name.split(".")):
         if reached is None or part not in reached._modules:
@@ -38,5 +38,5 @@ def submodule(model: torch.nn.Module, name: str) -> Optional[torch.nn.Module]:
 
 
 def buffer_dicts(model: torch.nn.Module) -> Tuple[object, ...]:
-    """The dicts in which the model and its modules keep their buffers."""
+    """Return the dicts in which the model and its modules keep their buffers."""
     return tuple(each._buffers for each in model.modules() if each._buffers)

@@ -18,26 +18,26 @@ _FFT = probe("_C._fft")
 
 
 def torch_namespaces() -> List[Any]:
-    """The classes and modules that hold torch's own builtins."""
-    homes = [TENSOR_BASE, FUNCTIONS, NN_FUNCTIONS, *_MODULES]
+    """List the classes and modules that hold torch's own builtins."""
+    namespaces = [TENSOR_BASE, FUNCTIONS, NN_FUNCTIONS, *_MODULES]
     # In torch 1.7, a later `import torch.fft` would reject the new type of its functions.
     if not callable(getattr(torch, "fft", None)):
-        homes.append(_FFT)
-    return [home for home in homes if home is not None]
+        namespaces.append(_FFT)
+    return [namespace for namespace in namespaces if namespace is not None]
 
 
 def op_namespaces() -> List[Any]:
-    """The namespaces of `torch.ops`, on a torch whose ops are builtins."""
+    """List the namespaces of `torch.ops`, on a torch whose ops are builtins."""
     if not ops_are_builtins():
         return []
     return [value for value in list(vars(torch.ops).values()) if isinstance(value, OpNamespace)]
 
 
 def public_namespaces() -> List[Optional[Any]]:
-    """The modules and classes under which programs find torch's builtins."""
+    """List the modules and classes under which programs find torch's builtins."""
     return [torch, torch.nn.functional, sys.modules.get("torch._VF"), torch.Tensor]
 
 
 def is_function_name(name: str) -> bool:
     """Whether torch has a function or a tensor method of this name."""
-    return any(hasattr(home, name) for home in (FUNCTIONS, NN_FUNCTIONS, TENSOR_BASE))
+    return any(hasattr(namespace, name) for namespace in (FUNCTIONS, NN_FUNCTIONS, TENSOR_BASE))

@@ -26,7 +26,7 @@ def _never(tensor: Tensor) -> bool:
 
 
 def storage_key(tensor: Tensor) -> int:
-    """A number that is equal for tensors that share a storage."""
+    """Return a number that is equal for tensors that share a storage."""
     storage: Any = (getattr(tensor, "untyped_storage", None) or tensor.storage)()
     key: int = storage._cdata
     return key
@@ -54,7 +54,7 @@ def count_hooks(tensor: Tensor) -> int:
 
 
 def version(tensor: Tensor) -> Optional[int]:
-    """The count of in-place changes. An inference tensor keeps none."""
+    """Return the count of in-place changes. An inference tensor keeps none."""
     if _is_inference(tensor):
         return None
     return tensor._version
@@ -68,12 +68,12 @@ def is_plain_memory(tensor: Tensor) -> bool:
 
 
 def memory_of(tensor: Tensor) -> Optional[int]:
-    """The storage's key, or None if the tensor can share no memory that we can see."""
+    """Return the storage's key, or None if the tensor can share no memory that we can see."""
     return storage_key(tensor) if is_plain_memory(tensor) and tensor.numel() else None
 
 
 def identity_of(tensor: Tensor) -> int:
-    """A number that is equal for tensors that share memory, and otherwise the tensor's own."""
+    """Return a number that is equal for tensors that share memory, and else the tensor's id."""
     with without_subclasses():
         return memory_of(tensor) or id(tensor)
 
@@ -85,7 +85,7 @@ def is_subclass(tensor: Tensor) -> bool:
 
 
 def is_ordinary_tensor(value: Any) -> bool:
-    """Whether it is a tensor whose attributes can be read with no `__torch_function__` called."""
+    """Whether the value is a tensor whose attributes are read without `__torch_function__`."""
     return isinstance(value, Tensor) and not is_subclass(value)
 
 
@@ -101,13 +101,13 @@ def lazy_signs(tensor: Tensor) -> Tuple[bool, bool]:
 
 
 def negated_view(tensor: Tensor) -> Tensor:
-    """The tensor's memory, with its lazy negation flipped."""
+    """Return the tensor's memory, with its lazy negation flipped."""
     return torch._neg_view(tensor)
 
 
 def is_channels_last(tensor: Tensor) -> bool:
     """Whether torch's kernels would answer this 4-D tensor in channels-last."""
-    if not hasattr(Tensor, "as_subclass") or not tensor.stride(1):  # They began to in 1.6.
+    if not hasattr(Tensor, "as_subclass") or not tensor.stride(1):  # Kernels do from torch 1.6.
         return False
     least = 0
     for dim in (1, 3, 2, 0):
@@ -120,7 +120,7 @@ def is_channels_last(tensor: Tensor) -> bool:
 
 
 def shape(tensor: Tensor) -> Tuple[int, ...]:
-    """The tensor's shape or, for a nested tensor, its length alone."""
+    """Return the tensor's shape or, for a nested tensor, its length alone."""
     return (tensor.size(0),) if getattr(tensor, "is_nested", False) else tensor.shape
 
 
@@ -130,7 +130,7 @@ def keeps_grad(tensor: Tensor) -> bool:
 
 
 def standalone(tensor: Tensor) -> Tensor:
-    """The same memory and version counter, as a tensor that is no view and has no history.
+    """Return a tensor with this one's memory and version counter, but no base and no history.
 
     Old torch forbids `resize_` or `squeeze_` on the result of `detach`.
     """
@@ -140,12 +140,12 @@ def standalone(tensor: Tensor) -> Tensor:
 
 
 def placeholder(tensor: Tensor) -> Tensor:
-    """A tensor that looks like this one, and has the memory of one element. It has no values."""
+    """Make a tensor that looks like this one, but has one element's memory and no values."""
     return tensor.new_empty(1).as_strided(tensor.shape, [0] * tensor.dim())
 
 
 def new_wrapper(kind: type, model: Tensor, device: torch.device) -> Any:
-    """A tensor of this class with no memory, which looks like the model but for its device."""
+    """Make a tensor of this class with no memory, which looks like `model` but for its device."""
     with torch.inference_mode(model.is_inference()):
         layout = (model.shape, model.stride(), model.storage_offset())
         wrapper: Any = Tensor._make_wrapper_subclass(

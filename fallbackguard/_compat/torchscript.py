@@ -1,4 +1,4 @@
-"""TorchScript."""
+"""TorchScript's private API: its scripts, their graphs and their modules."""
 
 import functools
 import weakref
@@ -18,14 +18,14 @@ _owners: MutableMapping[Script, Any] = weakref.WeakKeyDictionary()
 
 
 def script_builtins() -> Dict[int, str]:
-    """TorchScript's table from a function's id to its op."""
-    home = _jit._builtins if has("jit._builtins._get_builtin_table") else _jit
-    table: Dict[int, str] = home._get_builtin_table()
+    """Return TorchScript's table from a function's id to its op."""
+    module = _jit._builtins if has("jit._builtins._get_builtin_table") else _jit
+    table: Dict[int, str] = module._get_builtin_table()
     return table
 
 
 def script_classes() -> List[type]:
-    """The classes whose instances run scripted code."""
+    """List the classes whose instances run scripted code."""
     return [_C.ScriptFunction, _C.ScriptMethod]
 
 
@@ -37,7 +37,7 @@ def is_method(script: Script) -> bool:
 
 
 def script_owner(method: Script) -> Any:
-    """The module that a scripted method belongs to, or None if that cannot be found."""
+    """Return the module that a scripted method belongs to, or None if that cannot be found."""
     if hasattr(method, "owner"):
         return method.owner
     if method not in _owners:  # Old torch does not say, so we ask each scripted module, once.
@@ -48,20 +48,20 @@ def script_owner(method: Script) -> Any:
 
 
 def script_attribute(owner: Any, name: str) -> Any:
-    """An attribute of a scripted module, as TorchScript itself sees it."""
+    """Return an attribute of a scripted module, as TorchScript itself sees it."""
     value = owner.getattr(name)
     return value._c if issubclass(type(value), torch.jit.ScriptModule) else value
 
 
 def inlined_graph(script: Script) -> Graph:
-    """A copy of the script's graph, with the code that it calls written into it."""
+    """Return a copy of the script's graph, with the code that it calls written into it."""
     graph = script.graph.copy()
     _C._jit_pass_inline(graph)
     return graph
 
 
 def as_function(node: GraphNode) -> Callable[..., Any]:
-    """A scripted function of one node. Its calls do not come to our patches."""
+    """Return a scripted function of one node. Its calls do not come to our patches."""
     graph = _C.Graph()
     inputs = [graph.addInput().setType(value.type()) for value in node.inputs()]
     clone = graph.createClone(node, lambda value: inputs[0])
