@@ -17,7 +17,7 @@ class Patch(Protocol):
 
 
 class Attribute:
-    """`make(original)` gives the replacement, which must pass on any call that is not guarded."""
+    """A patch of one class attribute with `make(original)`, which must pass on unguarded calls."""
 
     def __init__(self, owner: type, name: str, make: Callable[[Any], object]) -> None:
         self._owner = owner
@@ -27,10 +27,10 @@ class Attribute:
         self._is_on = False
 
     def switch(self, on: bool) -> None:
-        """Put ours in or take it out. One that somebody else has put over ours is left alone."""
-        if on and self._is_on:  # A second one would strand whatever has come over the first.
+        """Put the patch in or take it out. Somebody else's patch over ours is left alone."""
+        if on and self._is_on:  # A second patch would strand whatever was put over the first.
             return
-        self._is_on = False  # Until the change is whole.
+        self._is_on = False  # In case the change below raises.
         owner, name = self._owner, self._name
         now = vars(owner).get(name, _ABSENT)
         is_ours = now is self._patch and now is not _ABSENT

@@ -43,12 +43,12 @@ class InPlace:
     def __init__(self) -> None:
         self._retyping = cpython.Retyping()
         self._item_methods: List[str] = []
-        self._in_place: Optional[bool] = False  # None while that is changing.
+        self._in_place: Optional[bool] = False  # None while the types are changing.
         self._natives: Dict[int, Function] = {}  # By the id of each builtin.
         self._is_idle = False  # The builtins have our types, but their calls are not guarded.
         self._idle_calls = 0
 
-    def add(self, builtin: Any, name: str, home: Any, native: Function) -> None:
+    def add(self, builtin: Any, name: str, namespace: Any, native: Function) -> None:
         self._natives[id(builtin)] = native
         self._retyping.add(builtin)
         if _ITEM_METHODS.get(name) is builtin:
@@ -77,7 +77,7 @@ class InPlace:
             self._retyping.send_to(self._while_idle if in_place else None, binds=False)
 
     def _while_idle(self, builtin: object) -> Function:
-        """The builtin's C code, between a guarded model's calls.
+        """Return the builtin's C code, for a call between a guarded model's calls.
 
         Our types stay then, since changing them at each call would be slow. But a profiler does not
         list a call of such a type, so they go when there is one, and after many calls in any case.
@@ -105,14 +105,14 @@ hide_from_compiler(InPlace._while_idle)
 class ByName:
     """Redirects builtins by replacing their names, where `InPlace` does not fit the interpreter.
 
-    It misses `x[i]` and stored functions.
+    Replacing names misses `x[i]` and stored functions.
     """
 
     def __init__(self) -> None:
         self._sites: List[Tuple[Any, str, Any, Function]] = []
         self._handlers: Optional[Handlers] = None
 
-    def add(self, builtin: Any, name: str, home: Any, native: Function) -> None:
+    def add(self, builtin: Any, name: str, namespace: Any, native: Function) -> None:
         if name == "__getitem__":
             message = "On this Python, indexing and stored torch functions are not guarded."
             warn("limited", message)
@@ -124,10 +124,10 @@ class ByName:
 
         if id(builtin) in script_builtins():
             script_builtins()[id(patch)] = script_builtins()[id(builtin)]
-        homes = public_namespaces()
-        if home is not FUNCTIONS and home is not TENSOR_BASE:
-            homes.append(home)
-        for owner in homes:
+        namespaces = public_namespaces()
+        if namespace is not FUNCTIONS and namespace is not TENSOR_BASE:
+            namespaces.append(namespace)
+        for owner in namespaces:
             if getattr(owner, name, None) is builtin and name not in _ITEM_METHODS:
                 self._sites.append((owner, name, builtin, patch))
                 if self._handlers is not None:
@@ -146,12 +146,12 @@ class ByName:
 
 
 class Builtins:
-    """The builtins of some homes, each with its op in the table and its calls redirected."""
+    """The builtins of some namespaces, each with its op in the table and its calls redirected."""
 
-    def __init__(self, table: Table, homes: Callable[[], List[Any]]) -> None:
+    def __init__(self, table: Table, namespaces: Callable[[], List[Any]]) -> None:
         self._table = table
-        self._homes = homes
-        self._searched: Dict[int, Dict[str, Any]] = {}  # By a home's id, what it held then.
+        self._namespaces = namespaces
+        self._searched: Dict[int, Dict[str, Any]] = {}  # By a namespace's id, its members then.
         self._redirect: Union[InPlace, ByName, None] = None
 
     @property
@@ -160,39 +160,39 @@ class Builtins:
             self._redirect = InPlace() if cpython.can_retype() else ByName()
         return self._redirect
 
-    def add(self, builtin: Any, name: str, home: Any) -> None:
-        """Guard this attribute of a home, if it is a builtin that may launch."""
+    def add(self, builtin: Any, name: str, namespace: Any) -> None:
+        """Guard this attribute of a namespace, if it is a builtin that may launch."""
         if not isinstance(builtin, cpython.BUILTIN_TYPES):
             return
         entry = self._table.entries.get(id(builtin))
         if entry is not None:
-            return self.add_op(builtin, name, home, entry.op)
+            return self.add_op(builtin, name, namespace, entry.op)
         fn = cpython.native(builtin)
         op: Optional[Op] = None
-        if isinstance(home, OpNamespace):
-            op = op_for(f"{vars(home)['name']}::{name}", fn)
+        if isinstance(namespace, OpNamespace):
+            op = op_for(f"{vars(namespace)['name']}::{name}", fn)
         elif name in OPERATOR_METHODS or not (name.startswith("__") or launches_nothing(name)):
             op = op_for(f"aten::{op_name(name)}", fn)
-        self.add_op(builtin, name, home, op)
+        self.add_op(builtin, name, namespace, op)
 
-    def add_op(self, builtin: Any, name: str, home: Any, op: Optional[Op]) -> None:
+    def add_op(self, builtin: Any, name: str, namespace: Any, op: Optional[Op]) -> None:
         entry = self._table.add(builtin, op)
         if entry.op is not None and not entry.is_redirected:
-            self.redirect.add(builtin, name, home, entry.op.native)
+            self.redirect.add(builtin, name, namespace, entry.op.native)
             entry.is_redirected = True
 
     def search(self) -> None:
-        """Look again in each home that has changed, or whose search was cut short."""
-        for home in self._homes():
-            held = getattr(home, "__dict__", {})
-            if self._searched.get(id(home)) != held:
-                held = dict(held)
-                for name in dir(home) if home is FUNCTIONS else held:
-                    self.add(getattr(home, name, None), name, home)
-                self._searched[id(home)] = held
+        """Look again in each namespace that has changed, or whose search was cut short."""
+        for namespace in self._namespaces():
+            members = getattr(namespace, "__dict__", {})
+            if self._searched.get(id(namespace)) != members:
+                members = dict(members)
+                for name in dir(namespace) if namespace is FUNCTIONS else members:
+                    self.add(getattr(namespace, name, None), name, namespace)
+                self._searched[id(namespace)] = members
 
     def subclass_patch(self) -> Attribute:
-        """The patch that repairs each tensor class that is made while indexing is redirected."""
+        """Make the patch that repairs each tensor class created while indexing is redirected."""
 
         def init_subclass(kind: Any, **options: Any) -> None:
             super(torch.Tensor, kind).__init_subclass__(**options)  # type: ignore[misc]

@@ -23,7 +23,7 @@ class _EarlierCapture:
             captures.end(*captures.running)
 
 
-def _noting_begin(native: Function) -> Function:
+def _after_begin(native: Function) -> Function:
     @functools.wraps(native)
     def capture_begin(graph: object, *args: Any, **kwargs: Any) -> None:
         native(graph, *args, **kwargs)
@@ -32,7 +32,7 @@ def _noting_begin(native: Function) -> Function:
     return capture_begin
 
 
-def _noting_end(native: Function) -> Function:
+def _after_end(native: Function) -> Function:
     @functools.wraps(native)
     def capture_end(graph: object) -> None:
         try:
@@ -49,7 +49,7 @@ def patches() -> List[Patch]:
     if GRAPH_CLASS is None:
         return []
     return [
-        Attribute(GRAPH_CLASS, "capture_begin", _noting_begin),
-        Attribute(GRAPH_CLASS, "capture_end", _noting_end),
+        Attribute(GRAPH_CLASS, "capture_begin", _after_begin),
+        Attribute(GRAPH_CLASS, "capture_end", _after_end),
         _EarlierCapture(),
     ]

@@ -18,13 +18,13 @@ class Entry:
     """A function of torch's or of an extension's, and its op. One with no op is left alone."""
 
     def __init__(self, target: object, op: Optional[Op]) -> None:
-        self.target = target  # It is kept alive, so that its id stays its own.
+        self.target = target  # Kept alive, so that no other object gets its id.
         self.op = op
         self.is_redirected = False  # For a builtin: whether its calls have been sent to us.
 
 
 class Handlers(Dict[object, Function]):
-    """By a builtin or an `Entry`, the function that takes its arguments. It is made on demand."""
+    """Maps a builtin or an `Entry` to the function that handles its calls, made on demand."""
 
     def __init__(self, entries: Dict[int, Entry], make: Callable[[Op], Function]) -> None:
         self._entries = entries
@@ -40,15 +40,19 @@ class Handlers(Dict[object, Function]):
 
 
 class Table:
-    """`run` is the slow path. `is_isolated` tells of the ops that need it at every call."""
+    """The intercepted ops, and their handlers for the fast path and the slow path.
+
+    `run` is the slow path. `is_isolated` tells of the ops that need it at every call.
+    """
 
     def __init__(self, run: Run, is_isolated: Callable[[Op], bool]) -> None:
         self.entries: Dict[int, Entry] = {}  # By the id of their targets.
         self.fast = Handlers(self.entries, self.fast_handler)
         self.slow = Handlers(self.entries, self.slow_handler)
         self.underneath: Callable[[Op], Op] = lambda op: op
-        self.observed: AbstractSet[str] = frozenset()  # A script with one of these runs op by op.
-        self.on_unobserved: Callable[[str], None] = lambda script_name: None  # If it cannot.
+        self.observed: AbstractSet[str] = frozenset()  # A script with such an op runs op by op.
+        # Called for a script that has an observed op, but cannot run op by op.
+        self.on_unobserved: Callable[[str], None] = lambda script_name: None
         self._around: Callable[[Op, Function], Function] = lambda op, handler: handler
         self._run = run
         self._is_isolated = is_isolated
@@ -57,19 +61,19 @@ class Table:
         return self.entries.setdefault(id(target), Entry(target, op))
 
     def fast_handler(self, op: Op) -> Function:
-        """A function that calls the op, by the fast path if it has one."""
-        return self._around(op, self._quickest(self.underneath(op)))
+        """Return a function that calls the op, by the fast path if it has one."""
+        return self._around(op, self._fastest(self.underneath(op)))
 
-    def _quickest(self, op: Op) -> Function:
+    def _fastest(self, op: Op) -> Function:
         run = self._run
         if not op.is_builtin or self._is_isolated(op):
             return lambda *args, **kwargs: run(op, args, kwargs)
-        if op.may_use_rng:  # Its generator must be noted before each call.
+        if op.may_use_rng:  # The RNG state must be saved before each call.
             return lambda *args, **kwargs: rescue.run(op, args, kwargs)
         return rescue.fast_path(op, run)
 
     def slow_handler(self, op: Op) -> Function:
-        """A function that calls the op by the slow path."""
+        """Return a function that calls the op by the slow path."""
         op = self.underneath(op)
 
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -80,13 +84,13 @@ class Table:
         return self._around(op, call)
 
     def put_around(self, around: Callable[[Op, Function], Function], names: Set[str]) -> None:
-        """From now on, each handler is replaced by `around(op, handler)`. This is for forecasts."""
+        """Replace each handler by `around(op, handler)` from now on, as a forecast needs."""
         self._around, self.observed = around, names
         self.fast.clear()
         self.slow.clear()
 
     def put_underneath(self, change: Callable[[Op], Op]) -> None:
-        """From now on, each op that is met is replaced by `change(op)`. This is for tests."""
+        """Replace each intercepted op by `change(op)` from now on, as `testing.refuse` needs."""
         self.underneath = change
         self.fast.clear()
         self.slow.clear()

@@ -1,4 +1,4 @@
-"""Runs a TorchScript graph one node at a time, so that each op passes through the pipeline.
+"""Runs a TorchScript graph one node at a time, so that each op passes through the rescue loop.
 
 Control flow and containers are handled here. Every other node becomes a one-node function, which
 TorchScript itself runs: its meaning is exactly what it was in the graph.
@@ -67,13 +67,13 @@ def _cannot_rerun(why: str) -> CannotFallBack:
     return CannotFallBack(reason, cures.WITHOUT_JIT, is_final=True)
 
 
-class _Frame:
+class _GraphFrame:
     """The values of one run of a graph."""
 
     def __init__(self, is_repeating: bool) -> None:
         self.values: Dict[int, Any] = {}
-        self.is_repeating = is_repeating  # A failed attempt has already been where we are.
-        self.outside: Set[int] = set()  # Storages and containers that outlive the call.
+        self.is_repeating = is_repeating  # The failed first try has already run this far.
+        self.outside: Set[int] = set()  # The keys of storages that outlive the call.
 
     def admit(self, value: Any) -> Any:
         """Note that the value comes from outside the call, and give it back."""
@@ -83,7 +83,7 @@ class _Frame:
         return value
 
 
-Step = Callable[[_Frame], None]
+Step = Callable[[_GraphFrame], None]
 
 
 def _nodes(block: Any) -> Iterator[Any]:
@@ -112,17 +112,17 @@ def _name(node: GraphNode) -> str:
     return str(node.kind()).partition("::")[2]
 
 
-class Program:
-    """A script's graph, as steps that Python can run. It must not keep the script alive."""
+class ScriptProgram:
+    """A script's graph, as steps that Python can run, with no reference to the script itself."""
 
     def __init__(self, script: Script, table: Table) -> None:
         self.number = next(_numbers)
-        self.names: FrozenSet[str] = frozenset()  # Of its ops.
+        self.names: FrozenSet[str] = frozenset()  # The names of the script's ops.
         self.has_extensions = False
         self.has_run = False
         self._table = table
         self._steps: Optional[List[Step]] = None
-        self._constants: Dict[int, Any] = {}  # Those that no step can change.
+        self._constants: Dict[int, Any] = {}  # The constants that no step can change.
         try:
             self._graph = inlined_graph(script)
         except RuntimeError as error:
@@ -139,7 +139,7 @@ class Program:
         return self._why_not(script) is None
 
     def _why_not(self, script: Script) -> Optional[str]:
-        """Why this call cannot be interpreted, if it cannot."""
+        """Say why this call cannot be interpreted, if it cannot."""
         if self._flaw is None and self._steps is None:
             try:
                 self._steps = self._compile(self._graph)
@@ -163,11 +163,11 @@ class Program:
         return _UNSUPPORTED.get(kind)
 
     def run(self, script: Script, args: Args, kwargs: Kwargs, is_second_run: bool) -> Any:
-        """Interpret one call. It raises `CannotFallBack` if that cannot be done safely."""
+        """Interpret one call, or raise `CannotFallBack` if that cannot be done safely."""
         why_not = self._why_not(script)
         if why_not is not None:
             raise _cannot_rerun(why_not)
-        frame = _Frame(is_repeating=is_second_run)
+        frame = _GraphFrame(is_repeating=is_second_run)
         # TorchScript takes lists and dicts by value.
         given = frame.admit(
             containers.replaced(self._bind(script, args, kwargs), {}, copy_all=True)
@@ -182,7 +182,7 @@ class Program:
         return results[0] if len(results) == 1 else tuple(results)
 
     def _bind(self, script: Script, args: Args, kwargs: Kwargs) -> List[Any]:
-        """The call's arguments, all by position."""
+        """List the call's arguments, all by position."""
         given, named = list(args), dict(kwargs)
         if is_method(script):
             given.insert(0, script_owner(script))
@@ -207,7 +207,7 @@ class Program:
     def _block(self, block: Any) -> Callable[..., List[Any]]:
         steps, inputs, outputs = self._compile(block), _ids(block.inputs()), _ids(block.outputs())
 
-        def run(frame: _Frame, *values: Any) -> List[Any]:
+        def run(frame: _GraphFrame, *values: Any) -> List[Any]:
             frame.values.update(zip(inputs, values))
             for step in steps:
                 step(frame)
@@ -219,7 +219,7 @@ class Program:
         inputs, outputs, evaluate = _ids(node.inputs()), _ids(node.outputs()), self._meaning(node)
         spreads = len(outputs) != 1 or node.kind().endswith(("::If", "::Loop", "Unpack"))
 
-        def step(frame: _Frame) -> None:
+        def step(frame: _GraphFrame) -> None:
             values = frame.values
             result = evaluate(frame, *map(values.__getitem__, inputs))
             if not spreads:
@@ -230,7 +230,7 @@ class Program:
         return step
 
     def _meaning(self, node: GraphNode) -> Callable[..., Any]:
-        """A function of the frame and the node's inputs."""
+        """Return the function that computes a node, from the frame and the node's inputs."""
         kind, blocks = node.kind(), [self._block(block) for block in node.blocks()]
         if kind == "prim::Constant":
             value = node.output().toIValue()
@@ -270,7 +270,7 @@ def _is_needed(node: GraphNode) -> bool:
 
 
 def _loop(
-    body: Callable[..., List[Any]], frame: _Frame, most: int, going: bool, *carried: Any
+    body: Callable[..., List[Any]], frame: _GraphFrame, most: int, going: bool, *carried: Any
 ) -> Any:
     turn, values = 0, list(carried)
     while going and turn < most:
@@ -279,19 +279,19 @@ def _loop(
     return values
 
 
-def _unpack(count: int, frame: _Frame, values: Any) -> Any:
+def _unpack(count: int, frame: _GraphFrame, values: Any) -> Any:
     if len(values) != count:
         raise RuntimeError(f"Expected {count} elements in a list but found {len(values)}")
     return values
 
 
-def _set_attribute(name: str, frame: _Frame, owner: Any, value: Any) -> None:
+def _set_attribute(name: str, frame: _GraphFrame, owner: Any, value: Any) -> None:
     if frame.is_repeating:
         raise _cannot_rerun(f"it had already set its module's {name}")
     owner.setattr(name, value)
 
 
-def _change(kind: str, frame: _Frame, container: Any, *args: Any) -> Any:
+def _change(kind: str, frame: _GraphFrame, container: Any, *args: Any) -> Any:
     result = _CHANGING_CONTAINERS[kind](container, *args)
     return result if kind in ("aten::pop", "aten::popitem", "aten::setdefault") else container
 
@@ -303,17 +303,17 @@ class _NodeOp:
         self._op = op
         self._table = table
         self._underneath = table.underneath
-        self._quick = table.fast_handler(op)
+        self._fast_handler = table.fast_handler(op)
 
-    def __call__(self, frame: _Frame, *args: Any) -> Any:
+    def __call__(self, frame: _GraphFrame, *args: Any) -> Any:
         if frame.is_repeating:
             return self._repeat(frame, args)
         if thread.rerun is None and self._table.underneath is self._underneath:
-            return self._quick(*args)
+            return self._fast_handler(*args)
         return self._table.slow_handler(self._op)(*args)
 
-    def _repeat(self, frame: _Frame, args: Args) -> Any:
-        """Run an op that the failed attempt may have run too, unless it writes to what outlives."""
+    def _repeat(self, frame: _GraphFrame, args: Args) -> Any:
+        """Run an op that the first try may have run too, unless its writes outlive the call."""
         op = self._op
         wrote = f"{op.name} had already changed one of its inputs or buffers"
         if any(storage_key(t) in frame.outside for t in facts.written_by(op.name, args, {})):
@@ -325,5 +325,5 @@ class _NodeOp:
         if any(version(tensor) != before for tensor, before in versions):
             raise _cannot_rerun(wrote)
         if op.is_builtin and not was_known and op.name in state.decisions.names:
-            frame.is_repeating = False  # This is where the attempt failed.
+            frame.is_repeating = False  # The first try failed at this op.
         return result

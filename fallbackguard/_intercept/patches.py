@@ -7,8 +7,7 @@ import atexit
 from typing import List, Optional
 
 from .._backward import custom, dispatched, engine, isolation
-from .._compat import dispatch
-from .._compat import namespaces as torchs
+from .._compat import dispatch, namespaces
 from .._core import launches
 from .._core.cub import CubErrors
 from .._core.patching import FAST_PATH, OFF, SLOW_PATH, Level, patching
@@ -19,16 +18,16 @@ from .handlers import Table
 from .pybind11 import ExtensionFinder
 
 table = Table(isolation.run, isolation.applies_to)
-torch_builtins = Builtins(table, torchs.torch_namespaces)
-_extension_builtins = Builtins(table, torchs.op_namespaces)
-_loading = ExtensionFinder(launches.launch_hooks, _extension_builtins)
+torch_builtins = Builtins(table, namespaces.torch_namespaces)
+_extension_builtins = Builtins(table, namespaces.op_namespaces)
+_extension_finder = ExtensionFinder(launches.launch_hooks, _extension_builtins)
 _subclass_patch = torch_builtins.subclass_patch()
 _HANDLERS = {FAST_PATH: table.fast, SLOW_PATH: table.slow}
-# These are in place at every level but OFF.
+# The patches that are in place at every level but OFF.
 _FOR_ANY_GUARD: List[Patch] = [
     *([] if dispatch.has_modes else [CubErrors()]),
     engine.patch(dispatched.DispatchedOps(table)),
-    *_loading.patches(),
+    *_extension_finder.patches(),
     *graphs.patches(),
     custom.patch(),
     *dispatched.patches(),
@@ -41,8 +40,9 @@ class _Patches:
     """The level that the patches are at."""
 
     def __init__(self) -> None:
-        self._level: Optional[Level] = OFF  # None while it is changing.
-        self._has_builtins = False  # They stay while a guard lives, so that its calls are cheap.
+        self._level: Optional[Level] = OFF  # None while the level is changing.
+        # torch's builtins keep our types while a guard lives, so that the guard's calls are cheap.
+        self._has_builtins = False
 
     def apply(self, wanted: Level) -> None:
         """Make torch match this level."""
@@ -54,7 +54,7 @@ class _Patches:
                 self._put_in(wanted, is_first=before is None or before is OFF)
             self._level = wanted
         if wanted is not OFF:
-            _loading.look_if_needed()
+            _extension_finder.look_if_needed()
 
     def _take_out(self) -> None:
         if self._has_builtins:

@@ -1,4 +1,4 @@
-"""Extensions as they load: their launches are watched, and their pybind11 functions are ops."""
+"""Extensions as they load: their launches are hooked, and their pybind11 functions are ops."""
 
 import ctypes
 import functools
@@ -21,7 +21,7 @@ from .builtins import Builtins
 
 
 def _is_pybind11(value: Any) -> bool:
-    """Whether it is a pybind11 function, which is sure to catch a C++ exception.
+    """Whether the value is a pybind11 function, which is sure to catch a C++ exception.
 
     The hidden first argument of such a function is its record.
     """
@@ -31,10 +31,10 @@ def _is_pybind11(value: Any) -> bool:
     return record == "PyCapsule" or record.startswith("pybind11_detail_function_record")
 
 
-def _functions(home: Any, prefix: str, seen: List[Any]) -> Iterator[Tuple[Any, str, Any]]:
-    """The pybind11 functions of a module, its submodules and its classes, with names and homes."""
-    seen.append(home)
-    for name, value in list(vars(home).items()):
+def _functions(namespace: Any, prefix: str, seen: List[Any]) -> Iterator[Tuple[Any, str, Any]]:
+    """Yield (function, name, namespace) for the pybind11 functions in a module, at any depth."""
+    seen.append(namespace)
+    for name, value in list(vars(namespace).items()):
         if isinstance(value, (types.ModuleType, type)):
             owner = value.__name__ if isinstance(value, types.ModuleType) else value.__module__
             if f"{owner}.".startswith(prefix) and not any(value is each for each in seen):
@@ -43,7 +43,7 @@ def _functions(home: Any, prefix: str, seen: List[Any]) -> Iterator[Tuple[Any, s
             is_method = type(value).__name__ in ("instancemethod", "staticmethod")
             function = value.__func__ if is_method else value
             if _is_pybind11(function):
-                yield function, name, home
+                yield function, name, namespace
 
 
 class ExtensionFinder:
@@ -52,8 +52,8 @@ class ExtensionFinder:
     def __init__(self, hooks: LaunchHooks, builtins: Builtins) -> None:
         self._hooks = hooks
         self._builtins = builtins
-        self._adopted: List[Extension] = []
-        self._modules_sought = 0  # The watch's `modules_found`, when we last looked for them all.
+        self._registered: List[Extension] = []
+        self._modules_sought = 0  # The hooks' `modules_found` at our last search for modules.
 
     def patches(self) -> List[Patch]:
         return [
@@ -63,50 +63,49 @@ class ExtensionFinder:
         ]
 
     def look_if_needed(self) -> None:
-        """LaunchHooks new libraries, and adopt the modules among them that were imported unseen."""
+        """Hook new libraries, and register the modules among them that were imported unseen."""
         if loads.are_unseen:
             self._hooks.search()
         if self._modules_sought != self._hooks.modules_found:
             found = self._hooks.modules_found
-            if self._waiting():  # One that was built on the fly is not always in `sys.modules`.
-                self._adopt_among([*sys.modules.values(), *instances_of(types.ModuleType)])
+            if self._waiting():  # A module built on the fly is not always in `sys.modules`.
+                self._register_among([*sys.modules.values(), *instances_of(types.ModuleType)])
             self._modules_sought = found
 
     def _waiting(self) -> Dict[str, Extension]:
-        """By their real paths, the watched modules whose functions are not ops yet."""
+        """Return the hooked modules whose functions are not ops yet, by their real paths."""
         modules = [each for each in self._hooks.extensions() if each.is_module]
-        waiting = [each for each in modules if each not in self._adopted]
+        waiting = [each for each in modules if each not in self._registered]
         return {extension.real_path: extension for extension in waiting}
 
-    def _adopt_among(self, candidates: List[Any]) -> None:
+    def _register_among(self, candidates: List[Any]) -> None:
         with patch_lock():
             waiting = self._waiting()
             for each in candidates if waiting else ():
                 path = vars(each).get("__file__") if type(each) is types.ModuleType else None
                 if isinstance(path, str) and os.path.realpath(path) in waiting:
-                    self._adopt(each, waiting[os.path.realpath(path)])
+                    self._register(each, waiting[os.path.realpath(path)])
 
-    def _adopt(self, module: types.ModuleType, extension: Extension) -> None:
+    def _register(self, module: types.ModuleType, extension: Extension) -> None:
         """Make an op of each pybind11 function in the module."""
         found = list(_functions(module, f"{module.__name__}.", []))
-        family = recognise({name: function.__doc__ or "" for function, name, _ in found})
-        for function, name, home in found:
-            qualified = f"{family or extension.package}::{name}"
-            if (
-                family is None and qualified in CPU_SUBSTITUTES
-            ):  # A fork under the same name may differ.
+        known_extension = recognise({name: function.__doc__ or "" for function, name, _ in found})
+        for function, name, namespace in found:
+            qualified = f"{known_extension or extension.package}::{name}"
+            # A fork under a known extension's name may compute something else.
+            if known_extension is None and qualified in CPU_SUBSTITUTES:
                 qualified += "@unknown"
             native = cpython.native(function)
             op = Op(PYBIND11, qualified, name, native, native)
-            self._builtins.add_op(function, name, home, op)
-        self._adopted.append(extension)
+            self._builtins.add_op(function, name, namespace, op)
+        self._registered.append(extension)
 
     def _after_import(self, native: Function) -> Function:
         @functools.wraps(native)
         def exec_module(loader: object, module: types.ModuleType) -> None:
             native(loader, module)
             self._hooks.search()
-            self._adopt_among([module])
+            self._register_among([module])
 
         return exec_module
 

@@ -1,7 +1,7 @@
 """Patches on `torch.ops`.
 
-They see every op, however and whenever its package was imported. An extension's op is one unit: a
-dispatch mode would see only the innocent torch ops inside it.
+The patches see every op, however and whenever its package was imported. An extension's op is one
+unit: a dispatch mode would see only the innocent torch ops inside it.
 """
 
 import functools
@@ -18,7 +18,7 @@ from .handlers import Table
 
 
 def _guard_calls(table: Table, native: Function) -> Function:
-    """The `__call__` of an op or an overload."""
+    """Make the `__call__` of an op or an overload."""
 
     @functools.wraps(native)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -37,7 +37,7 @@ def _guard_calls(table: Table, native: Function) -> Function:
 
 
 def _add_on_lookup(builtins: Builtins, native: Function) -> Function:
-    """The `__getattr__` of a namespace, on a torch whose ops are builtins."""
+    """Make the `__getattr__` of a namespace, on a torch whose ops are builtins."""
 
     def look_up(namespace: object, name: str) -> object:
         found = native(namespace, name)
