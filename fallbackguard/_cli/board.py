@@ -118,13 +118,13 @@ def extensions(capability: Optional[int], limit: Optional[int] = None) -> Iterat
         with contextlib.suppress(Unreadable):
             images = Binary(path).images()
             if images:
-                is_watched = bool(Binary(path).launchers())
+                can_be_hooked = bool(Binary(path).launchers())
                 yield {
                     "package": package_of(path),
                     "library": path,
                     "architectures": sorted(_built_for(images)),
-                    "watched": is_watched,
-                    "relaunched": is_watched and _has_ptx_for(images, capability),
+                    "watched": can_be_hooked,
+                    "relaunched": can_be_hooked and _has_ptx_for(images, capability),
                     "heavy_kernels": _heavy_kernels(
                         images, capability or NANO, limit or NANO_REGISTERS
                     ),
@@ -161,14 +161,14 @@ def _package(name: str, capability: Optional[int]) -> Dict[str, Any]:
     except Exception as error:
         return {"version": None, "architectures": [], "fit": f"does not import: {error}"[:200]}
     built = _architectures(name, os.path.dirname(str(module.__file__)))
-    verdict = fit(built, capability) if capability else None
-    return {"version": str(module.__version__), "architectures": built, "fit": verdict}
+    suitability = fit(built, capability) if capability else None
+    return {"version": str(module.__version__), "architectures": built, "fit": suitability}
 
 
 def describe() -> Dict[str, Any]:
     """Gather the facts that the doctor prints, in the form that `--json` gives them.
 
-    This starts CUDA, after which a forked child cannot use the GPU.
+    Gathering starts CUDA, after which a forked child cannot use the GPU.
     """
     gpu: Optional[Dict[str, Any]] = None
     if torch.cuda.is_available():

@@ -24,7 +24,7 @@ from .._report.store import EntryKey, entry
 from .probes import Probe
 
 TIMEOUT_SECONDS = 300
-# They leave room for TF32, and for the CPU's float32 beside a GPU's float64. Garbage is far off.
+# The tolerances allow for TF32, and for the CPU's float32 beside a GPU's float64, but not garbage.
 _TOLERANCES = {torch.float32: 5e-3, torch.float16: 5e-2, torch.float64: 5e-3}
 _KERNEL_WORDS = {"dilated", "undilated", "grouped", "ungrouped", "cudnn", "no-cudnn"}
 _NO_SUCH_KERNEL = re.compile(r"not implemented for|not supported on \w+Type for")
@@ -39,7 +39,7 @@ class Died(Exception):
 
 
 def isolated(fn: Callable[[], T]) -> T:
-    """`fn()` in a forked process. This one has not started CUDA, so that one can."""
+    """Return `fn()` from a forked child, which can start CUDA since this process has not."""
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe(duplex=False)
 
@@ -64,12 +64,12 @@ def isolated(fn: Callable[[], T]) -> T:
 
 
 def _on_cpu(fn: Callable[[], List[Any]]) -> List[Any]:
-    """Plain CPU work, which no guard and no refusal applies to."""
+    """Call `fn` as plain CPU work, which no guard and no refusal applies to."""
     return thread.call(fn, mode=HOST)
 
 
 def _run(probe: Probe, device: Any, dtype: torch.dtype, rounding: Any, backward: bool) -> List[Any]:
-    """The probe's results or, with `backward`, its first input's gradient, in float64."""
+    """Return the probe's results or, with `backward`, its first input's gradient, in float64."""
     inputs: List[torch.Tensor] = []
 
     def make(*shape: int) -> torch.Tensor:
@@ -93,7 +93,7 @@ def _agree(found: List[Any], expected: List[Any], dtype: torch.dtype) -> bool:
 
 
 def _try(run: Callable[[], List[Any]], expected: List[Any], dtype: torch.dtype) -> Tuple[str, str]:
-    """The status of one unguarded run, and what there is to say about it."""
+    """Return the status of one unguarded run, and what there is to say about it."""
     try:
         found = run()
     except Exception as error:
@@ -110,7 +110,7 @@ def _try(run: Callable[[], List[Any]], expected: List[Any], dtype: torch.dtype) 
 def _rescue(
     probe: Probe, device: Any, right: Callable[[], bool]
 ) -> Tuple[Optional[str], List[Any]]:
-    """The first options that give the right answer, and the decisions that go with them."""
+    """Return the first options that give the right answer, and the decisions that go with them."""
     from loguru import logger
 
     logger.disable("fallbackguard")
@@ -169,7 +169,7 @@ def _examine(probe: Probe, device: torch.device) -> Iterator[Finding]:
                     kernel, probe.op, probe.package, "untested", f"on the CPU: {error}"[:200]
                 )
                 return
-            # The watch keeps such a function from ending the process, and nothing is rescued.
+            # The hook keeps a pybind11 function from ending the process, and nothing is rescued.
             with enabled(exclude=[probe.op]) if probe.module else contextlib.ExitStack():
                 status, detail = _try(run, expected, dtype)
             if status != "ok":

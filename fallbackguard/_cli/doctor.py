@@ -18,11 +18,11 @@ from .probes import PROBES
 
 _MOST_NAMED = 12
 FAILED = ("refused", "silent", "error", "crashed")
-# This table is keyed by whether an extension can be watched, and whether it can be relaunched.
+# The keys say whether an extension can be hooked, and whether its kernels can be relaunched.
 _ABILITIES = {
-    (False, False): "cannot be watched, since it has a CUDA runtime of its own inside",
-    (True, False): "can be watched, but not relaunched, since it has no PTX for this GPU",
-    (True, True): "can be watched and relaunched",
+    (False, False): "cannot be hooked, since it has a CUDA runtime of its own inside",
+    (True, False): "can be hooked, but not relaunched, since it has no PTX for this GPU",
+    (True, True): "can be hooked and relaunched",
 }
 _MEANINGS = {
     "refused": "cannot launch",
@@ -66,12 +66,12 @@ def _facts_text(facts: Dict[str, Any]) -> Iterator[str]:
         if package["fit"]:
             line += f": {package['fit']}"
         yield line
-    verdicts: Dict[Tuple[str, bool, bool], int] = collections.Counter(
+    counts: Dict[Tuple[str, bool, bool], int] = collections.Counter(
         (each["package"], each["watched"], each["relaunched"]) for each in facts["extensions"]
     )
-    for (name, watched, relaunched), count in sorted(verdicts.items()):
+    for (name, hooked, relaunched), count in sorted(counts.items()):
         libraries = f"{count} libraries" if count > 1 else "1 library"
-        yield f"Extension {name} ({libraries}): {_ABILITIES[watched, relaunched]}"
+        yield f"Extension {name} ({libraries}): {_ABILITIES[hooked, relaunched]}"
     yield from _heavy_text(facts)
 
 

@@ -28,7 +28,7 @@ def _by_source(by_path: Dict[str, Report]) -> Dict[str, Report]:
 
 
 def _set_up(origin: Origin) -> str:
-    """A phrase for the GPU and the versions."""
+    """Return a phrase for the GPU and the versions."""
     if not origin:
         return "GPU and versions unknown: saved before fallbackguard 0.3.0"
     if not origin["guarded"]:
@@ -38,7 +38,7 @@ def _set_up(origin: Origin) -> str:
 
 
 def _heading(reports: Dict[str, Report]) -> Iterator[str]:
-    """How many reports there are, from when, and from which kinds of machine."""
+    """Say how many reports there are, from when, and from which kinds of machine."""
     times = sorted({report.origin["time"] for report in reports.values() if report.origin})
     count = "1 report" if len(reports) == 1 else f"{len(reports)} reports"
     span = " to ".join(dict.fromkeys(times[:1] + times[-1:]))
@@ -52,7 +52,7 @@ def _heading(reports: Dict[str, Report]) -> Iterator[str]:
 
 
 def _table(reports: Dict[str, Report]) -> Iterator[str]:
-    """One table for all the reports, which says who had each row."""
+    """Format one table for all the reports, which says who had each row."""
     sources: Dict[Tuple[str, ...], List[str]] = {}
     failures: Dict[Tuple[str, ...], Unrescued] = {}
     for source, report in reports.items():

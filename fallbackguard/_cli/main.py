@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
         "--also", action="append", metavar="KINDS", help="oom, no_kernel, launch_config or /regex/"
     )
     run.add_argument(
-        "--prefer", metavar="ROUTE", help="gpu: relaunch, or a stand-in, before the CPU"
+        "--prefer", metavar="ROUTE", help="gpu: relaunch, or a GPU substitute, before the CPU"
     )
     run.add_argument("--decisions", **_FILE, help="keep decisions in this file")
     run.add_argument("--report", **_FILE, help="keep the report there too, as JSON")
@@ -77,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
 def _script_command(argv: List[str]) -> List[str]:
     """Return the words that follow `run` and its flags.
 
-    They are taken from argv itself, because argparse drops a "--" from a remainder.
+    The words are taken from argv itself, because argparse drops a "--" from a remainder.
     """
     start = 1
     while start < len(argv) and argv[start].startswith("--"):

@@ -1,4 +1,4 @@
-"""Which script a Python is about to run. At start-up it has yet to put its folder on the path."""
+"""Which script a Python is about to run. At start-up its folder is not yet on the path."""
 
 import os
 import re
@@ -9,12 +9,14 @@ from . import processes
 
 
 def argv_for(arguments: List[str]) -> List[str]:
-    """The `sys.argv` that a Python with these arguments begins with."""
+    """List the `sys.argv` that a Python with these arguments begins with."""
     words = iter(arguments)
     for word in words:
         if word == "-" or not word.startswith("-"):
             return [word, *words]
-        option = re.fullmatch(r"-[^-]*?([cmWX])(.*)", word, re.DOTALL)  # These four take a value.
+        option = re.fullmatch(
+            r"-[^-]*?([cmWX])(.*)", word, re.DOTALL
+        )  # The four that take a value.
         if option is not None:
             letter, value = option.groups()
             if not value:
@@ -25,14 +27,14 @@ def argv_for(arguments: List[str]) -> List[str]:
 
 
 def argv() -> List[str]:
-    """This Python's `sys.argv`, which Python 3.6 sets only after start-up."""
+    """Return this Python's `sys.argv`, which Python 3.6 sets only after start-up."""
     return getattr(sys, "argv", None) or argv_for(processes.own_arguments())
 
 
 def folders() -> List[str]:
-    """The folder that this Python will put first on its path, and that of a script it is given.
+    """List the folder that this Python puts first on its path, and that of a script it is given.
 
-    The second is for a launcher such as torchrun.
+    The second folder is for a launcher such as torchrun.
     """
     words = argv()
     first = os.curdir if words[0] in ("", "-", "-c", "-m") else words[0]

@@ -45,7 +45,7 @@ def _volume_without_cudnn(name: str) -> Callable[[Make], List[torch.Tensor]]:
 
 
 def _ctc_loss(frames: int, batch: int, make: Make) -> List[torch.Tensor]:
-    """Targets in int64 keep cuDNN out of it."""
+    """Call `ctc_loss` with targets in int64, which keep cuDNN out of it."""
     scores = make(frames, batch, 8)
     targets = torch.arange(10 * batch).view(batch, 10).fmod(7).add(1).to(scores.device)
     return [torch.ctc_loss(scores, targets, [frames] * batch, [10] * batch, reduction=0)]
@@ -100,20 +100,20 @@ def _cluster(name: str, call: Callable[[ModuleType, torch.Tensor], torch.Tensor]
 
 
 def _function_of(module: str, name: str, like: torch.Tensor) -> Callable[..., Any]:
-    """Return the pybind11 function, or our twin of it if `like` is on the CPU.
+    """Return the pybind11 function, or its CPU substitute if `like` is on the CPU.
 
-    Such a function has no CPU version of its own to compare the GPU with.
+    Such a function has no CPU path of its own to compare the GPU with.
     """
     if like.device.type == "cpu":
-        family = {"_ext": "DCNv2"}.get(module, module.partition(".")[0])
-        return functools.partial(CPU_SUBSTITUTES[f"{family}::{name}"], like.device)
+        extension = {"_ext": "DCNv2"}.get(module, module.partition(".")[0])
+        return functools.partial(CPU_SUBSTITUTES[f"{extension}::{name}"], like.device)
     if like.dtype != torch.float32:
         raise RuntimeError(f"{name} is not implemented for {like.dtype}")
     function: Callable[..., Any] = getattr(importlib.import_module(module), name)
     return function
 
 
-def _binding(module: str, name: str, arguments: Callable[[Make], List[Any]]) -> Probe:
+def _pybind11(module: str, name: str, arguments: Callable[[Make], List[Any]]) -> Probe:
     """Return the probe of a pybind11 function."""
 
     def run(make: Make) -> List[torch.Tensor]:
@@ -232,13 +232,13 @@ PROBES = [
     Probe(
         "ctc_loss_log_alpha",
         "ctc_loss",
-        functools.partial(_ctc_loss, 26, 32),  # These sizes fill the forward pass's block,
+        functools.partial(_ctc_loss, 26, 32),  # Sizes that fill the forward pass's block.
         dtypes=(torch.float32, torch.float64),
     ),
     Probe(
         "ctc_loss_log_alpha",
         "ctc_loss",
-        functools.partial(_ctc_loss, 100, 8),  # and these only the backward pass's.
+        functools.partial(_ctc_loss, 100, 8),  # Sizes that fill only the backward pass's block.
         backward="ctc_loss_backward",
         dtypes=(torch.float32, torch.float64),
     ),
@@ -249,7 +249,7 @@ PROBES = [
         backward="pdist_backward",
         dtypes=(torch.float32, torch.float64),
     ),
-    # A Nano is predicted to refuse these only in float64.
+    # A Nano is predicted to refuse the next five only in float64.
     Probe(
         "cdist",
         "cdist",
@@ -316,9 +316,9 @@ PROBES = [
     _cluster("grid", lambda cluster, x: cluster.grid_cluster(x, x.new_tensor([5.0]))),
     _cluster("fps", lambda cluster, x: cluster.fps(x, ratio=0.5, random_start=False)),
     Probe("spline_conv", "spline_weighting", _spline, "torch_spline_conv", "spline_weighting_bw"),
-    *[_binding("pointnet2_ops._ext", name, given) for name, given in _POINTNET2.items()],
-    _binding(_ATTENTION, "ms_deform_attn_forward", lambda make: [*_attention(make), 1]),
-    _binding(_ATTENTION, "ms_deform_attn_backward", lambda m: [*_attention(m), m(1, 5, 64), 1]),
-    _binding("_ext", "dcn_v2_forward", lambda make: [*_deformable(make), *_LAYER]),
-    _binding("_ext", "dcn_v2_backward", lambda m: [*_deformable(m), m(1, 3, 6, 6), *_LAYER]),
+    *[_pybind11("pointnet2_ops._ext", name, given) for name, given in _POINTNET2.items()],
+    _pybind11(_ATTENTION, "ms_deform_attn_forward", lambda make: [*_attention(make), 1]),
+    _pybind11(_ATTENTION, "ms_deform_attn_backward", lambda m: [*_attention(m), m(1, 5, 64), 1]),
+    _pybind11("_ext", "dcn_v2_forward", lambda make: [*_deformable(make), *_LAYER]),
+    _pybind11("_ext", "dcn_v2_backward", lambda m: [*_deformable(m), m(1, 3, 6, 6), *_LAYER]),
 ]

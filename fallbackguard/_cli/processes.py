@@ -27,18 +27,18 @@ def is_running(pid: int) -> bool:
 
 
 def own_arguments() -> List[str]:
-    """This Python's arguments, with its own options. Python 3.6 starts with no `sys.argv`."""
+    """List this Python's arguments, with its own options. Python 3.6 starts with no `sys.argv`."""
     return _read("self", "cmdline").split("\0")[1:-1]
 
 
 def first_environment(pid: object) -> Dict[str, str]:
-    """The variables that a process was started with. `pid` may be "self"."""
+    """Return the variables that a process was started with. `pid` may be "self"."""
     pairs = (each.partition("=") for each in _read(pid, "environ").split("\0"))
     return {name: value for name, _, value in pairs if name}
 
 
 def open_descriptors() -> List[int]:
-    """This process's file descriptors. The one that they were listed with is among them."""
+    """List this process's file descriptors, with the one that the listing itself used."""
     return _numbers_in("/proc/self/fd")
 
 

@@ -9,7 +9,7 @@ from typing import List, NamedTuple, NoReturn
 
 from . import processes
 
-_CANNOT_START = 126  # A shell's exit status for the same.
+_CANNOT_START = 126  # A shell's exit status for a command that cannot be executed.
 
 
 class Program(NamedTuple):
@@ -45,7 +45,7 @@ def _restore_locale() -> None:
 
 
 def _first_line(path: str) -> str:
-    """The start of a regular file. A pipe is left unread, since its reader must get all of it."""
+    """Read a regular file's first line. A pipe is left unread, since its reader needs all of it."""
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         return ""
     with open(path, "rb") as file:
@@ -66,7 +66,7 @@ def is_program(path: str) -> bool:
 
 
 def _is_for_our_python(word: str) -> bool:
-    """Whether `python word` would run it. Any other word is a command."""
+    """Whether `python word` would accept the word. Any other word is a command."""
     if word.startswith("-"):
         return True
     if os.path.isdir(word):
@@ -75,7 +75,7 @@ def _is_for_our_python(word: str) -> bool:
 
 
 def find(words: List[str]) -> Program:
-    """The program that the words name, or ValueError."""
+    """Find the program that the words name, or raise ValueError."""
     name = words[0]
     if _is_for_our_python(name):
         return Program(sys.executable, [sys.executable, *words], is_python=True)

@@ -77,13 +77,13 @@ def _keep_current(run: Run) -> None:
 
 
 def _text_of(run: Run, report: Report, has_left_some: bool) -> str:
-    """The lines that follow the command's own output."""
+    """Return the lines that follow the command's own output."""
     parts: List[object] = []
     if run.forecast and not (len(report) or report.failures):
         pass  # "No op fell back" would seem to deny the forecast.
     elif report.origin["guarded"]:
         parts.append(report)
-    elif not has_left_some:  # Those may have yet to import torch.
+    elif not has_left_some:  # Processes that are left may have yet to import torch.
         parts.append("fallbackguard: " + NOT_GUARDED)
     if has_left_some:
         parts.append(_STILL_RUNNING)

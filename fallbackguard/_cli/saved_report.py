@@ -45,7 +45,7 @@ class _ReportUnpickler(pickle.Unpickler):
 
 
 def _parsed(data: bytes) -> object:
-    """The file's contents, in the types that JSON has."""
+    """Return the file's contents, in the types that JSON has."""
     if data.startswith(_PICKLE_MARK):
         try:
             loaded = _ReportUnpickler(io.BytesIO(data)).load()
@@ -93,7 +93,7 @@ def _origin(value: Any) -> Dict[str, Any]:
 
 
 def load(data: bytes) -> Report:
-    """The report that a file's bytes hold, or a ValueError that says why they hold none."""
+    """Return the report that a file's bytes hold, or raise a ValueError that says why not."""
     if not data.strip():
         raise ValueError("it is empty")
     if len(data) > MAX_BYTES:
@@ -113,6 +113,6 @@ def load(data: bytes) -> Report:
 
 
 def read(path: str) -> Report:
-    """`load`, for a file. It can raise OSError too."""
+    """Read a report from a file, or raise OSError or ValueError."""
     with open(path, "rb") as file:
         return load(file.read(MAX_BYTES + 1))

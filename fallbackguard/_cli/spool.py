@@ -105,7 +105,7 @@ def _as_tuples(value: Any) -> Any:
 
 
 def _notes(folder: str) -> Iterator[Dict[str, Any]]:
-    """Every process's notes, from the oldest file."""
+    """Yield every process's notes, from the oldest file."""
     for name in sorted(os.listdir(folder)):
         with contextlib.suppress(OSError, ValueError), open(os.path.join(folder, name)) as file:
             first = json.loads(file.readline())
@@ -115,7 +115,7 @@ def _notes(folder: str) -> Iterator[Dict[str, Any]]:
 
 
 def _kind_of(record: Record) -> Hashable:
-    """What two processes' records have in common, if they are to be counted as one."""
+    """Return what two processes' records have in common, if they are to be counted as one."""
     call = (record.op, record.route, record.reason, record.device, record.dtype, record.options)
     return (*call, record.kernel, record.block, record.narrowed_block)
 

@@ -1,4 +1,4 @@
-"""Running the program in a child, while this process stands in for it and passes signals on."""
+"""Running the program in a child, while this process waits for it and passes signals on."""
 
 import contextlib
 import ctypes
@@ -24,8 +24,8 @@ _PR_SET_PDEATHSIG = 1
 
 def fork() -> int:
     """`os.fork`, with a child that does not outlive this process. Call `wait_for` next."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)  # Until they can be passed on.
-    inherited = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If ignored, it loses the status.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)  # Until `wait_for` is ready.
+    inherited = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # SIG_IGN would lose the status.
     child = os.fork()
     if not child:
         signal.signal(signal.SIGCHLD, inherited)

@@ -114,7 +114,9 @@ def rows():
             for op, route in by_default.routes.items():
                 kind = by_default.kinds[op.partition("_backward")[0]]
                 made = [
-                    table.Row(*kind, direction, *map(str, refusal), route, on_gpu.routes[op])
+                    table.RefusedKernel(
+                        *kind, direction, *map(str, refusal), route, on_gpu.routes[op]
+                    )
                     for refusal in on_gpu.refusals
                 ]
                 found.setdefault((kind, direction), made)
@@ -126,4 +128,4 @@ if __name__ == "__main__":
 
     logger.disable("fallbackguard")
     with open(table.path_of(f"torch{nano.VERSION}"), "w", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows([table.Row._fields, *rows()])
+        csv.writer(file, lineterminator="\n").writerows([table.RefusedKernel._fields, *rows()])

@@ -12,8 +12,8 @@ sys.path[:] = [entry for entry in sys.path if entry != _here]
 if "_FALLBACKGUARD_RUN" in os.environ and sys.version_info.major > 2:
     _had = set(sys.modules)
     # A child may be another Python, or the package may be a checkout that is not installed.
-    _home = os.path.dirname(os.path.dirname(os.path.dirname(_here)))
-    sys.path.append(_home)
+    _root = os.path.dirname(os.path.dirname(os.path.dirname(_here)))
+    sys.path.append(_root)
     try:
         from fallbackguard._cli import run_startup
 
@@ -21,7 +21,7 @@ if "_FALLBACKGUARD_RUN" in os.environ and sys.version_info.major > 2:
     except (ImportError, SyntaxError) as error:
         sys.stderr.write("fallbackguard: " + sys.executable + " is not guarded: %s\n" % error)
     finally:  # Take our entry off again. A preloaded file may have added others after it.
-        _places = [place for place, entry in enumerate(sys.path) if entry == _home]
+        _places = [place for place, entry in enumerate(sys.path) if entry == _root]
         if _places:
             del sys.path[_places[-1]]
 

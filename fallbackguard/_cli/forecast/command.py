@@ -10,8 +10,8 @@ from ..._core.options import Options
 from ..._report.report_table import wrapped
 from .. import waiting
 from ..run_report import NOT_GUARDED, let_go_of_files, write_last
-from . import sightings, table
-from .sightings import Seen, Sighting
+from . import call_notes, table
+from .call_notes import RefusedCall, Seen
 
 WOULD_BE_REFUSED = 3  # The exit status under --strict. Python's own failures give 1 and 2.
 
@@ -21,7 +21,7 @@ def _by_number(where: str) -> Tuple[str, str]:
     return file, line.zfill(9)
 
 
-def _lines_of(found: List[Sighting]) -> Iterator[str]:
+def _lines_of(found: List[RefusedCall]) -> Iterator[str]:
     for _, group in itertools.groupby(found, key=lambda each: (each.op, each.dtype, each.route)):
         alike = list(group)
         yield ""
@@ -36,10 +36,10 @@ def _text(seen: Seen, board: str, status: int) -> Iterator[str]:
     if not seen.has_begun:
         yield "fallbackguard: there is no forecast, and " + NOT_GUARDED
         return
-    ops = len({each.op for each in seen.sightings})
+    ops = len({each.op for each in seen.calls})
     count = {0: "no op", 1: "1 op"}.get(ops, f"{ops} ops")
     yield from wrapped(f"fallbackguard: a {board} would probably refuse {count} of this run.")
-    yield from _lines_of(seen.sightings)
+    yield from _lines_of(seen.calls)
     yield ""
     if status:
         how = f"with status {status}" if status > 0 else f"by signal {-status}"
@@ -70,10 +70,10 @@ def fork_for_program(board: str, torch_version: str, options: Options) -> str:
         return folder
     let_go_of_files()
     status = waiting.wait_for(child)
-    seen = sightings.collect(folder)
+    seen = call_notes.collect(folder)
     shutil.rmtree(folder, ignore_errors=True)
     lines = list(_text(seen, f"{table.BOARDS[board]} with torch {torch_version}", status))
-    unlisted = sorted({each.op for each in seen.sightings if not each.is_allowed})
+    unlisted = sorted({each.op for each in seen.calls if not each.is_allowed})
     if options.strict and unlisted:
         cure = _how_to_allow(options.decisions)
         lines += wrapped(f"--strict fails for {', '.join(unlisted)}. {cure}")

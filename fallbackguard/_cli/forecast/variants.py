@@ -16,7 +16,7 @@ from ..._core.ops import Args, Kwargs
 _DTYPES = {torch.float64: "float64", torch.float32: "float32"}  # A Nano's only other is float16.
 
 
-class Kind(NamedTuple):
+class CallKind(NamedTuple):
     """A kind of call, by the table's first three columns."""
 
     op: str
@@ -25,7 +25,7 @@ class Kind(NamedTuple):
 
 
 def _one_of(special: Sequence[int], numbers: Any, dims: int) -> str:
-    """The number that a size or stride has on both axes, if torch has a kernel just for that."""
+    """Name the number that a size or stride has on both axes, if torch has a kernel for it."""
     sides = [numbers] if isinstance(numbers, int) else list(numbers)
     sides = [1, sides[0]] if dims == 1 else sides  # A row is convolved as an image of height 1.
     return str(sides[0]) if len(set(sides)) == 1 and sides[0] in special else "other"
@@ -77,7 +77,7 @@ def _ctc_loss(
     *rest: object,
     **more: object,
 ) -> str:
-    """Which of its blocks are too full: the forward pass's, and one of two in the backward pass."""
+    """Say which blocks are too full: the forward pass's, and one of two in the backward pass."""
     lengths = torch.as_tensor(target_lengths, device="cpu").reshape(-1).tolist()
     frames, batch, classes = log_probs.shape[0], len(lengths), log_probs.shape[-1]
     labels = int(max(lengths, default=0))
@@ -86,7 +86,7 @@ def _ctc_loss(
     most, forward, backward = (896, 512, 640) if is_double else (1024, 640, 768)
 
     def threads(work: int) -> int:
-        """A block has a row for each sequence that fits. A row is halved while it covers `work`."""
+        """Count a block's threads: a row for each sequence that fits, halved down to `work`."""
         row = most
         while row // 2 >= max(work, 1):
             row //= 2
@@ -129,13 +129,13 @@ _VARIANTS: Dict[str, Callable[..., str]] = {
     "cdist": _cdist,
     "multinomial": _multinomial,
 }
-# A traced model calls these in place of `conv2d` and its kin. They begin (input, weight, bias,
-# stride, padding, dilation, transposed, output_padding, groups).
+# The ops that a traced model calls in place of `conv2d` and its kin. Their arguments begin (input,
+# weight, bias, stride, padding, dilation, transposed, output_padding, groups).
 ANY_CONVOLUTION = ("_convolution", "convolution")
 
 
-def kind_of(op: str, args: Args, kwargs: Kwargs) -> Optional[Kind]:
-    """The kind of a call, or None if it has no floating-point values or is malformed."""
+def kind_of(op: str, args: Args, kwargs: Kwargs) -> Optional[CallKind]:
+    """Return the kind of a call, or None if it has no floating-point values or is malformed."""
     floating = [each for each in containers.tensors((args, kwargs)) if each.is_floating_point()]
     if not floating or not floating[0].numel() or floating[0].device.type == "meta":
         return None
@@ -149,4 +149,4 @@ def kind_of(op: str, args: Args, kwargs: Kwargs) -> Optional[Kind]:
     dtype = kwargs.get("dtype") or floating[0].dtype
     if op.startswith("conv") and dtype is torch.float32:
         dtype = autocast_dtype() or dtype
-    return Kind(op, variant, _DTYPES.get(dtype, "float16"))
+    return CallKind(op, variant, _DTYPES.get(dtype, "float16"))

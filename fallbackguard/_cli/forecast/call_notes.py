@@ -13,7 +13,7 @@ UNSEEN = "the ops of this script cannot be seen"
 REFUSED = "a Nano would refuse this call"
 
 
-class Sighting(NamedTuple):
+class RefusedCall(NamedTuple):
     """One line of the program, whose call a Nano would probably refuse."""
 
     op: str  # As the report would name it.
@@ -29,7 +29,7 @@ class Seen(NamedTuple):
     """All of a run's notes."""
 
     has_begun: bool
-    sightings: List[Sighting]
+    calls: List[RefusedCall]
     unknown: List[str]
     unseen: List[str]
 
@@ -54,9 +54,9 @@ def collect(folder: str) -> Seen:
     for name in os.listdir(folder):
         with contextlib.suppress(ValueError), open(os.path.join(folder, name)) as file:
             notes.add(tuple(json.load(file)))
-    sightings = [Sighting(*note[1:]) for note in notes if note[0] == REFUSED]
+    calls = [RefusedCall(*note[1:]) for note in notes if note[0] == REFUSED]
     if (USED_GPU,) in notes:  # Then what the program left on the CPU stays there on the board.
-        sightings = [each for each in sightings if not each.is_on_host]
+        calls = [each for each in calls if not each.is_on_host]
     unknown = [note[1] for note in notes if note[0] == UNKNOWN]
     unseen = [note[1] for note in notes if note[0] == UNSEEN]
-    return Seen((BEGAN,) in notes, sorted(sightings), sorted(unknown), sorted(unseen))
+    return Seen((BEGAN,) in notes, sorted(calls), sorted(unknown), sorted(unseen))
