@@ -1,4 +1,4 @@
-"""Simulated refused launches. They happen underneath each op, where a real one would."""
+"""Simulated refused launches, which happen underneath each op, where a real one would."""
 
 import contextlib
 import functools
@@ -19,10 +19,10 @@ from .._core.thread import thread
 from .._intercept.attribute import Attribute
 from .._intercept.patches import table
 from .._report.log import warn
-from ._devices import choose
-from ._launches import Refusal, active, check_launch, refuses, runtime, zero_the_output
+from ._device_choice import choose
+from ._simulated_cuda import Refusal, active, check_launch, refuses, runtime, zero_the_output
 
-# They read no flag.
+# The ops that do not check CUDA's last error.
 _COPIES = ("to", "cpu", "cuda", "item", "tolist", "tensor", "as_tensor", "_to_copy", "empty_like")
 
 
@@ -53,8 +53,8 @@ def _launch(__op: Op, *args: Any, **kwargs: Any) -> Any:
         check_launch(list(op.script.node_names))
     elif op.qualified.startswith(("aten::", "torchvision::")):
         names = [op.name, *(f"{op.name}[{option}]" for option in call.key.options)]
-        check_launch(names, reads_the_flag=op.name not in _COPIES)
-    elif call.device.type != "lazy" and refuses([op.name]):  # That device does this itself.
+        check_launch(names, checks_last_error=op.name not in _COPIES)
+    elif call.device.type != "lazy" and refuses([op.name]):  # "lazy" refuses by itself.
         return zero_the_output(op.fn(*args, **kwargs))
     result = op.fn(*args, **kwargs)
     if backward in named and not (dispatch.has_modes and has_backward_op(op.qualified)):
@@ -63,7 +63,7 @@ def _launch(__op: Op, *args: Any, **kwargs: Any) -> Any:
 
 
 def _refusable(op: Op) -> Op:
-    """The op with a simulated launch underneath. In a backward pass, `_Engine` sees to that."""
+    """Put a simulated launch under the op. In a backward pass, `_RefusingEngine` does so."""
     return op if op.is_in_backward else op._replace(fn=functools.partial(_launch, op))
 
 
@@ -73,8 +73,8 @@ def _each_op(mode: Any, func: Any, types: Any, args: Args = (), kwargs: Any = No
     return _launch(op, *args, **kwargs or {}) if op else fn(*args, **kwargs or {})
 
 
-class _Engine(autograd.EngineProxy):
-    """Its mode goes on the stack first, and so lies underneath the one that guards the pass."""
+class _RefusingEngine(autograd.EngineProxy):
+    """Refuses backward ops with a dispatch mode, which lies under the one that guards the pass."""
 
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(autograd.call_engine, self.engine, args, kwargs)
@@ -83,7 +83,7 @@ class _Engine(autograd.EngineProxy):
         return dispatch.call_with_mode(dispatch.mode_class(_each_op)(), True, run)
 
 
-_engine = Attribute(*autograd.ENGINE_ATTRIBUTE, _Engine)
+_engine = Attribute(*autograd.ENGINE_ATTRIBUTE, _RefusingEngine)
 
 
 def _update() -> None:
@@ -99,7 +99,7 @@ def _update() -> None:
 
 @contextlib.contextmanager
 def refusing(ops: Sequence[str]) -> Iterator[Refusal]:
-    """The block of `testing.refuse`."""
+    """Refuse these ops for a `with` block. `testing.refuse` documents the names."""
     if not ops:
         raise TypeError("refuse() takes the names of the ops to refuse")
     refusal = Refusal(op_names("refuse", ops))

@@ -1,8 +1,9 @@
 """A second torch device for machines with no GPU.
 
-Its tensors report `lazy:0`, refuse to mix with CPU tensors, and compute with CPU kernels. The name
-is borrowed: a PrivateUse1 back end written in Python aborts the process when an exception leaves a
-backward pass. Where an extension's CPU op differs from its CUDA kernel, the device runs our twin.
+The device's tensors report `lazy:0`, refuse to mix with CPU tensors, and compute with CPU kernels.
+The name is borrowed: a PrivateUse1 back end written in Python aborts the process when an exception
+leaves a backward pass. Where an extension's CPU op differs from its CUDA kernel, the device runs
+our CPU substitute.
 """
 
 import functools
@@ -17,7 +18,7 @@ from .._compat.tensors import NO_TORCH_FUNCTION, new_wrapper
 from .._core import containers
 from .._core.thread import HOST, thread
 from .._substitutes import CPU_SUBSTITUTES
-from . import _launches
+from . import _simulated_cuda
 
 DEVICE = torch.device("lazy", 0)
 _COPIES = {"_to_copy", "copy_", "_local_scalar_dense", "item", "set_"}
@@ -81,7 +82,7 @@ def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
     is_copy = name in _COPIES or torch.Tag.inplace_view in op.tags
     launches = dispatch.launches(op) and not is_copy
     if launches and not thread.is_on_host:
-        _launches.check_launch([name])
+        _simulated_cuda.check_launch([name])
     given: Dict[int, Any] = {}
 
     def to_host(value: Any) -> Any:
@@ -125,25 +126,23 @@ def _follow_host(tensor: torch.Tensor) -> None:
 def _run_extension(op: Any, *args: Any, **kwargs: Any) -> Any:
     """Run an extension's op on the host tensors, since it may know no device but CUDA."""
     qualified = dispatch.qualified_name(op)
-    refused = _launches.refuses([qualified.partition("::")[2]])
+    refused = _simulated_cuda.refuses([qualified.partition("::")[2]])
     on_host = functools.partial(_extension_on_host, op, args, kwargs)
     result = thread.call(on_host, mode=HOST)
-    return _launches.zero_the_output(result) if refused else result
+    return _simulated_cuda.zero_the_output(result) if refused else result
 
 
 def _extension_on_host(op: Any, args: Any, kwargs: Any) -> Any:
-    tensors, twin = (
-        containers.tensors((args, kwargs)),
-        CPU_SUBSTITUTES.get(dispatch.qualified_name(op)),
-    )
+    tensors = containers.tensors((args, kwargs))
+    substitute = CPU_SUBSTITUTES.get(dispatch.qualified_name(op))
     hosts = {id(tensor): tensor.to(CPU) for tensor in tensors}
     args, kwargs = containers.replaced((args, kwargs), hosts)
-    result = twin(DEVICE, *args, **kwargs) if twin else NotImplemented
+    result = substitute(DEVICE, *args, **kwargs) if substitute else NotImplemented
     if result is NotImplemented:
         result = dispatch.cpp_function(op)(*args, **kwargs)
     back = {id(tensor): tensor.to(DEVICE) for tensor in containers.tensors(result)}
     for tensor in tensors:
-        if id(hosts[id(tensor)]) in back:  # It was the op's `out`.
+        if id(hosts[id(tensor)]) in back:  # The tensor was the op's `out`.
             back[id(hosts[id(tensor)])] = tensor.copy_(hosts[id(tensor)])
     return containers.replaced(result, back)
 
@@ -157,7 +156,7 @@ def _copy_from(
 
 
 _libraries: Dict[str, Any] = {}  # By namespace. torch drops the kernels of one that is freed.
-_adopted: Set[str] = set()
+_registered: Set[str] = set()
 
 
 def _library(namespace: str) -> Any:
@@ -166,10 +165,10 @@ def _library(namespace: str) -> Any:
     return _libraries[namespace]
 
 
-def _adopt_extensions() -> None:
+def _register_extensions() -> None:
     """Have each op of torch_cluster and its kin that has been loaded come to `_run_extension`."""
-    for qualified in dispatch.catch_all_overloads() - _adopted:
-        _adopted.add(qualified)
+    for qualified in dispatch.catch_all_overloads() - _registered:
+        _registered.add(qualified)
         namespace, _, name = qualified.partition("::")
         if namespace.startswith("torch_") and "." not in name:
             op = getattr(getattr(torch.ops, namespace), name).default
@@ -184,10 +183,10 @@ def install() -> torch.device:
 
     def load_library(path: str) -> None:
         load(path)
-        _adopt_extensions()
+        _register_extensions()
 
     _library("_").fallback(_run, "Lazy")
     _library("aten").impl("_copy_from", _copy_from, "Lazy")
     vars(torch.ops)["load_library"] = load_library
-    _adopt_extensions()
+    _register_extensions()
     return DEVICE

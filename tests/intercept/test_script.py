@@ -10,7 +10,7 @@ from torch import nn
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
 from fallbackguard.testing import refuse
-from fallbackguard.testing._launches import check_launch
+from fallbackguard.testing._simulated_cuda import check_launch
 
 from ..support import (
     REFUSED,

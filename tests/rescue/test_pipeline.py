@@ -11,7 +11,7 @@ from fallbackguard._core.ops import op_for
 from fallbackguard._cpu import rng, round_trip
 from fallbackguard._intercept.patches import table
 from fallbackguard._substitutes.registry import GPU_SUBSTITUTES, GpuSubstitute
-from fallbackguard.testing import _launches, refuse
+from fallbackguard.testing import _simulated_cuda, refuse
 
 from ..support import REFUSED, RESIZE, assert_same, fallen, has_modes, image, resize
 
@@ -44,7 +44,7 @@ def raising(run, *args):
 
 
 def unchecked(run, *args):
-    return _launches.zero_the_output(run())
+    return _simulated_cuda.zero_the_output(run())
 
 
 @each_path
@@ -62,7 +62,7 @@ def test_a_first_failure_is_rescued(device, kernel, behave):
 def test_an_unchecked_failure_outside_any_scope_is_left_as_it_is(device, kernel):
     kernel("flip", unchecked)
     image(device).flip(1)
-    assert _launches.runtime.pending and not fallen()
+    assert _simulated_cuda.runtime.pending and not fallen()
 
 
 @each_path
@@ -80,7 +80,7 @@ def test_an_earlier_launch_s_failure_stops_the_op_before_it_runs(device, kernel)
     x, ran = image(device), []
     kernel("flip", lambda run, *args: ran.append(1))
     with pytest.raises(FallbackError, match="before flip"), enabled():
-        _launches.runtime.pending = True
+        _simulated_cuda.runtime.pending = True
         x.flip(1)
     assert not ran
 
@@ -217,7 +217,7 @@ def test_a_decided_op_looks_in_every_runtime_s_flag_first(device, monkeypatch):
         force="flip"
     ):
         monkeypatch.setattr(last_error, "is_set", False)  # As if the error were in another runtime.
-        _launches.runtime.pending = True
+        _simulated_cuda.runtime.pending = True
         x.flip(1)
 
 

@@ -10,7 +10,7 @@ from .._report.log import warn
 
 @functools.lru_cache(maxsize=None)
 def choose() -> torch.device:
-    """A real GPU, or else the best simulation that this torch allows. It is chosen once."""
+    """Choose, once, a real GPU or else the best simulation that this torch allows."""
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     if hasattr(getattr(getattr(torch, "library", None), "Library", None), "fallback"):

@@ -1,4 +1,4 @@
-"""A simulated CUDA runtime: which launches it refuses, and its error flag."""
+"""A simulated CUDA runtime: which launches it refuses, and its last error."""
 
 import threading
 from typing import Any, Iterable, List, Sequence
@@ -13,14 +13,14 @@ MESSAGE = "CUDA error: too many resources requested for launch (simulated)"
 
 
 class Refusal:
-    """`count` is how many launches it has refused."""
+    """One `refuse` block. `count` is how many launches the block has refused."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self.names, self.count = frozenset(names), 0
 
 
-class _Runtime(threading.local, ErrorSource):
-    """Like CUDA's, it has an error flag for each thread."""
+class _SimulatedRuntime(threading.local, ErrorSource):
+    """A runtime that, like CUDA's, keeps a last error for each thread."""
 
     pending = False
 
@@ -35,7 +35,7 @@ class _Runtime(threading.local, ErrorSource):
 
 
 active: List[Refusal] = []
-runtime = _Runtime()
+runtime = _SimulatedRuntime()
 
 
 def refuses(names: Sequence[str]) -> bool:
@@ -48,15 +48,15 @@ def refuses(names: Sequence[str]) -> bool:
     return False
 
 
-def check_launch(names: Sequence[str], reads_the_flag: bool = True) -> None:
-    """Do what one of torch's own ops does: launch, then read the flag."""
-    if refuses(names) or (reads_the_flag and runtime.pending):
+def check_launch(names: Sequence[str], checks_last_error: bool = True) -> None:
+    """Do what one of torch's own ops does: launch, then check CUDA's last error."""
+    if refuses(names) or (checks_last_error and runtime.pending):
         runtime.clear()
         raise RuntimeError(MESSAGE)
 
 
 def zero_the_output(result: Any) -> Any:
-    """Leave behind what a launch that nobody checks does: garbage, and an error in the flag."""
+    """Do what a refused launch does if nobody checks it: leave garbage, and set the last error."""
     tensors = containers.tensors(result)
     thread.call(lambda: [t.data.zero_() for t in tensors], mode=HOST)
     runtime.pending = True
