@@ -35,8 +35,6 @@ Finding = Dict[str, Any]
 class Died(Exception):
     """The process that tried a kernel gave no answer."""
 
-    pass
-
 
 def isolated(fn: Callable[[], T]) -> T:
     """Return `fn()` from a forked child, which can start CUDA since this process has not."""
