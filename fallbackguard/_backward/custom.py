@@ -18,7 +18,7 @@ from typing import Any, Callable, Dict
 import torch
 
 from .._compat.autograd import MIXES_PASSES, FunctionNode, function_of
-from .._compat.compiler import is_compilers
+from .._compat.compiler import is_compiled_function
 from .._compat.devices import CPU, is_accelerator
 from .._core import containers, cures, explain, rescue
 from .._core.blame import counted
@@ -116,7 +116,7 @@ def _init_node(ctx: Context) -> None:
         step: Step = _native_step
         if guard is not None:
             # Kernels that torch.compile generated must not be given host tensors.
-            step = _step_under(guard, may_rerun=not is_compilers(function))
+            step = _step_under(guard, may_rerun=not is_compiled_function(function))
             for call in guard.substituted_calls:
                 call.note_function()
         ctx.apply = lambda *gradients: thread.call_step(lambda: step(node(), *gradients))

@@ -2,7 +2,7 @@
 
 from typing import Any, List, Set
 
-from .._compat.compiler import is_compilers
+from .._compat.compiler import is_compiled_function
 from .facts import is_op_name
 from .names import forward_ops
 
@@ -117,7 +117,7 @@ def is_user_function(function: Any) -> bool:
 
 def for_function(function: Any) -> str:
     """Return the cure for the backward of a custom `Function` that no guard covers."""
-    if is_compilers(function):
+    if is_compiled_function(function):
         return WITHOUT_COMPILER
     if not is_user_function(function):
         return ANY_STEP
