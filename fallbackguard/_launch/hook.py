@@ -133,7 +133,7 @@ def launch_count() -> int:
     """Return a number that grows whenever a hook's own call of the real launcher succeeds.
 
     Test it only for inequality: threads may lose each other's increments. A launch that Python
-    makes, through `Hook.launch` or the driver, is not counted.
+    makes, through `Extension.launch` or the driver, is not counted.
     """
     count: int = _shared.launch_count
     return count
@@ -147,8 +147,8 @@ class Hook:
     is the next try's `interrupt`, for the listener to pass on.
 
     `notice(kernel, code)` hears of the failures on threads where `listener` cannot be called.
-    `peek` is the address of a function that reads CUDA's last error. `launch` calls the launcher
-    directly. Making a hook can raise OSError.
+    `peek` is the address of a function that reads CUDA's last error. Making a hook can raise
+    OSError.
     """
 
     def __init__(
@@ -162,7 +162,6 @@ class Hook:
         machine = platform.machine()
         if machine not in _CODE or ctypes.sizeof(ctypes.c_void_p) != 8:
             raise OSError(f"there is no launch hook for {machine}")
-        self.launch = Launcher(function)
         self._listener = listener
         self._notice = notice
         self._interrupts: List[BaseException] = []  # Exceptions for the main thread to raise.

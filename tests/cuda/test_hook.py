@@ -113,13 +113,6 @@ def test_a_failed_launch_is_not_counted_even_if_the_listener_hides_it():
 
 
 @toy.needs_compiler
-def test_a_launch_that_python_makes_is_not_counted():
-    before = hook.launch_count()
-    assert Hooked().hook.launch(*words(32)) == 0
-    assert hook.launch_count() == before
-
-
-@toy.needs_compiler
 def test_holding_stops_the_launches_of_old_and_new_hooks():
     old = Hooked(answer=0)
     hook.block_launches(True)
