@@ -5,8 +5,8 @@ from loguru import logger
 
 import fallbackguard
 
-from .cuda.fixtures import ext, no_relaunch, plain, points, toy_driver, unwatched  # noqa: F401
 from .support import use_old_torch_path
+from .toy.fixtures import ext, no_relaunch, plain, points, toy_driver, unwatched  # noqa: F401
 
 try:
     from hypothesis import settings

@@ -13,7 +13,7 @@ from fallbackguard._cli import advice, board, checkup, doctor
 from fallbackguard._core.rebuilds import NANO_REGISTERS
 from fallbackguard._launch import registers
 
-from ..cuda import toy
+from .. import toy
 from ..support import REFUSED, RESIZE, needs, output_of, python, write
 
 CHECK_UP = """

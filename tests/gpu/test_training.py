@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import fallbackguard
 from fallbackguard import FallbackError, enabled
 
-from ..rescue.test_cures import forced_by, gradient
+from ..behaviour.test_cures import forced_by, gradient
 from ..support import REFUSED, assert_same, has_modes, image, needs
 from . import trained_models
 from .rig import as_on_a_nano, needs_rig, refusing

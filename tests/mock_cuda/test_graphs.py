@@ -11,7 +11,7 @@ from fallbackguard import FallbackError, enabled, guard
 from fallbackguard._launch.captures import captures
 from fallbackguard._substitutes import resize as resizing
 
-from ..cuda import toy
+from .. import toy
 from ..support import RESIZE, has_modes, image, resize
 
 pytestmark = pytest.mark.skipif(not has_modes(), reason="the mock of CUDA 10 captures nothing")

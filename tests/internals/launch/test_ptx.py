@@ -1,0 +1,181 @@
+"""Reading kernels out of libraries, on what nvcc really makes and on damaged files."""
+
+import contextlib
+import ctypes
+import glob
+import os
+import shutil
+import subprocess
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fallbackguard._launch import ptx
+from fallbackguard._launch.binary import Binary, Unreadable, images
+
+from ... import toy
+from ...support import output_of, write
+
+SOURCE = """
+#include <cassert>
+#include <cstdio>
+__constant__ float factor;
+__device__ int counter[4] = {1};
+__managed__ int managed;
+__device__ __noinline__ float scaled(float x) { return x * factor; }
+__global__ void talks(float *p) { assert(p[1]); printf("hi"); p[0] = sin((double)p[2]); }
+static __global__ void reads(float *p) { p[0] = scaled(p[1]); }
+__global__ void manages() { managed++; }
+__global__ void points(float (*f)(float), float *p) { p[0] = f(p[1]); }
+namespace { template <class T> __global__ void counts(T *p) { p[0] = counter[p[1]]++; } }
+namespace space { __global__ void tiles(int *p) { extern __shared__ int s[]; p[0] = s[1]; } }
+void use() { reads<<<1, 1>>>(0); counts<<<1, 1>>>((int *)0); }
+"""
+
+
+@pytest.fixture(scope="module", params=["none", "speed", "size"])
+def built(request, tmp_path_factory):
+    """With its PTX as it is, in LZ4 and in Zstandard."""
+    if not shutil.which("nvcc") or b"compress-mode" not in subprocess.check_output(["nvcc", "-h"]):
+        pytest.skip("needs nvcc 12.8 or later")
+    try:
+        ctypes.CDLL({"none": None, "speed": "liblz4.so.1", "size": "libzstd.so.1"}[request.param])
+    except OSError as error:
+        pytest.skip(str(error))
+    folder = tmp_path_factory.mktemp("nvcc")
+    options = ["-shared", "-Xcompiler", "-fPIC", "-arch=sm_80", f"--compress-mode={request.param}"]
+    subprocess.check_call(["nvcc", *options, write(folder / "a.cu", SOURCE), "-o", folder / "a.so"])
+    return str(folder / "a.so")
+
+
+@pytest.mark.parametrize(
+    "kernel, reason",
+    [
+        ("_Z5talksPf", None),
+        ("_ZN5space5tilesEPi", None),
+        ("_ZL5readsPf", "variable factor"),
+        ("_Z7managesv", "variable managed"),
+        ("_Z6pointsPFffEPf", "through a pointer"),
+        ("_ZN12_GLOBAL__N_16countsIiEEvPT_", "variable counter"),
+        ("_Z6absentv", "no PTX for this kernel"),
+    ],
+)
+def test_only_a_kernel_that_shares_nothing_is_fit(built, kernel, reason):
+    found = Binary(built).images()
+    if reason is None:
+        assert f".entry {kernel}(" in ptx.find(found, kernel, 87).module.text
+    with pytest.raises(ptx.CannotRelaunch, match=reason or "no PTX for this GPU"):
+        ptx.find(found, kernel, 87 if reason else 53)
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.parametrize("option, is_alone", [("-O2", True), ("-lineinfo", True), ("-G", False)])
+def test_a_kernel_is_compiled_without_its_neighbours(tmp_path, option, is_alone):
+    (tmp_path / "a").mkdir()
+    file = write(tmp_path / "a" / "a.cu", SOURCE).replace("/a/a.cu", "/a//a.cu")
+    subprocess.check_call(["nvcc", "-ptx", "-arch=sm_80", option, file, "-o", tmp_path / "a.ptx"])
+    module = ptx.Module((tmp_path / "a.ptx").read_text())
+    assert len(module.kernels) == 6
+    for kernel in module.kernels.values():
+        text = module.text_for(kernel)
+        assert f".entry {kernel}(" in text and (text.count(".entry ") == 1) == is_alone
+        part = write(tmp_path / "part.ptx", text)
+        subprocess.check_call(["ptxas", "-arch=sm_80", part, "-o", tmp_path / "part.cubin"])
+
+
+DRAWS = """
+#include <curand_kernel.h>
+template <class State> __global__ void draws(float *p) {
+  State state;
+  curand_init(1, p[1], p[2], &state);
+  p[0] = curand_normal(&state) + curand_poisson(&state, p[3]);
+}
+template __global__ void draws<curandStateXORWOW_t>(float *);
+template __global__ void draws<curandStateMRG32k3a_t>(float *);
+"""
+
+
+def test_curand_s_tables_are_read_only(tmp_path):
+    headers = glob.glob(f"{torch.__path__[0]}/../nvidia/cu13/include/curand_kernel.h")
+    if not shutil.which("nvcc") or not headers:
+        pytest.skip("needs nvcc, and the headers that come with torch")
+    options = ["-ptx", "-Xcompiler", f"-idirafter{os.path.dirname(headers[0])}"]
+    source = write(tmp_path / "a.cu", DRAWS)
+    subprocess.check_call(["nvcc", *options, source, "-o", tmp_path / "a.ptx"])
+    text = (tmp_path / "a.ptx").read_bytes()
+    assert b"precalc_xorwow_matrix" in text and b"mrg32k3aM1" in text
+    found = list(images(toy.fat_binary((1, 75, text))))
+    kernels = ptx.Module(text.decode()).kernels.values()
+    assert [ptx.find(found, kernel, 75).name for kernel in kernels] == list(kernels) != []
+
+
+def test_a_kernel_that_is_named_outside_its_own_code_keeps_the_file_whole():
+    text = toy.PTX.decode() + "\n.global .u64 table = _Z12scale_kernelPPv;"
+    module = ptx.Module(text)
+    assert module.text_for("_Z10add_kernelPPv").count(".entry ") == 3
+    assert module.text_for("_Z12scale_kernelPPv").count(".entry ") == 1
+
+
+@pytest.mark.skipif(not shutil.which("nvcc") or not toy.COMPILER, reason="needs nvcc")
+def test_a_static_runtime_is_said_to_be_unwatched_once(built):
+    if toy.COMPILER.rpartition("/")[2].startswith("aarch64"):
+        pytest.skip("nvcc may have built for another machine")
+    script = f"""
+import ctypes, sys, fallbackguard
+sys.stderr = sys.stdout
+for _ in range(2):
+    with fallbackguard.enabled():
+        ctypes.CDLL({built!r})
+"""
+    assert output_of("-c", script).count(f"{built} cannot be hooked") == 1
+
+
+def test_two_kernels_of_one_name_are_told_apart_or_left_alone():
+    def find(*texts):
+        section = b"".join(toy.fat_binary((1, 35, text)) for text in texts)
+        return ptx.find(images(section), "_ZL10add_kernelPPv", 53)
+
+    assert find(toy.PTX, toy.PTX).name == "_Z10add_kernelPPv"
+    with pytest.raises(ptx.CannotRelaunch, match="several kernels"):
+        find(toy.PTX, toy.PTX.replace(b"mov.u64", b"mov.u32"))
+
+
+@toy.needs_compiler
+@given(st.data())
+def test_a_damaged_file_is_unreadable_and_nothing_worse(tmp_path_factory, data):
+    with open(toy.library(), "rb") as file:
+        damaged = bytearray(file.read())
+    start = damaged.find(toy.fat_binary()[:8])
+    places = st.integers(0, 63) | st.integers(start, start + 160) | st.integers(-2000, -1)
+    for place in data.draw(st.lists(places, max_size=6)):
+        damaged[place] = data.draw(st.sampled_from([0, 1, 0x20, 0x80, 255]))
+    path = tmp_path_factory.getbasetemp() / "damaged.so"
+    path.write_bytes(damaged[: data.draw(st.none() | st.integers(0, len(damaged)))])
+    try:
+        assert Binary(str(path)).launchers() <= {"cudaLaunchKernel"}
+        assert "add_kernel" in ptx.find(Binary(str(path)).images(), "_Z10add_kernelPPv", 53).name
+    except (Unreadable, ptx.CannotRelaunch) as reason:
+        assert str(reason)
+
+
+@pytest.mark.parametrize(
+    "old, new, text, is_fit",
+    [
+        (37, 53, toy.PTX, True),
+        (37, 53, toy.PTX.replace(b"st.", b"ld."), False),
+        (75, 90, toy.PTX, False),
+    ],
+)
+def test_ptx_that_may_lack_the_refused_code_is_not_used(old, new, text, is_fit):
+    found = list(images(toy.fat_binary((1, old, text), (2, new, b"cubin"))))
+    with contextlib.ExitStack() if is_fit else pytest.raises(ptx.CannotRelaunch, match="may lack"):
+        assert ptx.find(found, "_Z10add_kernelPPv", new).name
+
+
+def test_a_xavier_may_relaunch_the_older_ptx_that_it_was_running():
+    found = list(images(toy.fat_binary((1, 61, toy.PTX), (2, 70, b"cubin"))))
+    assert ptx.find(found, "_Z10add_kernelPPv", 72).name
+    with pytest.raises(ptx.CannotRelaunch, match="may lack"):
+        ptx.find(found, "_Z10add_kernelPPv", 75)
