@@ -10,6 +10,7 @@ from fallbackguard import FallbackError, enabled, guard
 from fallbackguard.testing import refuse
 
 from ..support import (
+    REFUSED,
     RESIZE,
     Lambda,
     assert_same,
@@ -290,3 +291,32 @@ def test_an_extension_s_out_argument_survives_the_backward_pass(device):
         assert into(x, out) is out
         out.sum().backward()
     assert_same([out, x.grad], [x * 2, torch.full_like(x, 2)])
+
+
+def backward_of(fn, device):
+    fn(image(device, grad=True)).sum().backward()
+
+
+def test_a_guard_s_options_hold_in_its_backward_pass(device):
+    with refuse(RESIZE + "_backward") as refused:
+        backward_of(guard(resize, force=["resize_backward"]), device)
+        assert refused.count == 0 and fallen() == {RESIZE + "_backward"}
+        with pytest.raises(
+            FallbackError, match=r"strict=True.*force=\['upsample_bilinear2d_backward'\]"
+        ):
+            backward_of(guard(resize, strict=True), device)
+        with pytest.raises(RuntimeError, match=REFUSED) as caught:
+            backward_of(guard(resize, exclude=["resize_backward"]), device)
+        assert not isinstance(caught.value, FallbackError)
+
+
+def test_a_guard_covers_its_own_nodes_and_no_others(device):
+    model, features = torch.nn.Sequential(torch.nn.Upsample(5, None, "bilinear", False)), []
+    model[0].register_forward_hook(lambda module, inputs, output: features.append(output * 2))
+    guarded, x = guard(model), image(device, grad=True)
+    with refuse(RESIZE + "_backward"):
+        guarded(x)
+        features[0].sum().backward()
+        assert fallen() == {RESIZE + "_backward"}
+        with pytest.raises(RuntimeError, match=REFUSED):
+            guarded(resize(x)).sum().backward()

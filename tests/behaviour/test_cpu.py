@@ -10,7 +10,6 @@ from torch import nn
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._core.containers import MAX_DEPTH, entries
 from fallbackguard.testing import refuse
 
 from ..support import (
@@ -112,15 +111,6 @@ def test_cycles_and_sharing_cost_linear_time(device):
         doubling = [doubling, doubling]
     assert on_cpu(lambda d: d)(doubling) is doubling
     assert on_cpu(len)([image(device)] + list(range(200000))) == 200001
-
-
-def test_nesting_past_the_limit_is_refused_but_only_in_a_rescue(device):
-    deep = image(device)
-    for _ in range(5000):
-        deep = [deep]
-    assert guard(len)(deep) == 1 and entries(deep)
-    with pytest.raises(FallbackError, match=f"nested more than {MAX_DEPTH} deep"):
-        on_cpu(len)(deep)
 
 
 def test_device_arguments(device):

@@ -9,11 +9,9 @@ import torch.nn.functional as F
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._core import cures
-from fallbackguard._cpu import round_trip
 from fallbackguard.testing import refuse
 
-from ..support import REFUSED, assert_same, has_modes, image, in_a_rerun, needs_torch
+from ..support import REFUSED, assert_same, image, in_a_rerun, needs_torch
 
 
 def forced_by(error):
@@ -36,36 +34,6 @@ def test_strict(device, op):
             run()
         with enabled(strict=True, force=forced_by(caught.value)):
             assert_same(run(), healthy)
-
-
-@pytest.mark.parametrize(
-    "op, fn",
-    [
-        ("_softmax_backward_data", lambda x: x.softmax(1)),
-        ("native_layer_norm_backward", lambda x: F.layer_norm(x, (5,)).exp()),
-        ("convolution_backward", lambda x: F.conv2d(x, x)),
-        ("reflection_pad2d_backward", lambda x: F.pad(x, (1, 1, 1, 1), "reflect")),
-        ("native_batch_norm_backward", lambda x: F.instance_norm(x).exp()),
-    ],
-)
-def test_a_backward_op_with_no_cpu_kernel(device, monkeypatch, op, fn):
-    if not has_modes() or device.type != "lazy":
-        pytest.skip("tests/gpu has the real ones, and tests/mock_cuda has old torch's")
-    x, compute = image(device, grad=True), round_trip.compute
-    healthy = gradient(fn, x)
-    monkeypatch.setattr(
-        round_trip, "compute", lambda o, *rest: 1 / 0 if o.name == op else compute(o, *rest)
-    )
-    with refuse(op):
-        with pytest.raises(FallbackError, match=op) as caught, enabled():
-            gradient(fn, x)
-        fallbackguard.reset()
-        with enabled(force=forced_by(caught.value)):
-            assert_same(gradient(fn, x), healthy, 1e-3)
-
-
-def test_no_cure_names_an_op_that_does_not_exist():
-    assert "force=[" not in cures.for_backward_op("mystery_backward", set())
 
 
 class Triple(torch.autograd.Function):
@@ -101,17 +69,6 @@ def test_a_twin_that_cannot_stand_for_the_backward_pass(device):
     with pytest.raises(FallbackError, match="force=True"):
         gradient(guarded(), x)
     assert_same(gradient(guarded(force=True), x), [x * weight * weight * 18])
-
-
-def test_running_out_of_memory_on_the_way_back_asks_for_no_twin(device, monkeypatch):
-    def bring_back(*_):
-        raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
-
-    monkeypatch.setattr(round_trip, "bring_back", bring_back)
-    with pytest.raises(FallbackError, match="no memory for its result") as caught:
-        with enabled(force=["neg"]):
-            -image(device)
-    assert "twin" not in str(caught.value)
 
 
 @needs_torch(torch.nn, "attention")

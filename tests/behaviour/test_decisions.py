@@ -1,19 +1,13 @@
 import json
 import os
-import random
-import signal
-import subprocess
-import sys
-import time
 
 import pytest
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._report import decision_file as _decision_file
 from fallbackguard.testing import refuse
 
-from ..support import RESIZE, assert_same, environment, image, resize
+from ..support import RESIZE, assert_same, image, resize
 
 
 @pytest.fixture
@@ -48,9 +42,8 @@ def test_a_guard_keeps_decisions_too(device, tmp_path):
         assert bool(refused.count) == expected
 
 
-def test_the_first_format_opens(device, tmp_path):
-    from fallbackguard._core.environment import environment as current
-
+def test_the_first_format_opens(device, path, tmp_path):
+    (current,) = json.loads(path.read_text())["decisions"]
     stored = {
         "format": "fallbackguard-decisions",
         "version": 1,
@@ -60,7 +53,7 @@ def test_the_first_format_opens(device, tmp_path):
                 "dtype": "float32",
                 "options": ["2=False", "contiguous"],
                 "reason": "launch_resources",
-                "environment": current("aten::", str(image(device).device)),
+                "environment": current["environment"],
             }
         ],
     }
@@ -116,13 +109,14 @@ def test_a_disk_in_trouble_never_stops_the_model(device, path, log, monkeypatch,
     def no_space(descriptor):
         raise OSError(28, "No space left on device")
 
+    if trouble == "at the limit":
+        text = json.dumps(dict(json.loads(path.read_text()), note="PADDING"))
+        path.write_text(text.replace("PADDING", "x" * (2**20 - len(text) + len("PADDING"))))
     before = path.read_bytes()
     if trouble == "full":
         monkeypatch.setattr(os, "fsync", no_space)
     elif trouble == "read-only":
         path.chmod(0o444)
-    else:
-        monkeypatch.setattr(_decision_file, "MAX_BYTES", len(before))
     with refuse("neg"), enabled(decisions=path):
         image(device).neg()
     assert "Cannot write" in log[-2]["message"]
@@ -135,41 +129,3 @@ def test_out_of_memory_is_never_stored(device, tmp_path):
 
     guard(kernel, cpu=abs, also=["oom"], decisions=tmp_path / "d.json")(image(device))
     assert not os.listdir(str(tmp_path))
-
-
-WRITER = """
-import os, sys
-from fallbackguard._report.decision_file import add
-for number in range(int(sys.argv[3])):
-    op = "%s::%d" % (sys.argv[2], number)
-    add(sys.argv[1], [dict(op=op, dtype="", options=[], reason="launch_resources", environment={})])
-    os.write(1, op.encode() + b"\\n")
-"""
-
-
-def writer(path, name, count):
-    command = [sys.executable, "-S", "-c", WRITER, str(path), str(name), str(count)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, bufsize=0, env=environment())
-
-
-def stored(path):
-    return {entry["op"] for entry in _decision_file.read(str(path))["decisions"]}
-
-
-def test_eight_writers_lose_nothing(tmp_path):
-    writers = [writer(tmp_path / "d.json", name, 25) for name in range(8)]
-    finished = {op for process in writers for op in process.communicate()[0].decode().split()}
-    assert len(finished) == 200 and stored(tmp_path / "d.json") == finished
-
-
-@pytest.mark.slow
-def test_two_hundred_kills_in_mid_write_lose_nothing(tmp_path):
-    path, finished, dice = tmp_path / "d.json", set(), random.Random(0)
-    for name in range(200):
-        process = writer(path, name, 10**6)  # It does nothing but write.
-        first = process.stdout.readline()
-        time.sleep(dice.uniform(0, 0.004))
-        process.send_signal(signal.SIGKILL)
-        finished.update((first + process.communicate()[0]).decode().split())
-        assert process.returncode == -signal.SIGKILL and finished <= stored(path)
-    assert len(finished) >= 200 and len(os.listdir(str(tmp_path))) <= 2

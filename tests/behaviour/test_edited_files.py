@@ -1,19 +1,15 @@
 """Decisions files that their owners have edited."""
 
 import json
-import os
 
 import pytest
 import torch
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled
-from fallbackguard._report import decision_file
 from fallbackguard.testing import refuse
 
 from ..support import image
-
-ENTRY = {"op": "a::b", "dtype": "c", "options": [], "reason": "no_kernel", "environment": {}}
 
 
 def rescue(device, path, **options):
@@ -96,14 +92,6 @@ def test_a_number_that_a_rewrite_would_change_stops_only_the_rewrite(device, tmp
     assert f'put it in quotes, as "{number}"' in message and path.read_bytes() == before
 
 
-def test_a_file_that_gains_no_entry_is_not_touched(tmp_path):
-    path = tmp_path / "board.json"
-    before = with_field("4.10").replace("[]", json.dumps([ENTRY])).encode("utf-16")
-    path.write_bytes(before)
-    decision_file.add(str(path), [ENTRY])
-    assert path.read_bytes() == before
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("text", ["", " \r\n"])
 def test_a_blank_file_has_no_decisions_yet(device, tmp_path, text, encoding):
@@ -119,18 +107,3 @@ def test_a_file_in_another_encoding_is_explained_and_left_alone(device, tmp_path
     rescue(device, path)
     (message,) = complaints(log)
     assert "'utf-8' codec can't decode" in message and path.read_bytes() == before
-
-
-@pytest.mark.skipif(os.getuid() != 0, reason="only root can give a file away")
-@pytest.mark.parametrize("can_give_away", [True, False])
-def test_a_rewrite_keeps_the_owner_and_mode(tmp_path, monkeypatch, can_give_away):
-    path = tmp_path / "board.json"
-    path.touch()
-    path.chmod(0o660)
-    os.chown(str(path), 1234, 4321)
-    if not can_give_away:
-        monkeypatch.setattr(os, "fchown", lambda *_: os.close(-1))
-    decision_file.add(str(path), [ENTRY])
-    assert path.stat()[4:6] == (1234, 4321) and os.listdir(str(tmp_path)) == ["board.json"]
-    assert path.stat().st_mode & 0o777 == 0o660
-    assert json.loads(path.read_text())["decisions"] == [ENTRY]

@@ -329,3 +329,11 @@ class TestTheUsersStandIn:
             guard(torch.relu, gpu=lambda x: 1 / 0, force=True)(torch.ones(1).to(device))
         with pytest.raises(TypeError, match="gpu= takes a function"):
             guard(torch.relu, gpu=True)
+
+
+def test_a_callable_with_nothing_on_the_gpu_needs_a_twin():
+    def raising(_):
+        raise RuntimeError(REFUSED)
+
+    with pytest.raises(FallbackError, match="none of its arguments"):
+        guard(raising)(None)

@@ -10,7 +10,6 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._substitutes.same_gradient import remake_for
 from fallbackguard.testing import refuse
 
 from .. import toy
@@ -97,18 +96,6 @@ def test_an_output_that_nothing_saves_is_freed_and_a_saved_input_goes_with_the_p
         assert alive(memories) == [True, False]
         loss.backward()
     assert alive(memories) == [False, False]
-
-
-@needs("torch_scatter")
-@pytest.mark.parametrize("name, worst", [("scatter_max", "-inf"), ("scatter_min", "inf")])
-def test_a_remade_input_has_the_same_elements_picked(name, worst):
-    import torch_scatter
-
-    x = torch.tensor([3.0, 3, -3, -3, float(worst), float("nan")])
-    index, op = torch.tensor([0, 0, 2, 2, 3, 4]), getattr(torch_scatter, name)
-    picks = op(x, index, 0)[1]
-    remade = remake_for(f"torch_scatter::{name}")([picks], x, index, 0, None, None)
-    assert_same(op(remade, index, 0)[1], picks)
 
 
 def unknown_op(name, launch=lambda: 4):

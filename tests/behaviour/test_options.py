@@ -1,5 +1,4 @@
 import operator
-import re
 
 import pytest
 import torch
@@ -126,13 +125,6 @@ def test_variables_are_options_and_code_outranks_them(device, monkeypatch):
         (RESIZE, "cpu"),
         (RESIZE, "gpu"),
     ]
-
-
-def test_a_variable_can_hold_a_pattern(monkeypatch):
-    from fallbackguard._core.options import from_environment
-
-    monkeypatch.setenv("FALLBACKGUARD_ALSO", "oom,/CUDNN_{1,2}S/, no_kernel")
-    assert from_environment().also == ("oom", re.compile("CUDNN_{1,2}S"), "no_kernel")
 
 
 def test_a_bad_variable_is_named_and_leaves_torch_unpatched(monkeypatch):

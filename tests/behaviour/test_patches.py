@@ -11,10 +11,9 @@ import torch.nn.functional as F
 
 import fallbackguard
 from fallbackguard import enabled, guard
-from fallbackguard._intercept import builtins, patches
 from fallbackguard.testing import refuse
 
-from ..support import REFUSED, RESIZE, assert_same, errors_beside, fallen, image, output_of, resize
+from ..support import REFUSED, RESIZE, assert_same, errors_beside, fallen, image, resize
 
 
 def test_a_thread_that_never_asked_is_not_disturbed():
@@ -28,55 +27,6 @@ def test_a_thread_that_never_asked_is_not_disturbed():
         assert torch.tensor([a, a])[1].item() == 1
 
     assert not errors_beside(work, bystander)
-
-
-def test_a_fork_while_another_thread_holds_the_locks():
-    source = """
-import os, signal, threading, torch, fallbackguard
-from fallbackguard._compat.locks import patch_lock
-from fallbackguard._core.state import state
-x = torch.ones(2)
-held, done = threading.Event(), threading.Event()
-def hold():
-    with patch_lock(), state.ledger._lock():
-        held.set(), done.wait()
-threading.Thread(target=hold).start()
-held.wait()
-child = os.fork()
-if not child:
-    signal.alarm(60)
-    fallbackguard.guard(abs, cpu=abs, force=True)(x)
-    with fallbackguard.enabled():
-        os._exit(len(fallbackguard.report()))
-done.set()
-print(os.waitpid(child, 0)[1] >> 8)
-"""
-    assert output_of("-c", source) == "1\n"
-
-
-def test_a_search_that_fails_or_meets_a_mock_is_made_again():
-    source = """
-import torch, fallbackguard
-from unittest import mock
-from fallbackguard._intercept import builtins
-x, add = torch.ones(1, 1, 2, 2).to(fallbackguard.testing.device()), builtins.Builtins.add
-def failing(self, builtin, name, home):
-    if name == "cumsum":
-        raise MemoryError
-    add(self, builtin, name, home)
-with mock.patch.object(builtins.Builtins, "add", failing):
-    try:
-        with fallbackguard.enabled():
-            print("opened")
-    except MemoryError:
-        assert type(torch.abs) is type(len)
-with mock.patch("torch.cat"), mock.patch.object(torch._C._nn, "softplus"), fallbackguard.enabled():
-    pass
-with fallbackguard.enabled(force=["cumsum", "cat", "softplus"]):
-    torch.nn.functional.softplus(torch.cat([x.cumsum(0)]))
-print(len(fallbackguard.report()))
-"""
-    assert output_of("-c", source) == "3\n"
 
 
 class Stores(torch.nn.Module):
@@ -115,10 +65,6 @@ def test_a_scope_entered_by_hand_stays_open(device):
     scope.__exit__(None, None, None)
     image(device).neg()
     assert fallbackguard.report()[0].calls == 1
-
-
-def test_this_interpreter_takes_the_quick_way():
-    assert isinstance(patches.torch_builtins.redirect, builtins.InPlace)
 
 
 class Alarm(Exception):

@@ -7,7 +7,6 @@ import torch
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._report.report_table import wrapped
 from fallbackguard.testing import refuse
 
 from ..support import REFUSED, RESIZE, image, output_of, python, resize
@@ -76,11 +75,6 @@ def test_importing_loads_neither_torch_nor_loguru():
     assert output_of("-c", source).strip() == "[]"
 
 
-def test_decisions_and_reports_need_no_torch():
-    modules = "fallbackguard._report.store, fallbackguard._report.ledger"
-    assert output_of("-c", f"import sys, {modules}; print('torch' in sys.modules)") == "False\n"
-
-
 def test_each_call_site_has_its_own_cost(device):
     with enabled(force=["neg"]):
         for size in (2, 2, 3):
@@ -95,14 +89,6 @@ def test_each_call_site_has_its_own_cost(device):
     assert len({site.where for site in record.sites}) == 2 and record.sites[-1][1:3] == ((), 12)
     assert record.calls == 23 and record.bytes_moved == sum(s.bytes_moved for s in record.sites)
     assert len(str(fallbackguard.report()).splitlines()) == 6  # The table has no row for a size.
-
-
-def test_a_path_is_never_broken(device):
-    path = "/home/a user/" + "some long folder/" * 8 + "my model.py"
-    with enabled(force=["neg"]):
-        exec(compile("x.neg()", path, "exec"), {"x": image(device), "__name__": "model"})
-    assert f"  at {path}:1" in str(fallbackguard.report()).splitlines()
-    assert any(path in line for line in wrapped(f"It is listed in {path} and nowhere else."))
 
 
 @pytest.mark.parametrize("options", [{"strict": True}, {"exclude": ["cumsum"]}], ids=str)

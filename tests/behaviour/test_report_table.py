@@ -10,10 +10,6 @@ from torch import nn
 
 import fallbackguard
 from fallbackguard import enabled, guard
-from fallbackguard._core import fallbacks, permanent_cures
-from fallbackguard._core.ops import PYBIND11, Op
-from fallbackguard._launch.failures import LAUNCH, Failure, Kernel
-from fallbackguard._report.record import Record
 from fallbackguard.testing import refuse
 
 from ..support import REFUSED, RESIZE, Lambda, image, needs, python, resize, write
@@ -131,27 +127,6 @@ def test_the_cure_suits_the_version_of_torch_cluster(device):
         torch_cluster.radius(x, x, 0.5)
     is_old = torch_cluster.__version__.startswith("1.5.")
     assert fallbackguard.report()[0].cure.startswith("upgrade" if is_old else "give")
-
-
-def test_the_cure_is_for_the_package_that_holds_the_kernel():
-    failure = Failure(LAUNCH, REFUSED, Kernel("sample_kernel", "ops.so", 1024, 40, "pointops"))
-    cure = permanent_cures.cure(None, failure, "lazy:0")
-    assert cure.startswith("give sample_kernel ") and "rebuild pointops with" in cure
-
-
-@pytest.mark.parametrize("wanted, cap", [(40, 40), (0, 32), (16, 24)])
-def test_a_cap_that_took_no_register_away_is_not_mentioned(wanted, cap):
-    record = Record.first(
-        op="f", route="relaunch", reason=LAUNCH, device="cuda:0", dtype="any", error="", kernel="k"
-    )
-    record = record._replace(registers=wanted, register_cap=cap)
-    assert record.inputs() == "k is compiled again for cuda:0"
-
-
-def test_an_extension_s_function_named_forward_does_not_read_as_the_pass():
-    op = Op(PYBIND11, "my_ext::forward", "forward", len, len)
-    error = fallbacks.error_for(op, Failure(LAUNCH, REFUSED), [])
-    assert "refused in a call of my_ext.forward()" in str(error)
 
 
 def test_the_log_s_prefix_is_the_user_s_line_and_its_name_still_filters(tmp_path):

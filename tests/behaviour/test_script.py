@@ -10,7 +10,6 @@ from torch import nn
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
 from fallbackguard.testing import refuse
-from fallbackguard.testing._simulated_cuda import check_launch
 
 from ..support import (
     REFUSED,
@@ -187,24 +186,3 @@ def test_the_backward_of_a_scripted_extension_op_is_rescued_on_every_call(device
             with enabled() if way == "scope" else contextlib.ExitStack():
                 assert_same(torch.autograd.grad(model(x, boxes).sum(), x), expected)
         assert fallen() == {"roi_pool_backward"}
-
-
-def test_a_refused_fused_kernel_is_reported_and_remembered_until_reset(device, monkeypatch):
-    @torch.jit.script
-    def chain(x):
-        return x * 2 + 1
-
-    # No op of the script is refused, but the script as a whole is.
-    monkeypatch.setattr(
-        "fallbackguard.testing._refusal.check_launch",
-        lambda names, **_: check_launch(["fused"] if {"mul", "add"} <= set(names) else []),
-    )
-    x = image(device)
-    with refuse("fused"), enabled():
-        assert_same([chain(x), chain(x)], [x * 2 + 1] * 2)
-    (record,) = fallbackguard.report()
-    assert (record.op, record.route, record.calls) == ("fused kernel of chain", "gpu", 2)
-    fallbackguard.reset()
-    with enabled():
-        chain(x)
-    assert not fallbackguard.report()

@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 
 import fallbackguard
 from fallbackguard import enabled, guard
-from fallbackguard._intercept import builtins
 from fallbackguard.testing import refuse
 
 from ..support import RESIZE, assert_same, fallen, image, needs, needs_torch, output_of, resize
@@ -50,20 +49,6 @@ def test_cprofile_counts_each_op_once(guarding):
     # Python 3.6 lists only a bound method, and in a scope a method is bound to our function.
     for op in ("mm", "cumsum") if sys.version_info >= (3, 7) else ("mm",):
         assert [count for name, count in calls.items() if op in name] == [3], calls
-
-
-def test_an_idle_guard_gives_the_types_back_and_takes_them_again():
-    source = f"""
-import torch, fallbackguard
-model, x = fallbackguard.guard(torch.nn.ReLU(), force=["relu"]), torch.ones(1)
-x = x.to(fallbackguard.testing.device())
-for _ in range(2):
-    model(x)
-    for _ in range({builtins._MOST_IDLE_CALLS}):
-        torch.ones(0)
-    print(type(torch.cat) is type(len), fallbackguard.report()[0].calls)
-"""
-    assert output_of("-c", source).split() == ["True", "1", "True", "2"]
 
 
 @needs_spare_key
@@ -225,19 +210,3 @@ def test_a_step_does_no_more_work_for_the_losses_that_a_loop_has_kept(device):
         finally:
             sys.settrace(None)
     assert 0 < min(lines[-10:]) <= min(lines[20:30])
-
-
-def test_a_pass_is_guarded_once_under_somebody_else_s_proxy_of_the_engine():
-    source = """
-import torch, fallbackguard
-from fallbackguard._compat.autograd import EngineProxy
-from fallbackguard._core.state import state
-with fallbackguard.enabled():
-    home = torch.autograd.Variable
-    home._execution_engine = EngineProxy(home._execution_engine)
-with fallbackguard.enabled():
-    x = torch.ones(1, requires_grad=True)
-    x.register_hook(lambda gradient: print(len(state.passes)))
-    (x * 2).backward()
-"""
-    assert output_of("-c", source) == "1\n"

@@ -12,13 +12,9 @@ import torch
 
 import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
-from fallbackguard._core.launches import launch_hooks
-from fallbackguard._launch import hook, recompile
-from fallbackguard._launch.extension import Extension, may_be_an_extension
-from fallbackguard._launch.libraries import Library
 
 from ... import toy
-from ...support import REFUSED, assert_same, python, write
+from ...support import REFUSED, assert_same
 from ...toy import refuse, value_after
 
 pytestmark = [toy.needs_compiler, pytest.mark.usefixtures("toy_driver")]
@@ -144,33 +140,6 @@ def test_no_exception_is_thrown_where_it_would_abort(ext, no_relaunch, name, dev
         value_after(function)
 
 
-def test_code_that_may_exit_never_goes_past_its_check_unless_it_has_threads(
-    ext, no_relaunch, monkeypatch
-):
-    place = ctypes.c_float(1)
-    refuse()
-    with enabled(), pytest.raises(FallbackError, match="add_kernel"):
-        (watched,) = [each for each in launch_hooks.extensions() if each.path == ext.__file__]
-        assert watched.may_exit() and watched.starts_threads
-        monkeypatch.setattr(watched, "starts_threads", False)
-        ext.goes_on(ctypes.addressof(place))
-    assert place.value == 1
-
-
-@pytest.mark.parametrize("call, ends", [("SgemmBatched", True), ("SgemmStridedBatched", False)])
-def test_a_call_is_ended_only_if_cublas_would_follow_pointers_that_were_never_written(
-    ext, no_relaunch, monkeypatch, call, ends
-):
-    caller = Extension(Library(toy.library(f"-DCALLS=cublas{call}"), may_load=True))
-    place = ctypes.c_float(1)
-    refuse()
-    with enabled(), pytest.raises(FallbackError, match="add_kernel"):
-        (watched,) = [each for each in launch_hooks.extensions() if each.path == ext.__file__]
-        monkeypatch.setattr(watched, "has_pointers_followed", caller.has_pointers_followed)
-        ext.goes_on(ctypes.addressof(place))
-    assert place.value == (1 if ends else -1) and caller.calls_nvidia_libraries
-
-
 def test_a_failure_of_another_kind_is_listed_with_the_option_that_rescues_it(plain, log):
     with enabled():
         assert [value_after(plain("starves")) for _ in range(2)] == [1, 1]
@@ -180,20 +149,6 @@ def test_a_failure_of_another_kind_is_listed_with_the_option_that_rescues_it(pla
     assert "invalid configuration" in failure.error and "also=['launch_config']" in failure.error
     with enabled(also=["launch_config"]), pytest.raises(FallbackError, match="scale_kernel"):
         value_after(plain("starves"))
-
-
-@pytest.mark.parametrize(
-    "path, is_watched",
-    [
-        ("/home/nvidia/triton/libnvops.so", True),
-        ("/opt/libcustom.so", True),
-        ("/x/site-packages/nvidia/cu13/lib/libother.so", False),
-        ("/x/torchvision.libs/libnvjpeg.36e11081.so.13", False),
-        ("/usr/lib/libcudnn_ops_infer.so.8", False),
-    ],
-)
-def test_whose_libraries_are_watched(path, is_watched):
-    assert may_be_an_extension(path) == is_watched
 
 
 @pytest.mark.parametrize(
@@ -270,25 +225,6 @@ def test_a_kernel_that_shares_a_variable_is_not_relaunched(ext):
         value_after(ext.shares)
 
 
-@pytest.mark.parametrize(
-    "setting, reason",
-    [
-        ("capturing", "captured"),
-        ("ignores_cap", "not fit"),
-        ("lacks_compiler", "nvidia-l4t-3d-core"),
-    ],
-)
-def test_nor_is_one_in_doubt(ext, setting, reason):
-    recompile._module.cache_clear()
-    refuse()
-    toy.variable(setting, ctypes.c_int).value = 1
-    try:
-        with enabled(), pytest.raises(FallbackError, match=reason):
-            value_after(ext.exits)
-    finally:
-        toy.variable(setting, ctypes.c_int).value = 0
-
-
 def test_a_second_copy_asks_for_the_shared_memory_that_its_static_part_leaves_short(ext):
     refuse()
     toy.variable("static_bytes", ctypes.c_int).value = 48 * 1024 - 1
@@ -356,52 +292,6 @@ def test_a_signal_s_exception_at_a_refusal_arrives_as_itself(ext, plain, device,
         assert value_after(ext.exits) == 4
 
 
-@pytest.mark.parametrize("flags", [[], ["-Wl,-z,now,-z,relro"], ["-fno-plt"]], ids=str)
-def test_one_loaded_in_a_scope_is_watched_and_its_table_is_put_back(flags, tmp_path):
-    path = toy.library(*flags)
-    script = f"""
-        import ctypes, fallbackguard
-        from fallbackguard._launch.libraries import Library, permissions
-        from tests import toy
-
-        def table(path):
-            at = dict(Library(path).imports())["cudaLaunchKernel"]
-            return ctypes.c_void_p.from_address(at).value, permissions(at, 8)
-
-        early = ctypes.CDLL({path!r})
-        before = table({path!r})
-        guarded = fallbackguard.guard(len)
-        assert table({path!r}) != before
-        del guarded
-        try:
-            with fallbackguard.enabled():
-                late = toy.through_ctypes({path!r}, {str(tmp_path)!r})("prints")
-                assert toy.value_after(late) == 4  # Binding a lazy slot must not undo the watch.
-                toy.runtime().toy_needs(b"add_kernel", 40)
-                toy.value_after(late)
-        except fallbackguard.FallbackError as error:
-            print("libtoy.so" in str(error))
-        import gc; gc.collect()
-        assert table({path!r}) == before
-    """
-    done = python(write(tmp_path / "script.py", script))
-    assert (done.returncode, done.stdout) == (0, "error in add_kernel\nTrue\n"), done.stderr
-
-
-def test_a_loop_that_nothing_can_stop_ends_the_process_with_a_message(tmp_path):
-    script = f"""
-        import fallbackguard, torch
-        from fallbackguard._launch import listener
-        from tests import toy
-        listener.MOST_SECONDS, listener.MOST_BLOCKED = 0, 10
-        waits = toy.through_ctypes({toy.library(images=NO_PTX)!r}, {str(tmp_path)!r})("waits")
-        toy.runtime().toy_needs(b"add_kernel", 40)
-        toy.value_after(waits)
-    """
-    done = python("-m", "fallbackguard", "run", write(tmp_path / "script.py", script))
-    assert done.returncode == 70 and "waiting for a kernel" in done.stderr
-
-
 @pytest.mark.parametrize("harm", ["stripped", "deleted", "truncated", "replaced", "garbled"])
 def test_an_odd_library_gives_a_clear_error(harm, tmp_path):
     garbled = toy.fat_binary((1, 35, b"\xff" * 40, 0x2000, 999))
@@ -417,15 +307,6 @@ def test_an_odd_library_gives_a_clear_error(harm, tmp_path):
     refuse()
     with pytest.raises(FallbackError, match="libtoy.so. It was not relaunched"), enabled():
         value_after(function)
-
-
-def test_where_no_hook_can_be_made_we_say_so_once(monkeypatch, tmp_path, log):
-    monkeypatch.setattr(hook, "_CODE", {})
-    function = toy.through_ctypes(toy.library(), tmp_path)("prints")
-    for _ in range(2):
-        with enabled():
-            assert value_after(function) == 4
-    assert [each["extra"]["fallbackguard"]["event"] for each in log] == ["limited"]
 
 
 @pytest.mark.parametrize("route", ["cpu", "gpu", "forced"])

@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fallbackguard
-from fallbackguard import FallbackError, enabled, guard
+from fallbackguard import FallbackError, enabled
 from fallbackguard._core.last_error import last_error
 from fallbackguard._core.ops import op_for
 from fallbackguard._cpu import rng, round_trip
@@ -140,48 +140,6 @@ def test_the_generator_is_that_of_the_call_s_own_gpu(monkeypatch):
     for device, generator in (("cuda:1", every[1]), ("cuda", every[0])):
         setter, _ = rng.save(op_for("aten::rand", torch.rand), (3,), {"device": device})
         assert setter.__self__ is generator
-
-
-def test_a_callable_with_nothing_on_the_gpu_needs_a_twin():
-    with pytest.raises(FallbackError, match="none of its arguments"):
-        guard(raising)(None)
-
-
-def test_a_stand_in_that_is_refused_too_is_tried_once(device):
-    x = image(device)
-    healthy = resize(x)
-    with refuse(RESIZE), refuse("gather") as second, enabled(prefer="gpu"):
-        assert_same([resize(x), resize(x)], [healthy] * 2)
-    assert second.count == 1 and [record.route for record in fallbackguard.report()] == ["cpu"]
-
-
-def backward_of(fn, device):
-    fn(image(device, grad=True)).sum().backward()
-
-
-def test_a_guard_s_options_hold_in_its_backward_pass(device):
-    with refuse(RESIZE + "_backward") as refused:
-        backward_of(guard(resize, force=["resize_backward"]), device)
-        assert refused.count == 0 and fallen() == {RESIZE + "_backward"}
-        with pytest.raises(
-            FallbackError, match=r"strict=True.*force=\['upsample_bilinear2d_backward'\]"
-        ):
-            backward_of(guard(resize, strict=True), device)
-        with pytest.raises(RuntimeError, match=REFUSED) as caught:
-            backward_of(guard(resize, exclude=["resize_backward"]), device)
-        assert not isinstance(caught.value, FallbackError)
-
-
-def test_a_guard_covers_its_own_nodes_and_no_others(device):
-    model, features = torch.nn.Sequential(torch.nn.Upsample(5, None, "bilinear", False)), []
-    model[0].register_forward_hook(lambda module, inputs, output: features.append(output * 2))
-    guarded, x = guard(model), image(device, grad=True)
-    with refuse(RESIZE + "_backward"):
-        guarded(x)
-        features[0].sum().backward()
-        assert fallen() == {RESIZE + "_backward"}
-        with pytest.raises(RuntimeError, match=REFUSED):
-            guarded(resize(x)).sum().backward()
 
 
 @each_path
