@@ -1,7 +1,7 @@
 /* What the two assembly files and hook.py must agree on.
  *
  * Each offset is named STRUCTURE_FIELD, after the ctypes structure in hook.py that explains the
- * field. tests/cuda/test_hook.py fails if a value here differs from Python's.
+ * field. tests/internals/launch/test_hook.py fails if a value here differs from Python's.
  */
 
 /* Two codes of ours, which no CUDA call returns. */

@@ -24,8 +24,8 @@ where the op cannot run on the CPU.
 and may be left out. A call with `out=` is declined for you. If the substitute raises, or its own
 kernels are refused, the CPU takes over. Write a forward op in differentiable ops: on old torch its
 gradient is the backward step's substitute. Work in `pieces` where temporaries would be far larger
-than the result. Test it in tests/kernels/test_gpu_substitutes.py, with `check`, and add the op to
-`HAS_GPU_SUBSTITUTE` in tests/conformance/cases.py.
+than the result. Test it in tests/internals/substitutes/test_gpu_substitutes.py, with `check`,
+and add the op to `HAS_GPU_SUBSTITUTE` in tests/conformance/cases.py.
 
 A CPU substitute runs in place of the op's CPU kernel, where there is none or its answer is not
 CUDA's. The tensors are on the CPU already, and `device` is the GPU that they came from.
@@ -39,7 +39,8 @@ CUDA's. The tensors are on the CPU already, and `device` is the GPU that they ca
         return input.clamp(min=0)
 
 Returning NotImplemented declines the call, and leaves it to the op's own CPU kernel. Test it
-against a plain loop that follows the CUDA kernel, as tests/kernels/test_point_clouds.py does.
+against a plain loop that follows the CUDA kernel, as
+tests/internals/substitutes/test_point_clouds.py does.
 
 A CPU correction wraps the op's own CPU kernel, `run`, to change its arguments or its result. It is
 used if the call came from a CUDA device, and no CPU substitute has handled it.
@@ -51,12 +52,14 @@ used if the call came from a CUDA device, and no CPU substitute has handled it.
         return run(*args, **kwargs).contiguous()
 
 A correction declines by returning `run(*args, **kwargs)` as it is, and raises if the CPU cannot
-give CUDA's answer. Test it in tests/kernels/test_cpu_corrections.py, with `as_cuda_would`.
+give CUDA's answer. Test it in tests/internals/substitutes/test_cpu_corrections.py, with
+`as_cuda_would`.
 
 A pybind11 function has no qualified name of its own. Write it in tensor ops that work on any
 device, and register it with `in_plain_ops`, which makes it both a CPU and a GPU substitute.
 `KNOWN_EXTENSIONS` must list every function of its module, or `recognise` will not know the module.
-Add a tiny call to `examples.py`, and a test to tests/kernels/test_known_extensions.py.
+Add a tiny call to `examples.py`, and a test to
+tests/internals/substitutes/test_known_extensions.py.
 """
 
 import functools
