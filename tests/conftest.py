@@ -6,7 +6,7 @@ from loguru import logger
 import fallbackguard
 
 from .support import use_old_torch_path
-from .toy.fixtures import ext, no_relaunch, plain, points, toy_driver, unwatched  # noqa: F401
+from .toy.fixtures import ext, no_relaunch, plain, points, toy_driver, unhooked  # noqa: F401
 
 try:
     from hypothesis import settings
@@ -26,7 +26,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--old-torch-path",
         action="store_true",
-        help="use the code that serves old torch: no dispatch modes, and a static CUDA runtime",
+        help="use the code that handles old torch: no dispatch modes, and a static CUDA runtime",
     )
 
 

@@ -35,7 +35,7 @@ def narrow(request):
 
 @pytest.mark.parametrize("inputs", ["wide", "narrow", "mixed", "double"])
 @pytest.mark.parametrize("name", CALLS)
-def test_a_callable_s_rerun_answers_in_autocast_s_dtype(device, narrow, name, inputs):
+def test_a_function_s_rerun_answers_in_autocast_s_dtype(device, narrow, name, inputs):
     first, second = {
         "wide": (torch.float32,) * 2,
         "narrow": (narrow,) * 2,
@@ -48,7 +48,7 @@ def test_a_callable_s_rerun_answers_in_autocast_s_dtype(device, narrow, name, in
     assert_same(result.cpu().double(), CALLS[name](a.double(), b.double()), 3e-2)
 
 
-def test_a_stand_in_is_given_autocast_s_casts(device, narrow):
+def test_a_gpu_substitute_is_given_autocast_s_casts(device, narrow):
     x, weight = torch.rand(1, 2, 6, 6), torch.rand(3, 2, 2, 2)
     with enabled(force=["conv2d"], prefer="gpu"):
         result = F.conv2d(x.to(device), weight.to(device), dilation=2)

@@ -139,7 +139,7 @@ def test_the_graph_is_freed_and_retained_as_usual(device):
         loss.backward()
 
 
-def test_a_random_callable_keeps_its_draws_when_its_backward_is_refused(device):
+def test_a_random_function_keeps_its_random_numbers_when_its_backward_is_refused(device):
     x = image(device, grad=True)
 
     def run(fn):

@@ -28,7 +28,7 @@ def checking(error):
 
 @pytest.mark.parametrize("error", [ValueError, Empty, RuntimeError, StopIteration])
 @pytest.mark.parametrize("options", ["", "force", "prefer", "cpu", "gpu"])
-def test_a_decided_callable_s_own_exception_passes_through(device, error, options):
+def test_a_decided_function_s_own_exception_passes_through(device, error, options):
     step = checking(error)
     given = {"force": True, "prefer": "gpu", "cpu": step, "gpu": step}
     fn = guard(step, **{key: given[key] for key in options.split()})
@@ -40,7 +40,7 @@ def test_a_decided_callable_s_own_exception_passes_through(device, error, option
     assert type(caught.value) is error and not fallbackguard.report().failures
 
 
-def test_so_does_one_that_comes_after_the_refused_op(device):
+def test_an_exception_that_comes_after_the_refused_op_passes_through(device):
     def step(x):
         raise ValueError(f"it came to {len(x.sin())}")
 
@@ -49,7 +49,7 @@ def test_so_does_one_that_comes_after_the_refused_op(device):
 
 
 @pytest.mark.parametrize("force", [[], ["mm"]], ids=["decided", "forced"])
-def test_so_does_a_mistake_in_an_op_s_arguments(device, force):
+def test_a_mistake_in_a_decided_op_s_arguments_passes_through(device, force):
     x = image(device, 2, 2)
     with refuse("mm"), enabled(force=force):
         x.mm(x)
@@ -58,7 +58,7 @@ def test_so_does_a_mistake_in_an_op_s_arguments(device, force):
     assert type(caught.value) is RuntimeError and not fallbackguard.report().failures
 
 
-def test_but_not_one_that_says_there_is_no_cpu_path(device):
+def test_an_exception_that_says_there_is_no_cpu_path_becomes_a_fallback_error(device):
     def needs_a_gpu(x):
         assert x.is_cuda
 
@@ -66,7 +66,7 @@ def test_but_not_one_that_says_there_is_no_cpu_path(device):
         guard(needs_a_gpu, force=True)(image(device))
 
 
-def test_nor_one_after_a_write_that_would_be_lost(device):
+def test_an_exception_after_a_write_to_a_cpu_copy_becomes_a_fallback_error(device):
     with pytest.raises(FallbackError, match="ZeroDivisionError"):
         guard(lambda x: (x.add_(1), 1 / 0), force=True)(image(device))
 
@@ -84,7 +84,7 @@ def step_with(backward):
 
 
 @pytest.mark.parametrize("inner", ["guard", "scope", "strict", "outranked"])
-def test_an_error_that_a_guarded_callable_swallows_is_reported(device, inner):
+def test_an_error_that_a_guarded_function_swallows_is_reported(device, inner):
     fails = {
         "guard": guard(refused),
         "scope": enabled()(refused),
@@ -111,7 +111,7 @@ class TestInTheBackwardPass:
         return torch.autograd.grad(fn(x).sum(), x)[0].tolist()
 
     @pytest.mark.parametrize("version", ["cpu", "gpu"])
-    def test_a_guard_s_options_hold_for_its_version(self, device, version):
+    def test_a_guard_s_options_hold_for_its_substitute(self, device, version):
         def too_large(ctx, gradient):
             raise RuntimeError("CUDA error: invalid configuration argument")
 
@@ -125,16 +125,18 @@ class TestInTheBackwardPass:
             self.gradient(guarded(refused, exclude=["Step_backward"]), device)
         assert not isinstance(caught.value, FallbackError)
 
-    @pytest.mark.parametrize("inner_twin", [None, torch.sin])
-    def test_an_op_that_a_custom_backward_calls_comes_before_any_twin(self, device, inner_twin):
-        inner = guard(step_with(lambda ctx, gradient: gradient.cumsum(0)), cpu=inner_twin)
+    @pytest.mark.parametrize("inner_substitute", [None, torch.sin])
+    def test_an_op_that_a_custom_backward_calls_comes_before_any_cpu_substitute(
+        self, device, inner_substitute
+    ):
+        inner = guard(step_with(lambda ctx, gradient: gradient.cumsum(0)), cpu=inner_substitute)
         with refuse("cumsum"):
             assert self.gradient(guard(lambda x: inner(x), cpu=torch.sin), device) == [1, 2, 3]
         assert fallen() == {"cumsum"}
 
-    @pytest.mark.parametrize("inner_twin", [None, refused])
-    def test_the_outer_guard_gets_its_turn(self, device, inner_twin):
-        inner = guard(step_with(refused), cpu=inner_twin)
+    @pytest.mark.parametrize("inner_substitute", [None, refused])
+    def test_the_outer_guard_gets_its_turn(self, device, inner_substitute):
+        inner = guard(step_with(refused), cpu=inner_substitute)
         outer = guard(lambda x: inner(x * 3) + x, name="outer", cpu=lambda x: x * 7)
         assert self.gradient(outer, device) == [7] * 3
         assert fallen() == {"outer_backward"} and not fallbackguard.report().failures
@@ -146,13 +148,13 @@ class TestInTheBackwardPass:
             guard(lambda x: inner(x).sum().backward())(image(device, grad=True))
 
     @pytest.mark.parametrize("options", [{"strict": True}, {"exclude": ["Step_backward"]}], ids=str)
-    def test_unless_the_inner_one_forbids_a_rescue(self, device, options):
+    def test_the_outer_guard_gets_no_turn_if_the_inner_one_forbids_a_rescue(self, device, options):
         inner = guard(step_with(refused), **options)
         with pytest.raises(RuntimeError, match=REFUSED):
             self.gradient(guard(lambda x: inner(x), cpu=lambda x: x * 2), device)
         assert not fallen()
 
-    def test_but_the_inner_one_comes_first(self, device):
+    def test_the_inner_guard_s_substitute_comes_before_the_outer_guard_s(self, device):
         inner = guard(step_with(refused), name="inner", cpu=lambda x: x * 2)
         outer = guard(lambda x: inner(x * 3) + x, cpu=lambda x: x * 100)
         assert self.gradient(outer, device) == [7] * 3 and fallen() == {"inner_backward"}
@@ -184,7 +186,7 @@ class TestEachThreadNumbersItsNodesFromZero:
     @pytest.mark.parametrize("feeds_the_guard", [False, True])
     def test_an_unguarded_node_is_nobody_s(self, device, feeds_the_guard):
         if not has_modes():
-            pytest.skip("old torch's path watches every node while a guard lives")
+            pytest.skip("old torch's path hooks every node while a guard lives")
         out = on_a_new_thread(pool, image(device, grad=True))
         other = on_a_new_thread(guard(torch.sin), out)
         with refuse("avg_pool2d_backward"), pytest.raises(RuntimeError, match=REFUSED):

@@ -242,7 +242,7 @@ def test_an_op_with_no_cpu_kernel_gives_a_clear_error(device):
         torch.cudnn_grid_sampler(x, image(device, 2, 3, 3, 2))
 
 
-def test_seeded_draws_repeat_from_the_first_rescue_on(device):
+def test_seeded_random_numbers_repeat_from_the_first_rescue_on(device):
     def draws():
         torch.manual_seed(5)
         return [F.dropout(x), F.dropout(x), torch.rand(3, device=device)]

@@ -23,7 +23,7 @@ def gradient(fn, x):
 
 
 @pytest.mark.parametrize("op", ["softmax", "avg_pool2d_backward"])
-def test_strict(device, op):
+def test_the_force_list_in_strict_s_error_works(device, op):
     def run():
         return gradient(lambda x: F.avg_pool2d(x.softmax(1), 2), x)
 
@@ -48,7 +48,7 @@ class Triple(torch.autograd.Function):
         return gradient * 3
 
 
-def test_a_custom_function_is_named(device):
+def test_the_cure_for_a_custom_function_names_it_and_works(device):
     x = image(device, grad=True)
     with pytest.raises(FallbackError, match=r"Triple\.backward") as caught, enabled():
         gradient(Triple.apply, x)
@@ -57,7 +57,7 @@ def test_a_custom_function_is_named(device):
     assert_same(gradient(cured, x), [x * 18])
 
 
-def test_a_twin_that_cannot_stand_for_the_backward_pass(device):
+def test_force_cures_a_substitute_that_cannot_replace_the_backward_pass(device):
     weight, x = image(device, grad=True), image(device, grad=True)
 
     def fn(x):

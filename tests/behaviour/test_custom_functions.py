@@ -36,9 +36,9 @@ SHAPES = {
 }
 
 
-@pytest.mark.parametrize("has_twin", [False, True])
+@pytest.mark.parametrize("has_substitute", [False, True])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_the_backward_is_rescued_and_then_skips_the_gpu(device, shape, has_twin):
+def test_the_backward_is_rescued_and_then_skips_the_gpu(device, shape, has_substitute):
     leaves = [image(device, 3, grad=True) for _ in range(3)]
 
     def fn(*args):
@@ -55,7 +55,7 @@ def test_the_backward_is_rescued_and_then_skips_the_gpu(device, shape, has_twin)
             leaf.grad = None
         return found
 
-    healthy, guarded = gradients(plain), guard(fn, cpu=plain if has_twin else None)
+    healthy, guarded = gradients(plain), guard(fn, cpu=plain if has_substitute else None)
     attempts.clear()
     assert_same([gradients(guarded), gradients(guarded)], [healthy] * 2)
     assert fallen() == {"fn_backward"} and len(attempts) == 1
@@ -68,7 +68,7 @@ def test_a_guard_on_apply_itself(device):
     assert fallen() == {"Product_backward"}
 
 
-def test_a_twin_is_not_differentiated_at_a_changed_input_or_with_new_draws(device):
+def test_a_cpu_substitute_is_not_differentiated_at_a_changed_input_or_another_rng_state(device):
     a, b = image(device, 3, grad=True), image(device, 3, grad=True) * 1
     out = guard(Product.apply, cpu=torch.mul)(a, b)
     b.detach().add_(1)
@@ -79,7 +79,7 @@ def test_a_twin_is_not_differentiated_at_a_changed_input_or_with_new_draws(devic
         noisy(a, a * 1).sum().backward()
 
 
-def test_a_scope_never_reruns_one_unasked(device):
+def test_a_scope_never_reruns_a_custom_function_unasked(device):
     a = image(device, 3, grad=True)
     with pytest.raises(FallbackError, match="backward pass"), enabled():
         Product.apply(a, a).sum().backward()
@@ -99,7 +99,7 @@ def test_what_the_failed_backward_changed_on_ctx_is_not_changed_twice(device):
 
 
 @pytest.mark.parametrize("way", ["closure", "argument"])
-def test_a_twin_cannot_stand_for_a_gradient_that_comes_another_way(device, way):
+def test_a_cpu_substitute_cannot_replace_a_gradient_that_comes_another_way(device, way):
     a, extra = image(device, 3, grad=True), []
 
     def fn(a, given):
@@ -112,7 +112,7 @@ def test_a_twin_cannot_stand_for_a_gradient_that_comes_another_way(device, way):
         (out.sum() + extra[0]).backward()
 
 
-def test_a_twin_sees_the_settings_of_its_own_call_and_the_result_is_the_callable_s(device):
+def test_a_cpu_substitute_sees_its_own_call_s_settings_and_the_result_is_the_function_s(device):
     a, settings, made = image(device, 3, grad=True), {"gain": 2}, []
 
     def fn(a, settings):

@@ -106,7 +106,7 @@ def test_an_edited_option_means_what_it_says(device, path):
         refusals(resize, x, path, strict=True)
 
 
-def test_a_backward_entry_names_its_arguments_too(device, path):
+def test_a_backward_entry_names_its_arguments(device, path):
     with refuse(RESIZE + "_backward"), enabled(decisions=path):
         resize(image(device, grad=True)).sum().backward()
     assert entries(path)[0]["options"] == ["align_corners=False"]
@@ -118,7 +118,7 @@ class Scaler:
         return resize(x, mode)
 
 
-def test_a_guarded_callable_s_arguments_are_named_from_its_signature(device, path, monkeypatch):
+def test_a_guarded_function_s_arguments_are_named_from_its_signature(device, path, monkeypatch):
     x = image(device)
     monkeypatch.setenv("FALLBACKGUARD_DECISIONS", str(path))
     with refuse(RESIZE):

@@ -34,7 +34,7 @@ def test_a_listed_op_is_skipped_from_its_first_call_and_passes_strict(device, pa
         image(device).neg()
 
 
-def test_a_guard_keeps_decisions_too(device, tmp_path):
+def test_a_guard_keeps_decisions(device, tmp_path):
     for expected in (True, False):
         fallbackguard.reset()
         with refuse(RESIZE) as refused:

@@ -116,7 +116,7 @@ def test_a_size_may_be_anywhere_among_the_arguments(device, large, small):
     assert [guarded(image(device, 1), **sizes) for sizes in (large, small)] == ["cpu", "gpu"]
 
 
-def test_in_a_decisions_file_it_satisfies_strict_and_reroutes_no_small_call(device, tmp_path):
+def test_a_stored_triton_limit_satisfies_strict_and_reroutes_no_small_call(device, tmp_path):
     def sizes_3_and_2(strict):
         fallbackguard.reset()
         options = {"strict": strict, "decisions": tmp_path / "decisions.json"}

@@ -93,7 +93,7 @@ def filled_queue():
     return made
 
 
-# How to make the argument, and how the callable uses it before its kernel is refused.
+# How to make the argument, and how the function uses it before its kernel is refused.
 CHANGES = {
     "dict pop": (lambda: {"gain": 5, "bias": 1}, lambda d: d.pop("gain", 1)),
     "new key": (dict, lambda d: 2 if "seen" in d else d.setdefault("seen", 3)),
@@ -135,7 +135,7 @@ def test_an_argument_that_the_first_try_changed_is_an_error_that_force_cures(dev
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_an_argument_that_the_function_leaves_alone_is_no_obstacle(device, name):
+def test_an_argument_that_the_function_leaves_alone_does_not_stop_a_rescue(device, name):
     x = image(device)
     assert_same(outcome(CHANGES[name][0], lambda _: 1, x, guard), x * 2)
 
@@ -214,6 +214,6 @@ def test_an_inner_gradient_is_right_or_an_error(device):
         guard(slope, force=True)(x, x * x)
 
 
-def test_a_hook_would_see_only_part_of_the_gradient(device):
+def test_a_tensor_hook_that_a_rerun_registers_is_an_error(device):
     with pytest.raises(FallbackError, match="hook"):
         guard(lambda x: x.register_hook(print), force=True)(image(device, grad=True))

@@ -83,7 +83,7 @@ def doubled(x, gain=2):
     return resize(x) * gain
 
 
-CALLABLES = {
+FUNCTIONS = {
     "function": lambda: bare,
     "with options": lambda: guard(name="mine")(doubled),
     "lambda": lambda: guard(lambda x: resize(x) * 2),
@@ -101,9 +101,9 @@ CALLABLES = {
 }
 
 
-@pytest.mark.parametrize("kind", CALLABLES)
-def test_each_kind_of_callable_is_rescued_and_then_skips_the_gpu(device, kind):
-    fn, x = CALLABLES[kind](), image(device)
+@pytest.mark.parametrize("kind", FUNCTIONS)
+def test_each_kind_of_function_is_rescued_and_then_skips_the_gpu(device, kind):
+    fn, x = FUNCTIONS[kind](), image(device)
     healthy = doubled(x)
     assert_same(fn(x), healthy)
     with refuse(RESIZE) as refused:
@@ -114,12 +114,12 @@ def test_each_kind_of_callable_is_rescued_and_then_skips_the_gpu(device, kind):
     assert [record.calls for record in fallbackguard.report()] == [2]
 
 
-@pytest.mark.parametrize("kind", [kind for kind in CALLABLES if "lambda" not in kind])
+@pytest.mark.parametrize("kind", [kind for kind in FUNCTIONS if "lambda" not in kind])
 @pytest.mark.parametrize(
     "clone", [copy.copy, copy.deepcopy, lambda fn: pickle.loads(pickle.dumps(fn))]
 )
 def test_copies_stay_guarded(device, kind, clone):
-    fn, x = clone(CALLABLES[kind]()), image(device)
+    fn, x = clone(FUNCTIONS[kind]()), image(device)
     healthy = doubled(x)
     with refuse(RESIZE):
         assert_same(fn(x), healthy)
@@ -200,22 +200,22 @@ def test_a_guarded_module_is_the_same_module():
     assert model.eval() is model and not net.training
 
 
-def test_the_twin_runs_on_copies_and_its_result_comes_back(device):
+def test_the_cpu_substitute_runs_on_copies_and_its_result_comes_back(device):
     x, seen = image(device), []
 
-    def twin(value):
+    def substitute(value):
         seen.extend([value, value + 1])
         return seen[-1]
 
     with refuse(RESIZE):
-        result = guard(resize, cpu=twin)(x)
+        result = guard(resize, cpu=substitute)(x)
     assert seen[0].device.type == "cpu" and seen[0] is not x and result is not seen[1]
     assert_same(result, x + 1)
     seen[1].zero_()
     assert_same(result, x + 1)
 
 
-def test_the_twin_outranks_a_rescue_inside(device):
+def test_the_cpu_substitute_outranks_a_rescue_inside(device):
     x = image(device)
     with refuse(RESIZE), fallbackguard.enabled():
         assert_same(guard(resize, cpu=torch.neg)(x), -x)
@@ -243,11 +243,11 @@ def test_other_exceptions_pass_through_as_they_are(device):
 
 
 def test_a_failed_rerun_shows_both_causes(device):
-    def twin(x):
+    def substitute(x):
         raise ValueError("no luck here either")
 
     with refuse(RESIZE), pytest.raises(FallbackError) as caught:
-        guard(resize, cpu=twin)(image(device))
+        guard(resize, cpu=substitute)(image(device))
     assert REFUSED in str(caught.value) and "ValueError: no luck here either" in str(caught.value)
     assert isinstance(caught.value, RuntimeError) and not fallen()
 
@@ -283,20 +283,20 @@ def test_bad_arguments_name_the_cause(make, kind, words):
         make()
 
 
-class TestTheUsersStandIn:
+class TestTheUsersGpuSubstitute:
     @staticmethod
-    def stand_in(x):
-        TestTheUsersStandIn.devices.append(x.device)
+    def substitute(x):
+        TestTheUsersGpuSubstitute.devices.append(x.device)
         return x.clamp(min=0)
 
     @pytest.fixture(autouse=True)
     def fresh(self):
-        TestTheUsersStandIn.devices = []
+        TestTheUsersGpuSubstitute.devices = []
 
     @pytest.mark.parametrize("refused", [["relu"], ["relu", "clamp"]], ids=str)
     def test_it_runs_on_the_device_with_gradients(self, device, refused):
         x = (torch.rand(5) - 0.5).to(device).requires_grad_()
-        guarded = guard(lambda x: x.relu(), gpu=self.stand_in, name="mine")
+        guarded = guard(lambda x: x.relu(), gpu=self.substitute, name="mine")
         assert_same(guarded(x), x.relu())
         assert not self.devices
         with refuse(*refused):
@@ -307,12 +307,14 @@ class TestTheUsersStandIn:
         assert {r.op: r.route for r in fallbackguard.report()}["mine"] == "gpu"
 
     @pytest.mark.parametrize("prefer, route", [(None, "gpu"), ("cpu", "cpu")])
-    def test_it_comes_before_a_twin_unless_the_cpu_is_preferred(self, device, prefer, route):
-        options = {"cpu": lambda x: x * 0, "gpu": self.stand_in, "force": True, "prefer": prefer}
+    def test_it_comes_before_a_cpu_substitute_unless_the_cpu_is_preferred(
+        self, device, prefer, route
+    ):
+        options = {"cpu": lambda x: x * 0, "gpu": self.substitute, "force": True, "prefer": prefer}
         found = guard(torch.relu, **options)(torch.ones(1).to(device))
         assert found.item() == (route == "gpu") and fallbackguard.report()[0].route == route
 
-    def test_it_stands_for_a_refused_backward_alone(self, device):
+    def test_it_replaces_a_refused_backward_alone(self, device):
         class Relu(torch.autograd.Function):
             forward = staticmethod(lambda ctx, x: x.relu())
 
@@ -321,7 +323,7 @@ class TestTheUsersStandIn:
                 raise RuntimeError("CUDA error: too many resources requested for launch")
 
         x = torch.tensor([-1.0, 2.0]).to(device).requires_grad_()
-        guard(Relu.apply, gpu=self.stand_in)(x).sum().backward()
+        guard(Relu.apply, gpu=self.substitute)(x).sum().backward()
         assert x.grad.tolist() == [0, 1] and self.devices == [x.device]
 
     def test_its_own_mistake_is_raised_as_it_is(self, device):
@@ -331,7 +333,7 @@ class TestTheUsersStandIn:
             guard(torch.relu, gpu=True)
 
 
-def test_a_callable_with_nothing_on_the_gpu_needs_a_twin():
+def test_a_function_with_nothing_on_the_gpu_needs_a_cpu_substitute():
     def raising(_):
         raise RuntimeError(REFUSED)
 

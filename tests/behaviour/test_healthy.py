@@ -33,7 +33,7 @@ def never(*args):
 
 WAYS = {
     "guard": guard,
-    "guard with a twin": lambda fn: guard(fn, cpu=never),
+    "guard with a substitute": lambda fn: guard(fn, cpu=never),
     "guard(model)": lambda fn: guard(Lambda(fn)),
     "scope": lambda fn: enabled()(fn),
 }
@@ -260,7 +260,7 @@ def test_a_module_s_backward_hook_sees_its_input_s_gradient(device, way):
     assert_same(seen, [x.grad])
 
 
-def test_an_argument_that_cannot_be_read_is_no_obstacle(tmp_path):
+def test_an_argument_that_cannot_be_read_does_not_stop_a_healthy_call(tmp_path):
     import numpy
 
     gone = nn.Identity()

@@ -99,7 +99,7 @@ def test_a_report_that_0_1_0_pickled():
         ("version", torch.neg, ("resize", "gpu", "launch_resources")),
     ],
 )
-def test_a_pickled_guard_of_a_callable(device, release, name, expected, rescue):
+def test_a_pickled_guard_of_a_function(device, release, name, expected, rescue):
     fn = stored_guard(release, name)
     x = image(device) - 0.5
     healthy = expected(x)

@@ -105,7 +105,7 @@ def test_a_failure_that_was_not_rescued_is_reported_and_logged_once(device, log,
     assert entry["extra"]["fallbackguard"]["event"] == "not_rescued"
 
 
-def test_so_is_one_in_unseen_code_unless_a_guard_rescues_it(device):
+def test_a_failure_in_unseen_code_is_reported_unless_a_guard_rescues_it(device):
     def unseen(x):
         with enabled():
             raise RuntimeError(REFUSED)
@@ -136,7 +136,7 @@ def test_an_error_that_the_program_rewraps_is_its_own_and_is_counted_once(device
     assert [failure.op for failure in fallbackguard.report().failures] == ["relu"]
 
 
-def test_a_refused_stand_in_of_the_user_s_is_reported_with_its_cure(device):
+def test_a_refused_gpu_substitute_of_the_user_s_is_reported_with_its_cure(device):
     def refused(x):
         raise RuntimeError(REFUSED)
 

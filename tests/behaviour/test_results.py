@@ -90,7 +90,7 @@ class Finalized(Output):
         pass
 
 
-def test_objects_that_hold_no_result_are_no_obstacle(device):
+def test_objects_that_hold_no_result_do_not_stop_a_rescue(device):
     others = [logging.getLogger(), threading.Lock(), Finalized(1), functools.partial(resize), len]
     x = image(device)
     found = guard(lambda x: [x + 1, {x: 1}, *others], force=True)(x)

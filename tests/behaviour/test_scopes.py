@@ -221,7 +221,7 @@ def test_generators_and_overlapping_tasks(device, decorate):
     loop.close()
 
 
-def test_an_error_that_no_op_can_claim_names_the_cure():
+def test_an_error_that_belongs_to_no_op_names_the_cure():
     with pytest.raises(FallbackError, match="cpu=substitute") as caught, enabled():
         raise RuntimeError("CUDA error: " + REFUSED)
     assert type(caught.value.__cause__) is RuntimeError

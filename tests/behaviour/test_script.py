@@ -146,7 +146,7 @@ def test_code_that_changed_its_input_or_buffers_names_the_cure(device):
             scripted(image(device))
 
 
-def test_the_cure_works(tmp_path):
+def test_a_script_that_changes_its_input_is_rescued_with_the_jit_off(tmp_path):
     path = write(
         tmp_path / "cure.py",
         """

@@ -109,7 +109,7 @@ def test_resized_images_never_share_a_buffer(device, prefer):
         assert_same([resize(x) for x in images], healthy)
 
 
-def test_a_stand_in_that_is_refused_too_is_tried_once(device):
+def test_a_gpu_substitute_that_is_refused_too_is_tried_once(device):
     x = image(device)
     healthy = resize(x)
     with refuse(RESIZE), refuse("gather") as second, enabled(prefer="gpu"):

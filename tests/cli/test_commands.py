@@ -84,7 +84,7 @@ def test_a_healthy_program_is_told_from_one_that_was_not_guarded(tmp_path):
         ["env", "PYTHONPATH=.", PYTHON, "-c", "import torch"],
     ],
 )
-def test_it_is_said_when_no_python_was_guarded(tmp_path, command):
+def test_run_says_when_no_python_was_guarded(tmp_path, command):
     write(tmp_path / "torch.py", "")
     done = run(tmp_path, "--report", "r.json", *command)
     assert done.returncode == 0 and NOT_GUARDED in done.stderr and "fell back" not in done.stderr
@@ -253,7 +253,7 @@ def test_preload_finds_the_modules_beside_a_command_s_script(tmp_path, command):
         "-c 'import a' b",
     ],
 )
-def test_argv_is_foretold_as_python_sets_it(tmp_path, arguments):
+def test_argv_is_predicted_as_python_sets_it(tmp_path, arguments):
     write(tmp_path / "a.py", "import json, sys; print(json.dumps(sys.argv))")
     argv = json.loads(python(*shlex.split(arguments), cwd=tmp_path).stdout)
     if os.path.isabs(argv[0]):  # Python puts the module's path there once it has found it.
@@ -304,7 +304,7 @@ def test_a_script_s_own_module_may_have_a_standard_name(tmp_path, command):
     assert done.stdout == plain and "True" in plain, done.stderr
 
 
-def test_a_spawned_worker_gets_such_a_module_too(tmp_path):
+def test_a_spawned_worker_gets_the_script_s_module_that_has_a_standard_name(tmp_path):
     (tmp_path / "app").mkdir()
     write(tmp_path / "app" / "platform.py", "WHOSE = 'mine'")
     script = """
@@ -326,7 +326,7 @@ def test_a_python_may_start_in_a_deleted_folder(tmp_path):
 
 
 @pytest.mark.parametrize("start", [[], ["env", PYTHON]])
-def test_a_script_with_such_a_module_is_still_guarded(tmp_path, start):
+def test_a_script_whose_module_has_a_standard_name_is_still_guarded(tmp_path, start):
     write(tmp_path / "resource.py", "WHOSE = 'mine'")
     write(tmp_path / "work.py", WORK + "import resource; print(resource.WHOSE)")
     done = run(tmp_path, "--force", "neg", *start, "work.py")
@@ -344,7 +344,7 @@ def test_python_2_runs_as_it_does_without_us(tmp_path):
 
 
 @pytest.mark.parametrize("first", ["true", f"{PYTHON} -c 'import torch'"])
-def test_it_is_said_when_a_script_leaves_processes_running(tmp_path, first):
+def test_run_says_when_a_script_leaves_processes_running(tmp_path, first):
     write(tmp_path / "app.py", "import time; time.sleep(60)")
     done = run(tmp_path, "sh", "-c", f"{first}; {PYTHON} app.py >/dev/null 2>&1 & echo $!")
     os.kill(int(done.stdout), signal.SIGKILL)
@@ -360,7 +360,7 @@ def test_a_process_that_is_in_exec_at_some_looks_is_found(monkeypatch):
 
 
 @pytest.mark.parametrize("start", [[PYTHON], ["env", PYTHON]])
-def test_it_is_said_when_the_notes_have_been_removed(tmp_path, start):
+def test_run_says_when_the_notes_have_been_removed(tmp_path, start):
     (tmp_path / "tmp").mkdir()
     source = "import shutil; shutil.rmtree('tmp'); exit(4)"
     done = run(tmp_path, *start, "-c", source, TMPDIR=str(tmp_path / "tmp"))
@@ -416,7 +416,7 @@ def test_a_shell_may_be_in_a_folder_that_is_named_for_python(tmp_path):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
-def test_it_is_said_when_another_user_s_rescues_cannot_be_counted(tmp_path):
+def test_run_says_when_another_user_s_rescues_cannot_be_counted(tmp_path):
     source = WORK + "import os; os.setuid(65534)\n" + WORK * 2
     done = run(tmp_path, "--force", "neg", write(tmp_path / "work.py", source))
     assert done.returncode == 0 and done.stderr.count("the report will lack rescues") == 1
@@ -447,7 +447,7 @@ def test_a_warning_from_torch_s_import_names_the_line_that_imports_it(tmp_path):
     assert "| fallbackguard:app.py:2 - " in run(tmp_path, "--decisions=board.json", "app.py").stderr
 
 
-def test_a_signal_that_comes_before_the_wait_is_passed_on_too():
+def test_a_signal_that_comes_before_the_wait_is_passed_on():
     source = """if True:
         import os, signal, time
         from fallbackguard._cli import waiting

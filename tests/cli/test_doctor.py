@@ -34,7 +34,7 @@ no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs th
 
 @no_gpu
 @pytest.mark.slow
-def test_it_finds_what_is_refused_and_its_file_spares_the_next_process(tmp_path):
+def test_the_doctor_finds_what_is_refused_and_its_file_spares_the_next_process(tmp_path):
     has_cluster = importlib.util.find_spec("torch_cluster") is not None
     path, script = tmp_path / "d.json", write(tmp_path / "check.py", CHECK_UP)
     findings, text = json.loads(
@@ -59,14 +59,14 @@ print(refused.count, len(fallbackguard.report()))
 
 
 @no_gpu
-def test_with_no_gpu_it_says_so(tmp_path):
+def test_the_doctor_says_when_there_is_no_gpu(tmp_path):
     assert "No GPU" in output_of("-m", "fallbackguard", "doctor", "--save", tmp_path / "d.json")
     assert not (tmp_path / "d.json").exists()
     facts = json.loads(output_of("-m", "fallbackguard", "doctor", "--json"))
     assert facts["gpu"] is None and facts["packages"]["torch"]["version"] == torch.__version__
 
 
-def test_it_will_not_save_over_another_file(tmp_path):
+def test_the_doctor_will_not_save_over_another_file(tmp_path):
     done = python(
         "-m", "fallbackguard", "doctor", "--save", write(tmp_path / "train.py", "print(1)")
     )
@@ -151,7 +151,7 @@ def test_a_probe_that_lacked_memory_is_no_reason_to_rebuild(status, detail):
     assert "free some memory" in cure and "rebuild" not in cure
 
 
-def test_without_torch_it_says_so(tmp_path):
+def test_the_doctor_says_when_torch_does_not_import(tmp_path):
     write(tmp_path / "torch.py", "raise ImportError('no torch here')")
     done = python("-m", "fallbackguard", "doctor", cwd=tmp_path)
     assert done.returncode == 1 and "torch does not import" in done.stderr
@@ -178,7 +178,7 @@ def torchvision_s(monkeypatch, capability, limit):
 
 @needs("torchvision")
 @pytest.mark.skipif(not torch.version.cuda, reason="this build has no kernels")
-def test_it_names_the_kernels_whose_registers_rule_out_1024_threads(monkeypatch):
+def test_the_doctor_names_the_kernels_whose_registers_rule_out_1024_threads(monkeypatch):
     found = torchvision_s(monkeypatch, None, None)
     heavy = {each["kernel"]: each for each in found["heavy_kernels"]}
     (name,) = [name for name in heavy if name.startswith("deformable_im2col")]

@@ -42,7 +42,7 @@ def ops(done):
     return {op for op, _ in listed(done)}
 
 
-def test_it_lists_the_lines_and_routes_and_leaves_the_program_as_it_is(tmp_path):
+def test_a_forecast_lists_the_lines_and_routes_and_leaves_the_program_as_it_is(tmp_path):
     source = """\
 F.avg_pool2d(x, 2)
 y = F.conv2d(x, w, groups=4).relu_()
@@ -131,7 +131,7 @@ class TestStrict:
 
 
 @pytest.mark.slow
-def test_it_sees_scripts_guards_and_children_but_not_a_data_loader_s_workers(tmp_path):
+def test_a_forecast_sees_scripts_guards_and_children_but_not_a_data_loader_s_workers(tmp_path):
     source = """\
 import multiprocessing
 def child(): F.avg_pool1d(x[0], 2)
@@ -184,7 +184,7 @@ torch.fx.symbolic_trace(torch.nn.AvgPool2d(2))(x)
 
 
 @pytest.mark.slow
-def test_a_trace_gets_no_warning_from_it_and_is_seen(tmp_path):
+def test_a_forecast_sees_a_trace_and_causes_no_warning(tmp_path):
     source = """\
 import warnings; warnings.simplefilter("error", torch.jit.TracerWarning)
 def depthwise(x, w): global y; y = F.conv2d(x, w, groups=4); return y
@@ -198,7 +198,7 @@ print([node.kind() for node in traced.graph.nodes()])
 
 @pytest.mark.skipif(not hasattr(torch, "compile"), reason="old torch cannot script a `with`")
 @pytest.mark.slow
-def test_it_names_a_script_that_it_cannot_see_into(tmp_path):
+def test_a_forecast_names_a_script_that_it_cannot_see_into(tmp_path):
     source = """\
 @torch.jit.script
 def pooled(x):
@@ -221,7 +221,7 @@ for bad in (x[:0], x[:, :, :1]):
 
 @pytest.mark.skipif(not hasattr(torch, "library"), reason="this torch cannot define an op")
 @pytest.mark.slow
-def test_it_names_an_extension_that_it_knows_nothing_about(tmp_path):
+def test_a_forecast_names_an_extension_that_it_knows_nothing_about(tmp_path):
     source = "from tests.support import new_op; new_op('mine', 'f(Tensor x) -> Tensor', abs)(x)"
     assert "Nothing is known about these extensions: mine." in forecast(tmp_path, source).stderr
 
@@ -243,7 +243,7 @@ def test_bad_input_is_named(flags, variables, words):
 @needs("torchvision")
 @pytest.mark.skipif(torch.__version__ < "2", reason="the mock runs these models on old torch")
 @pytest.mark.slow
-def test_it_names_the_ops_that_the_rule_refuses_in_each_model(tmp_path):
+def test_a_forecast_names_the_ops_that_the_rule_refuses_in_each_model(tmp_path):
     step = "model, x = nano_models.make({!r}, 64); nano_models.loss(model(x)).backward()\n"
     source = "from tests import nano_models; " + "".join(map(step.format, REFUSED_ON_1_10))
     found = listed(forecast(tmp_path, source))
@@ -255,7 +255,7 @@ def test_it_names_the_ops_that_the_rule_refuses_in_each_model(tmp_path):
 
 @needs("torch_cluster", "torch_geometric")
 @pytest.mark.slow
-def test_it_names_radius_in_pointnet():
+def test_a_forecast_names_radius_in_pointnet():
     done = python(*FORECAST, "examples/pointnet2.py", cwd=ROOT)
     assert ops(done) == {"radius"}
 

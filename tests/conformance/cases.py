@@ -18,13 +18,14 @@ HAS_GPU_SUBSTITUTE = re.compile(
     r"|layer_norm|grid_sample)$|grid_sampler_2d"
 )
 MAY_BE_NARROWED = re.compile("interpolate|upsample|pool|fold|conv(?!ert)|grid_sample|ctc_loss")
-# Their first stand-in calls the op itself in another way, so the second must be made to run too.
-HAS_SECOND_STAND_IN = re.compile("conv2d|layer_?norm", re.IGNORECASE)
+# The first GPU substitute of these ops calls the op itself in another way, so the second must be
+# made to run too.
+HAS_SECOND_GPU_SUBSTITUTE = re.compile("conv2d|layer_?norm", re.IGNORECASE)
 
 
 def backward_forms(name):
     return ["backward", "backward stand-in"] + ["backward, second stand-in"] * bool(
-        HAS_SECOND_STAND_IN.search(name)
+        HAS_SECOND_GPU_SUBSTITUTE.search(name)
     )
 
 

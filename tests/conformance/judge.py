@@ -158,16 +158,20 @@ def _describe(case, found, healthy):
     return text
 
 
-WITH_STAND_IN = [name[len("aten::") :] for name in GPU_SUBSTITUTES if name.startswith("aten::")]
+WITH_GPU_SUBSTITUTE = [
+    name[len("aten::") :] for name in GPU_SUBSTITUTES if name.startswith("aten::")
+]
 
 
 @contextlib.contextmanager
 def _refused(case, how):
     if case.form == "backward stand-in":
-        with fallbackguard.enabled(prefer="gpu", force=WITH_STAND_IN):
+        with fallbackguard.enabled(prefer="gpu", force=WITH_GPU_SUBSTITUTE):
             yield
     elif "stand-in" in case.form:
-        with fallbackguard.enabled(prefer="gpu"), fallbackguard.testing.refuse(*WITH_STAND_IN):
+        with fallbackguard.enabled(prefer="gpu"), fallbackguard.testing.refuse(
+            *WITH_GPU_SUBSTITUTE
+        ):
             yield
     else:
         refusal = rig.refusing(".") if how == "driver" else fallbackguard.testing.refuse("*")
@@ -175,7 +179,7 @@ def _refused(case, how):
             yield
 
 
-def _stand_ins():
+def _gpu_substitutes():
     return collections.Counter({r.op: r.calls for r in fallbackguard.report() if r.route == "gpu"})
 
 
@@ -264,7 +268,7 @@ def judge(case):
                 seed=seed,
             )
 
-        before, stand_ins = _rescues(), _stand_ins()
+        before, gpu_substitutes = _rescues(), _gpu_substitutes()
         try:
             found = rescue()
         except FallbackError as error:
@@ -273,7 +277,7 @@ def judge(case):
             return "wrong", how, f"raised {type(error).__name__}: {error}"[:300]
         if _rescues() == before:
             continue
-        how = " ".join([how, *sorted(_stand_ins() - stand_ins)])
+        how = " ".join([how, *sorted(_gpu_substitutes() - gpu_substitutes)])
         if found.facts == healthy.facts:
             pairs = list(zip(found.values(), healthy.values()))
             equal = all(close(case, a, b) for a, b in pairs)

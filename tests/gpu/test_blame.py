@@ -71,7 +71,7 @@ def test_bilinear_falls_back_and_nearest_does_not(device, mode):
 
 
 @needs("torchvision")
-def test_an_unseen_launch_is_an_error_and_no_decision(device, unwatched):
+def test_an_unseen_launch_is_an_error_and_no_decision(device, unhooked):
     import torchvision  # noqa: F401  It brings a second CUDA runtime.
 
     fill, x = careless("fill_unchecked"), image(device)
@@ -89,17 +89,17 @@ def test_an_unseen_launch_is_an_error_and_no_decision(device, unwatched):
         assert guard(fill, cpu=lambda like: torch.ones(32))(x).sum() == 32
 
 
-def test_a_leftover_error_is_not_lost_in_an_op_that_is_refused_too(device, unwatched):
+def test_a_leftover_error_is_not_lost_in_an_op_that_is_refused_too(device, unhooked):
     fill, x = careless("fill_unchecked"), image(device)
     with refusing("careless_fill|" + RESIZE), enabled():
-        if not has_modes():  # A static runtime's flag can be read only before a decided op.
+        if not has_modes():  # A static runtime's last error can be read only before a decided op.
             resize(x)
         fill(x)
         with pytest.raises(FallbackError, match="garbage"):
             resize(x)
 
 
-def test_an_unwatched_extension_that_swallows_the_error_needs_force(device, unwatched):
+def test_an_unhooked_extension_that_swallows_the_error_needs_force(device, unhooked):
     fill, x = careless("fill_and_print"), image(device)
     with refusing("careless_fill"), enabled():
         assert fill(x).sum() == 0
@@ -110,7 +110,7 @@ def test_an_unwatched_extension_that_swallows_the_error_needs_force(device, unwa
 
 def test_a_launch_that_torch_does_not_check_is_blamed_on_its_op(device):
     if not has_modes():
-        pytest.skip("a static runtime's flag cannot be read after every op")
+        pytest.skip("a static runtime's last error cannot be read after every op")
     x = torch.randperm(40000).view(8, 5000).float().to(device)
     healthy = x.sort(1)
     with refusing("sort_postprocess"), enabled():

@@ -22,7 +22,7 @@ def check(kernels, op, run, tolerance=0, prefer="cpu"):
 
     healthy = seeded()
     fallbackguard.reset()
-    # Under prefer="gpu" a relaunch would come before the stand-in that is tested here.
+    # Under prefer="gpu" a relaunch would come before the GPU substitute that is tested here.
     with refusing(kernels), enabled(prefer=prefer), without_ptx():
         assert_same([seeded(), seeded()], [healthy] * 2, tolerance)
     assert {(r.op, r.route) for r in fallbackguard.report()} == {(op, prefer)}

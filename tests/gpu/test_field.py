@@ -80,6 +80,6 @@ def test_doctor_lists_extensions_and_finds_their_refused_kernels():
 
 
 @needs("torchvision")
-def test_the_usual_packages_give_no_warning_of_the_watch():
+def test_the_usual_packages_give_no_warning_of_the_launch_hook():
     source = "import torchvision, torch_cluster, fallbackguard; fallbackguard.enable()"
     assert "cannot be hooked" not in python("-c", source).stderr

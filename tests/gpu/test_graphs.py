@@ -32,7 +32,7 @@ def mix(x, threads=1024):
     return rows
 
 
-def test_a_narrowed_kernel():
+def test_a_narrowed_kernel_is_captured():
     x = image("cuda")
     with rig.refusing(RESIZE, over=128), enabled(prefer="gpu"):
         resize(x)
@@ -41,7 +41,7 @@ def test_a_narrowed_kernel():
     assert [(r.route, r.calls) for r in fallbackguard.report()] == [("relaunch", 2)]
 
 
-def test_a_stand_in():
+def test_a_gpu_substitute_is_captured():
     x = image("cuda")
     with enabled(prefer="gpu", force=[RESIZE]):
         resize(x)
@@ -49,12 +49,12 @@ def test_a_stand_in():
     assert_same(found, resize(x))
 
 
-def test_the_user_s_stand_in():
+def test_the_user_s_gpu_substitute_is_captured():
     x = image("cuda")
     assert torch.equal(replayed(guard(resize, gpu=torch.neg, force=True), x), -x)
 
 
-def test_a_second_copy():
+def test_a_recompiled_kernel_is_captured():
     x = torch.rand(2048, 96).cuda()
     with enabled():
         mix(x)

@@ -38,7 +38,7 @@ def test_the_bits_are_the_healthy_run_s(name, most):
     assert_same(found_gradients, gradients, 1e-5)  # Atomic sums come in another order.
 
 
-def test_a_kernel_whose_threads_share_memory_is_declined():
+def test_a_kernel_whose_threads_share_memory_is_not_narrowed():
     x = image("cuda", 2, 8192)
     healthy = x.softmax(1)
     with rig.refusing("SoftMax", over=32), enabled(prefer="gpu"):

@@ -72,7 +72,7 @@ def test_the_guarding_may_begin_inside_the_capture(how):
 
 
 @pytest.mark.parametrize("how", ["scope", "guard"])
-def test_any_other_kernel_is_named_in_the_error(how):
+def test_a_kernel_that_cannot_be_narrowed_in_a_capture_is_named_in_the_error(how):
     mock_cuda.refuse("reduce_kernel", over=32)
     x = image("cuda", 4096)
     call = enabled()(torch.sum) if how == "scope" else guard(torch.sum)
@@ -90,7 +90,7 @@ def test_the_error_says_when_strict_kept_a_kernel_from_being_narrowed():
         enabled(strict=True)(resize)(x + 1)
 
 
-def test_so_is_an_extension_s(tmp_path):
+def test_an_extension_s_kernel_that_is_refused_in_a_capture_is_named_in_the_error(tmp_path):
     mock_cuda.refuse("add_kernel", over=32)
     with enabled():
         extension = toy.load(toy.module(), tmp_path)
@@ -99,7 +99,7 @@ def test_so_is_an_extension_s(tmp_path):
                 toy.value_after(extension.exits)
 
 
-def test_a_stand_in_of_the_user_s_is_captured_and_a_twin_is_not():
+def test_a_gpu_substitute_of_the_user_s_is_captured_and_a_cpu_substitute_is_not():
     x = image("cuda")
     with capture():
         guard(resize, gpu=torch.neg, force=True)(x)
@@ -108,7 +108,7 @@ def test_a_stand_in_of_the_user_s_is_captured_and_a_twin_is_not():
         guard(resize, cpu=torch.neg, force=True)(x + 1)
 
 
-def test_a_stand_in_of_ours_is_captured_once_it_has_run_and_its_tables_stay():
+def test_a_gpu_substitute_of_ours_is_captured_once_it_has_run_and_its_tables_stay():
     x = image("cuda", 1, 2, 11, 13)
     with enabled(force=[RESIZE], prefer="gpu"):
         with pytest.raises(FallbackError, match="has not met this size"), capture():

@@ -1,4 +1,4 @@
-"""The launch watch beside old torch's own CUDA code."""
+"""The launch hook beside old torch's own CUDA code."""
 
 import ctypes
 import shutil
@@ -30,7 +30,7 @@ def test_an_extension_that_exits_gives_an_error_that_names_its_kernel(tmp_path):
         assert torch.ones(2).cuda().cpu().tolist() == [1, 1]
 
 
-def test_a_known_one_gets_its_twins_in_both_passes(tmp_path):
+def test_a_known_extension_gets_its_substitutes_in_both_passes(tmp_path):
     points = toy.load(toy.module(), tmp_path, "toy_points")
     index = torch.tensor([[2, 2]], dtype=torch.int32).cuda()
 
@@ -46,7 +46,7 @@ def test_a_known_one_gets_its_twins_in_both_passes(tmp_path):
     assert gradient.cpu().tolist() == [[[0, 0, 2]]]
 
 
-def test_a_fork_does_not_get_them(tmp_path):
+def test_a_fork_of_a_known_extension_gets_no_substitutes(tmp_path):
     points = toy.load(toy.module(), tmp_path, "toy_points")
     points.answers["gather_points"] = lambda x, index: x.cpu()[:, :, : index.size(1)].cuda()
     x, index = torch.rand(1, 2, 600).cuda(), torch.tensor([[2, 2]], dtype=torch.int32).cuda()
@@ -57,9 +57,9 @@ def test_a_fork_does_not_get_them(tmp_path):
         points.answers.clear()
 
 
-class TestAnUnwatchedExtension:
+class TestAnUnhookedExtension:
     @pytest.fixture
-    def launch(self, tmp_path, unwatched):
+    def launch(self, tmp_path, unhooked):
         library = ctypes.CDLL(shutil.copy(toy.library(), str(tmp_path / "libtoy.so")))
         return lambda name: toy.value_after(lambda at: getattr(library, name)(ctypes.c_long(at)))
 
@@ -73,7 +73,7 @@ class TestAnUnwatchedExtension:
             x.neg()
         assert not fallen()
 
-    def test_that_is_not_lost_in_an_op_that_is_refused_too(self, launch):
+    def test_its_unchecked_launch_is_still_an_error_if_the_next_op_is_refused_too(self, launch):
         x = image("cuda")
         mock_cuda.refuse(f"add_kernel|{RESIZE}")
         with fallbackguard.enabled():
@@ -81,7 +81,7 @@ class TestAnUnwatchedExtension:
             with pytest.raises(fallbackguard.FallbackError, match="garbage"):
                 resize(x)
 
-    def test_one_that_swallows_the_error_needs_force(self, launch):
+    def test_it_needs_force_if_it_swallows_the_error(self, launch):
         forced = fallbackguard.guard(lambda x: launch("prints"), cpu=lambda x: 4, force=True)
         with fallbackguard.enabled():
             launch("prints")

@@ -41,29 +41,29 @@ def test_the_shipped_table_is_what_the_rule_gives():
     assert table.read(f"torch{nano.VERSION}") == forecast_table.rows()
 
 
-def test_the_table_foretells_no_refusal_that_the_rule_does_not_make():
-    foretold = {row[:4] for row in table.read(f"torch{nano.VERSION}")}
+def test_the_table_predicts_no_refusal_that_the_rule_does_not_make():
+    predicted = {row[:4] for row in table.read(f"torch{nano.VERSION}")}
     wrong = {
         name
         for name in ALL_CASES
         for (_, direction), (trial, _) in forecast_table.trials(name).items()
         for kind in filter(None, trial.kinds.values())
-        if (*kind, direction) in foretold and not trial.refusals and not trial.error
+        if (*kind, direction) in predicted and not trial.refusals and not trial.error
     }
     assert wrong <= {"mode 1000"}  # In float64, other sizes of it are refused.
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_ctc_loss_is_foretold_at_just_the_sizes_that_are_refused(dtype, monkeypatch):
-    foretold = {row[:4] for row in table.read(f"torch{nano.VERSION}")}
+def test_ctc_loss_is_predicted_at_just_the_sizes_that_are_refused(dtype, monkeypatch):
+    predicted = {row[:4] for row in table.read(f"torch{nano.VERSION}")}
     draw = random.Random(0).choice
     for _ in range(40):
         sizes = draw([40, 64, 100, 200, 300]), draw([1, 3, 6, 11, 17, 25]), draw([3, 10, 16, 40])
         monkeypatch.setitem(ALL_CASES, "drawn", ctc_case(*sizes))
         for direction in forecast_table.DIRECTIONS:
             trial = forecast_table.trial("drawn", dtype, direction, "gpu")
-            is_foretold = (*trial.kinds["ctc_loss"], direction) in foretold
-            assert is_foretold == bool(trial.refusals), (sizes, direction, trial.refusals)
+            is_predicted = (*trial.kinds["ctc_loss"], direction) in predicted
+            assert is_predicted == bool(trial.refusals), (sizes, direction, trial.refusals)
 
 
 @pytest.mark.parametrize("name", nano_models.REFUSED_ON_1_10)

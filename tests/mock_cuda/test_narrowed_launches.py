@@ -58,7 +58,7 @@ def test_as_many_threads_start_in_blocks_that_fit(name, most):
     assert reported >= {bare(each.kernel) for each in healthy if threads(each) > most}
 
 
-def test_the_calls_reach_every_family():
+def test_the_calls_reach_every_kind_of_narrowable_kernel():
     reached = " ".join({bare(each.kernel) for name in CALLS for each in launches(name)}).lower()
     families = "nearest linear1d bilinear bicubic trilinear avg_pool max_pool adaptive fractional"
     families += " unpool im2col col2im vol2col depthwise grid_sampler alpha beta collect"

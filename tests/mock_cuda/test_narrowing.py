@@ -46,7 +46,7 @@ def test_the_report_and_the_log_give_both_blocks(log):
 
 @pytest.mark.parametrize("how", ["scope", "function", "module"])
 @pytest.mark.parametrize("prefer, route", [(None, "cpu"), ("cpu", "cpu"), ("gpu", "relaunch")])
-def test_it_comes_first_only_when_the_gpu_is_preferred(how, prefer, route):
+def test_narrowing_comes_first_only_when_the_gpu_is_preferred(how, prefer, route):
     x = image("cuda")
     call = {"scope": enabled(prefer=prefer)(resize), "function": guard(resize, prefer=prefer)}.get(
         how, guard(Lambda(resize), prefer=prefer)
@@ -88,7 +88,7 @@ def test_the_report_says_which_option_kept_a_kernel_from_being_narrowed(options,
     assert record.route == "gpu" and f"was not narrowed: {words}" in record.error
 
 
-def test_it_serves_where_the_cpu_declines_and_then_comes_first(monkeypatch):
+def test_narrowing_handles_what_the_cpu_cannot_and_then_comes_first(monkeypatch):
     tries = []
 
     def no_kernel(*args, **kwargs):
@@ -125,7 +125,7 @@ def test_a_script_s_kernel_is_narrowed_by_default(source):
     assert {record.route for record in fallbackguard.report()} == {"relaunch"}
 
 
-def test_it_serves_a_script_that_has_updated_its_buffers():
+def test_narrowing_handles_a_script_that_has_updated_its_buffers():
     model = torch.nn.Sequential(torch.nn.BatchNorm2d(3), torch.nn.UpsamplingBilinear2d(9))
     with enabled(), torch.no_grad(), unfused():
         torch.jit.script(model.cuda())(image("cuda"))
@@ -133,7 +133,7 @@ def test_it_serves_a_script_that_has_updated_its_buffers():
 
 
 @pytest.mark.parametrize("name", [RESIZE, KERNEL])
-def test_exclude_stops_it(name):
+def test_exclude_stops_narrowing(name):
     with enabled(prefer="gpu", exclude=[name]):
         if name == RESIZE:
             with pytest.raises(RuntimeError, match=REFUSED):
@@ -143,13 +143,13 @@ def test_exclude_stops_it(name):
     assert routes() == (set() if name == RESIZE else {(RESIZE, "gpu")}) and not blocks()
 
 
-def test_the_user_s_version_outranks_it():
+def test_the_user_s_gpu_substitute_outranks_narrowing():
     guard(resize, gpu=lambda x: x, prefer="gpu")(image("cuda"))
     assert routes() == {("resize", "gpu")} and not blocks()
 
 
 @pytest.mark.parametrize("recorded_with", [None, "gpu"])
-def test_strict_allows_it_once_the_decisions_file_lists_it(tmp_path, recorded_with):
+def test_strict_allows_narrowing_once_the_decisions_file_lists_it(tmp_path, recorded_with):
     path = str(tmp_path / "decisions.json")
     with enabled(prefer="gpu", strict=True, decisions=path):
         with pytest.raises(FallbackError, match="strict=True"):
@@ -198,7 +198,7 @@ def test_a_kernel_that_is_not_listed_is_never_narrowed(word, call):
     assert [record.route for record in fallbackguard.report()] == ["cpu"]
 
 
-def test_a_version_that_was_not_checked_is_declined_and_the_log_says_so(monkeypatch, log):
+def test_a_version_that_was_not_checked_is_not_narrowed_and_the_log_says_so(monkeypatch, log):
     monkeypatch.setattr(torch, "__version__", "99.0.0")
     with enabled(prefer="gpu"):
         resize(image("cuda"))
@@ -217,7 +217,7 @@ def test_an_earlier_refusal_that_nobody_has_read_is_not_cleared():
     assert routes() == {("careless", "cpu")}
 
 
-def test_a_grid_that_would_be_too_large_is_declined(monkeypatch):
+def test_a_launch_whose_grid_would_be_too_large_is_not_narrowed(monkeypatch):
     monkeypatch.setattr("fallbackguard._launch.narrowing._LARGEST_GRID", (1, 1, 1))
     with enabled(prefer="gpu"):
         resize(image("cuda"))
@@ -302,7 +302,7 @@ class TestATrace:
         assert blocks() == [256] and "aten::upsample_bilinear2d" in graph
 
     @pytest.mark.parametrize("prefer", ["cpu", "gpu"])
-    def test_any_other_is_a_clear_error(self, how, prefer, monkeypatch):
+    def test_a_kernel_that_is_not_listed_is_a_clear_error(self, how, prefer, monkeypatch):
         monkeypatch.setenv("FALLBACKGUARD_PREFER", prefer)
         mock_cuda.refuse("SoftMax|softmax")
         with pytest.raises(FallbackError, match="a trace would record the detour"):

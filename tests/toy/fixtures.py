@@ -44,7 +44,7 @@ def no_relaunch(monkeypatch):
 
 
 @pytest.fixture
-def unwatched(monkeypatch):
+def unhooked(monkeypatch):
     """Extensions are as if the hook could not see their launches."""
     from fallbackguard._core.launches import listener
 

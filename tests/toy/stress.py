@@ -38,7 +38,7 @@ def load_and_launch(path):
     handle = _ctypes.dlopen(path, os.RTLD_NOW)
     try:
         toy.refuse()
-        x.neg()  # The library is watched from here on.
+        x.neg()  # The library is hooked from here on.
         return value_after(ctypes.CFUNCTYPE(None, ctypes.c_long)(_ctypes.dlsym(handle, "prints")))
     finally:
         _ctypes.dlclose(handle)
@@ -68,8 +68,10 @@ ACTIONS = {
     "rerun": lambda path: guard(lambda x: x * 4, force=True)(x).item(),
     "backward": gradient,
     "library": load_and_launch,
-    "lost, pybind11": lambda path: cannot_be_relaunched(ext.shares),
-    "lost, ctypes": lambda path: cannot_be_relaunched(lambda p: plain.shares(ctypes.c_long(p))),
+    "not relaunched, pybind11": lambda path: cannot_be_relaunched(ext.shares),
+    "not relaunched, ctypes": lambda path: cannot_be_relaunched(
+        lambda p: plain.shares(ctypes.c_long(p))
+    ),
 }
 
 

@@ -1,4 +1,4 @@
-"""The launch watch and the relaunch, on the toy runtime."""
+"""The launch hook and the relaunch, on the toy runtime."""
 
 import concurrent.futures
 import ctypes
@@ -119,7 +119,7 @@ def test_an_extension_s_own_thread_never_waits_for_the_gil(ext):
                 value_after(function)
 
 
-def test_nor_does_it_in_a_backward_pass(ext, device):
+def test_an_extension_s_own_thread_never_waits_for_the_gil_in_a_backward_pass(ext, device):
     class Scale(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.clone())
         backward = staticmethod(lambda ctx, gradient: gradient * value_after(ext.in_a_thread))
@@ -171,7 +171,7 @@ def test_code_that_cannot_exit_is_told_of_the_error(tmp_path, debugger, flags):
         assert function(ctypes.addressof(place)) == 701
 
 
-def test_a_lost_launch_holds_back_only_its_own_thread(ext, plain, no_relaunch, debugger):
+def test_a_pending_launch_error_blocks_only_its_own_thread(ext, plain, no_relaunch, debugger):
     refuse()
     found = []
     with pytest.raises(FallbackError), enabled():
@@ -182,7 +182,7 @@ def test_a_lost_launch_holds_back_only_its_own_thread(ext, plain, no_relaunch, d
     assert found == [3]
 
 
-def test_a_launch_that_a_finished_thread_lost_is_raised(plain, no_relaunch, debugger):
+def test_a_finished_thread_s_pending_launch_error_is_raised(plain, no_relaunch, debugger):
     refuse()
     with pytest.raises(FallbackError, match="add_kernel"), enabled():
         other = threading.Thread(target=value_after, args=[plain("prints")])
@@ -191,7 +191,7 @@ def test_a_launch_that_a_finished_thread_lost_is_raised(plain, no_relaunch, debu
 
 
 @pytest.mark.parametrize("way", ["pybind11", "ctypes"])
-def test_a_guard_relaunches_unless_it_has_the_user_s_own_version(ext, plain, way, device):
+def test_a_guard_relaunches_unless_it_has_the_user_s_substitute(ext, plain, way, device):
     function = ext.exits if way == "pybind11" else plain("exits")
     x = torch.ones(1).to(device)
 
@@ -225,7 +225,7 @@ def test_a_kernel_that_shares_a_variable_is_not_relaunched(ext):
         value_after(ext.shares)
 
 
-def test_a_second_copy_asks_for_the_shared_memory_that_its_static_part_leaves_short(ext):
+def test_a_recompiled_kernel_asks_for_the_shared_memory_that_its_static_part_leaves_short(ext):
     refuse()
     toy.variable("static_bytes", ctypes.c_int).value = 48 * 1024 - 1
     try:
@@ -310,7 +310,7 @@ def test_an_odd_library_gives_a_clear_error(harm, tmp_path):
 
 
 @pytest.mark.parametrize("route", ["cpu", "gpu", "forced"])
-def test_a_known_module_gets_its_twins(route, no_relaunch, points, device):
+def test_a_known_extension_gets_its_substitutes(route, no_relaunch, points, device):
     x, index = torch.rand(1, 2, 5), torch.tensor([[4, 0]], dtype=torch.int32)
     options = {"force": ["gather_points"]} if route == "forced" else {"prefer": route}
     with enabled(**options):
@@ -329,7 +329,7 @@ def test_a_known_module_gets_its_twins(route, no_relaunch, points, device):
     assert (record.reason == "forced") == (route == "forced")
 
 
-def test_a_launch_that_an_idle_worker_lost_is_raised_when_the_scope_ends(
+def test_an_idle_worker_s_pending_launch_error_is_raised_when_the_scope_ends(
     plain, no_relaunch, debugger
 ):
     refuse()

@@ -40,7 +40,7 @@ class Loaded:
 
 
 @pytest.mark.parametrize("next_op", ["torch's", "a guard", "an extension's"])
-def test_a_plain_dlopen_is_watched_from_the_next_op(tmp_path, ext, next_op):
+def test_a_plain_dlopen_is_hooked_from_the_next_op(tmp_path, ext, next_op):
     ops = {
         "torch's": torch.neg,
         "a guard": guard(id),
@@ -56,7 +56,7 @@ def test_a_plain_dlopen_is_watched_from_the_next_op(tmp_path, ext, next_op):
 
 
 @pytest.mark.parametrize("stays_open", [False, True])
-def test_a_closed_extension_is_unloaded_and_its_rebuilt_copy_is_watched(tmp_path, stays_open):
+def test_a_closed_extension_is_unloaded_and_its_rebuilt_copy_is_hooked(tmp_path, stays_open):
     path, x = tmp_path / "libtoy.so", torch.ones(1)
     if stays_open:
         fallbackguard.enable()

@@ -60,7 +60,7 @@ def test_with_no_ptx_and_no_cpu_path_there_is_a_clear_error(
         assert launch() == 4 and x.sum().item() > 0
 
 
-def test_code_that_hides_its_held_launch_is_no_cpu_path_either(device, launch):
+def test_code_that_hides_its_blocked_launch_is_no_cpu_path(device, launch):
     def careless(x):
         try:
             launch()
@@ -72,7 +72,7 @@ def test_code_that_hides_its_held_launch_is_no_cpu_path_either(device, launch):
         guard(careless, force=True)(image(device))
 
 
-def test_a_loop_that_waits_for_a_held_kernel_finds_an_error(device, plain):
+def test_a_loop_that_waits_for_a_blocked_launch_finds_an_error(device, plain):
     x = image(device)
     healthy = resize(x) * 4
     with refuse_op(RESIZE):
@@ -80,7 +80,7 @@ def test_a_loop_that_waits_for_a_held_kernel_finds_an_error(device, plain):
     assert not toy.runtime().cudaGetLastError()
 
 
-def test_nor_is_a_twin_that_launches(device, launch):
+def test_a_cpu_substitute_that_launches_a_kernel_is_no_cpu_path(device, launch):
     with pytest.raises(FallbackError, match="no CPU path"):
         guard(abs, cpu=lambda x: x * launch(), force=True)(image(device))
 
@@ -115,7 +115,7 @@ def test_code_that_launches_from_its_own_thread_is_not_rerun(device, ext):
         guard(fn)(image(device))
 
 
-def test_a_shipped_twin_serves_inside_a_rerun(device, points):
+def test_a_shipped_cpu_substitute_is_used_inside_a_rerun(device, points):
     x, index = image(device, 1, 2, 5), torch.tensor([[4, 0]], dtype=torch.int32).to(device)
     gather = guard(lambda x, index: points().gather_points(x, index), force=True)
     points()
@@ -190,7 +190,7 @@ def test_after_an_error_from_a_backward_pass_the_next_call_is_not_blamed(
     assert [failure.calls for failure in fallbackguard.report().failures] == [1]
 
 
-class TestATwinThatFillsItsArgument:
+class TestACpuSubstituteThatFillsItsArgument:
     @staticmethod
     def guarded(ext, count=3, adds=False):
         def on_gpu(x, out):
@@ -206,14 +206,16 @@ class TestATwinThatFillsItsArgument:
     @pytest.mark.parametrize("count", [3, 2], ids=["wholly", "in part"])
     @pytest.mark.parametrize("before", [0.0, 7.0, float("nan")])
     @pytest.mark.parametrize("on_host", [False, True])
-    def test_serves(self, device, ext, count, before, on_host):
+    def test_it_handles_the_first_failure_and_later_calls(
+        self, device, ext, count, before, on_host
+    ):
         fn, x = self.guarded(ext, count), torch.tensor([0.0, 0.25, 2.0]).to(device)
         for _ in ("first failure", "decided"):
             out = torch.full((3,), before).to("cpu" if on_host else device)
             assert fn(x, out) == count
             assert repr(out.tolist()) == repr([0.0, 1.0, 8.0 if count == 3 else before])
 
-    def test_but_one_that_adds_to_it_needs_force(self, device, ext):
+    def test_it_needs_force_if_it_adds_to_the_argument(self, device, ext):
         x, out = torch.ones(3).to(device), torch.ones(3).to(device)
         with pytest.raises(FallbackError, match="changes its input.*force=True"):
             self.guarded(ext, adds=True)(x, out)

@@ -39,7 +39,7 @@ def add_one(ext, careful):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_the_user_s_version_serves_the_large_calls_only(add_one, way, device):
+def test_the_user_s_substitute_handles_the_large_calls_only(add_one, way, device):
     guarded = guard(lambda x, size: x * add_one(way, size), gpu=lambda x, size: x * 5)
     x = torch.ones(1).to(device)
     assert [guarded(x, size).item() for size in (TOO_MUCH, FITS, TOO_MUCH)] == [5, 2, 5]
@@ -68,16 +68,16 @@ def test_a_library_that_only_asks_what_fits_is_left_alone(add_one, careful, devi
             raise ValueError("the program's own")
         careful.asks_what_fits(ctypes.c_long(0), TOO_MUCH)
 
-    x, twin = torch.ones(1).to(device), lambda *_: None
+    x, substitute = torch.ones(1).to(device), lambda *_: None
     with pytest.raises(ValueError, match="own"):
-        guard(launches_and_raises, cpu=twin)(x)
-    guard(asks_or_raises, cpu=twin)(x, False)
+        guard(launches_and_raises, cpu=substitute)(x)
+    guard(asks_or_raises, cpu=substitute)(x, False)
     with pytest.raises(ValueError, match="own"):
-        guard(asks_or_raises, cpu=twin)(x, True)
+        guard(asks_or_raises, cpu=substitute)(x, True)
     assert not fallbackguard.report() and not fallbackguard.report().failures
 
 
-def test_one_that_may_exit_is_left_alone_if_it_is_excluded(ext):
+def test_an_excluded_library_that_may_exit_can_ask_what_fits(ext):
     place = ctypes.c_float(1)
     with enabled(exclude=["toy.so"]):
         ctypes.CDLL(ext.__file__).asks_what_fits(ctypes.c_long(ctypes.addressof(place)), TOO_MUCH)

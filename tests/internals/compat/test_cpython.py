@@ -11,7 +11,7 @@ from ...support import RESIZE, errors_beside, output_of
 
 
 @pytest.mark.parametrize("trick", [True, False])
-def test_a_c_function_s_truth(trick, monkeypatch):
+def test_a_c_function_can_be_a_lazy_bool(trick, monkeypatch):
     assert cpython.can_call_from_a_slot()
     monkeypatch.setattr(cpython, "can_call_from_a_slot", lambda: trick)
     values = [7, 0]

@@ -25,7 +25,7 @@ from ...support import REFUSED, assert_same, has_modes, image
         ("native_batch_norm_backward", lambda x: F.instance_norm(x).exp()),
     ],
 )
-def test_a_backward_op_with_no_cpu_kernel(device, monkeypatch, op, fn):
+def test_the_cure_for_a_backward_op_with_no_cpu_kernel_works(device, monkeypatch, op, fn):
     if not has_modes() or device.type != "lazy":
         pytest.skip("tests/gpu has the real ones, and tests/mock_cuda has old torch's")
     x, compute = image(device, grad=True), round_trip.compute
@@ -45,7 +45,7 @@ def test_no_cure_names_an_op_that_does_not_exist():
     assert "force=[" not in cures.for_backward_op("mystery_backward", set())
 
 
-def test_running_out_of_memory_on_the_way_back_asks_for_no_twin(device, monkeypatch):
+def test_running_out_of_memory_on_the_way_back_asks_for_no_cpu_substitute(device, monkeypatch):
     def bring_back(*_):
         raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
 

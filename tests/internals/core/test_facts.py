@@ -21,7 +21,7 @@ def overloads():
 
 def test_every_op_that_torch_calls_seeded_is_random(overloads):
     seeded = {name for name, op in overloads if torch.Tag.nondeterministic_seeded in op.tags}
-    # A backward op repeats the forward op's draws, from a seed that it is given.
+    # A backward op repeats the forward op's random numbers, from a seed that it is given.
     missed = {n for n in seeded if not facts.facts_of(n).is_random and "backward" not in n}
     # These two carry the tag, but only choose a kernel or compute a softmax.
     assert len(seeded) > 30 and missed <= {"_fused_sdp_choice", "_nested_tensor_softmax_with_shape"}

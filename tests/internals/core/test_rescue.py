@@ -1,4 +1,4 @@
-"""Each turn that the pipeline can take, through the fast path and through the whole of `run`."""
+"""Each turn that a rescue can take, through the fast path and through the whole of `run`."""
 
 import pytest
 import torch
@@ -123,7 +123,7 @@ def test_statistics_that_the_attempt_had_updated_are_left_alone(device, kernel):
 
 
 @each_path
-def test_the_attempt_s_draws_are_undone(device, kernel):
+def test_the_attempt_s_change_to_the_rng_state_is_undone(device, kernel):
     x = image(device)
     kernel("rand_like", lambda run, *args: raising(run()))
     with enabled():
@@ -143,7 +143,7 @@ def test_the_generator_is_that_of_the_call_s_own_gpu(monkeypatch):
 
 
 @each_path
-def test_a_stand_in_is_not_tried_when_memory_has_run_out(device, kernel):
+def test_a_gpu_substitute_is_not_tried_when_memory_has_run_out(device, kernel):
     def out_of_memory(run, *args):
         raise RuntimeError("CUDA out of memory.")
 
@@ -169,7 +169,7 @@ def test_an_argument_that_the_attempt_had_reshaped_is_not_rerun(device, kernel):
         image(device).add_(1)
 
 
-def test_a_decided_op_looks_in_every_runtime_s_flag_first(device, monkeypatch):
+def test_a_decided_op_reads_every_runtime_s_last_error_first(device, monkeypatch):
     x = image(device)
     with refuse("nothing"), pytest.raises(FallbackError, match="before flip"), enabled(
         force="flip"

@@ -54,7 +54,7 @@ print(len(fallbackguard.report()))
     assert output_of("-c", source) == "3\n"
 
 
-def test_this_interpreter_takes_the_quick_way():
+def test_this_interpreter_s_builtins_are_patched_in_place():
     assert isinstance(patches.torch_builtins.redirect, builtins.InPlace)
 
 

@@ -1,4 +1,4 @@
-"""A module with pointnet2_ops's names gets our twins only if it is not seen to differ from them."""
+"""A module with pointnet2_ops's names gets our substitutes unless it is seen to be a fork."""
 
 import contextlib
 import ctypes
@@ -71,7 +71,7 @@ def neighbours_with_roots(*args):
 
 @pytest.mark.parametrize("way", ["cpu", "gpu", "forced", "in a rerun"])
 @pytest.mark.parametrize("is_fork", [False, True])
-def test_only_the_original_gets_the_twin(module, gpu, log, way, is_fork):
+def test_a_known_extension_gets_the_substitute_and_a_fork_does_not(module, gpu, log, way, is_fork):
     name, cloud = "furthest_point_sampling", torch.rand(1, 400, 3)
     kernel = sampling_with_no_padding if is_fork else pointnet2.furthest_point_sampling
     module.answers[name] = on_host(kernel)
@@ -100,13 +100,15 @@ def test_only_the_original_gets_the_twin(module, gpu, log, way, is_fork):
         ("three_nn", neighbours_with_roots, ()),
     ],
 )
-def test_other_changes_are_seen(module, gpu, name, kernel, settings):
+def test_a_fork_that_changes_the_outputs_edge_dtype_or_distances_is_seen(
+    module, gpu, name, kernel, settings
+):
     module.answers[name], cloud = on_host(kernel), torch.rand(1, 400, 3).to(gpu)
     with pytest.raises(FallbackError, match="may be a fork"), enabled():
         getattr(module, name)(cloud, cloud, *settings)
 
 
-def test_the_comparison_is_made_once_and_leaves_no_trace(module, gpu):
+def test_the_check_for_a_fork_is_made_once_and_leaves_no_trace(module, gpu):
     sizes = []
 
     def gather(features, index):
@@ -124,7 +126,7 @@ def test_the_comparison_is_made_once_and_leaves_no_trace(module, gpu):
 
 
 @pytest.mark.parametrize("trouble", ["refused", "another kind", "raises"])
-def test_a_twin_that_cannot_be_compared_serves_and_is_logged(module, gpu, log, trouble):
+def test_a_substitute_that_cannot_be_compared_is_used_and_logged(module, gpu, log, trouble):
     code = toy.variable("refusal", ctypes.c_int)
     before = code.value
     if trouble == "raises":
@@ -140,10 +142,10 @@ def test_a_twin_that_cannot_be_compared_serves_and_is_logged(module, gpu, log, t
     assert events(log) == ["unchecked_twin", "fallback"] and not fallbackguard.report().failures
 
 
-def test_every_twin_of_a_family_has_an_example_that_it_takes():
-    twins = {name for name in CPU_SUBSTITUTES if name.partition("::")[0] in KNOWN_EXTENSIONS}
-    assert twins == set(EXAMPLES)
-    for qualified in twins:
+def test_every_substitute_of_a_known_extension_has_an_example_that_it_takes():
+    substitutes = {name for name in CPU_SUBSTITUTES if name.partition("::")[0] in KNOWN_EXTENSIONS}
+    assert substitutes == set(EXAMPLES)
+    for qualified in substitutes:
         result = CPU_SUBSTITUTES[qualified](torch.device("cpu"), *EXAMPLES[qualified]())
         for part in result if isinstance(result, list) else [result]:
             assert len(part.unique()) > 1

@@ -95,7 +95,7 @@ def test_every_hook_adds_its_successful_launches_to_one_count():
 
 
 @toy.needs_compiler
-def test_an_extension_s_launches_are_counted_while_it_is_watched(tmp_path):
+def test_an_extension_s_launches_are_counted_while_it_is_hooked(tmp_path):
     launches_twice = toy.through_ctypes(toy.library(), tmp_path)("ignores")
     with enabled():
         before = hook.launch_count()
@@ -113,7 +113,7 @@ def test_a_failed_launch_is_not_counted_even_if_the_listener_hides_it():
 
 
 @toy.needs_compiler
-def test_holding_stops_the_launches_of_old_and_new_hooks():
+def test_blocking_stops_the_launches_of_old_and_new_hooks():
     old = Hooked(answer=0)
     hook.block_launches(True)
     new = Hooked(answer=0)
@@ -157,7 +157,7 @@ def test_a_listener_that_raises_is_asked_again_and_the_caller_gets_the_exception
     assert caught.value is error and len(hooked.heard) == 2 and hooked.interrupt is None
 
 
-def test_on_another_thread_the_listener_is_given_that_exception():
+def test_off_the_main_thread_a_listener_that_raises_is_given_its_exception():
     hooked, error = Hooked(ctypes.CDLL(None).abs, answer=0), SystemExit()
     hooked.errors = [error]
     with ThreadPoolExecutor(1) as pool:
@@ -174,7 +174,7 @@ def test_a_listener_that_always_raises_leaves_the_error_as_it_was():
 
 
 @toy.needs_compiler
-def test_the_listener_is_told_what_the_flag_held_before_the_launch():
+def test_the_listener_is_told_cuda_s_last_error_from_before_the_launch():
     before = []
 
     def listen(frame, interrupt):

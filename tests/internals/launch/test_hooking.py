@@ -24,9 +24,9 @@ def test_code_that_may_exit_never_goes_past_its_check_unless_it_has_threads(
     place = ctypes.c_float(1)
     refuse()
     with enabled(), pytest.raises(FallbackError, match="add_kernel"):
-        (watched,) = [each for each in launch_hooks.extensions() if each.path == ext.__file__]
-        assert watched.may_exit() and watched.starts_threads
-        monkeypatch.setattr(watched, "starts_threads", False)
+        (hooked,) = [each for each in launch_hooks.extensions() if each.path == ext.__file__]
+        assert hooked.may_exit() and hooked.starts_threads
+        monkeypatch.setattr(hooked, "starts_threads", False)
         ext.goes_on(ctypes.addressof(place))
     assert place.value == 1
 
@@ -39,14 +39,14 @@ def test_a_call_is_ended_only_if_cublas_would_follow_pointers_that_were_never_wr
     place = ctypes.c_float(1)
     refuse()
     with enabled(), pytest.raises(FallbackError, match="add_kernel"):
-        (watched,) = [each for each in launch_hooks.extensions() if each.path == ext.__file__]
-        monkeypatch.setattr(watched, "has_pointers_followed", caller.has_pointers_followed)
+        (hooked,) = [each for each in launch_hooks.extensions() if each.path == ext.__file__]
+        monkeypatch.setattr(hooked, "has_pointers_followed", caller.has_pointers_followed)
         ext.goes_on(ctypes.addressof(place))
     assert place.value == (1 if ends else -1) and caller.calls_nvidia_libraries
 
 
 @pytest.mark.parametrize(
-    "path, is_watched",
+    "path, is_hooked",
     [
         ("/home/nvidia/triton/libnvops.so", True),
         ("/opt/libcustom.so", True),
@@ -55,8 +55,8 @@ def test_a_call_is_ended_only_if_cublas_would_follow_pointers_that_were_never_wr
         ("/usr/lib/libcudnn_ops_infer.so.8", False),
     ],
 )
-def test_whose_libraries_are_watched(path, is_watched):
-    assert may_be_an_extension(path) == is_watched
+def test_only_libraries_that_may_be_extensions_are_hooked(path, is_hooked):
+    assert may_be_an_extension(path) == is_hooked
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,9 @@ def test_whose_libraries_are_watched(path, is_watched):
         ("lacks_compiler", "nvidia-l4t-3d-core"),
     ],
 )
-def test_nor_is_one_in_doubt(ext, setting, reason):
+def test_a_kernel_is_not_relaunched_in_a_capture_or_without_a_recompiled_kernel_that_fits(
+    ext, setting, reason
+):
     recompile._module.cache_clear()
     refuse()
     toy.variable(setting, ctypes.c_int).value = 1
@@ -79,7 +81,7 @@ def test_nor_is_one_in_doubt(ext, setting, reason):
 
 
 @pytest.mark.parametrize("flags", [[], ["-Wl,-z,now,-z,relro"], ["-fno-plt"]], ids=str)
-def test_one_loaded_in_a_scope_is_watched_and_its_table_is_put_back(flags, tmp_path):
+def test_a_library_loaded_in_a_scope_is_hooked_and_its_table_is_put_back(flags, tmp_path):
     path = toy.library(*flags)
     script = f"""
         import ctypes, fallbackguard
@@ -98,7 +100,7 @@ def test_one_loaded_in_a_scope_is_watched_and_its_table_is_put_back(flags, tmp_p
         try:
             with fallbackguard.enabled():
                 late = toy.through_ctypes({path!r}, {str(tmp_path)!r})("prints")
-                assert toy.value_after(late) == 4  # Binding a lazy slot must not undo the watch.
+                assert toy.value_after(late) == 4  # Binding a lazy slot must not undo the hook.
                 toy.runtime().toy_needs(b"add_kernel", 40)
                 toy.value_after(late)
         except fallbackguard.FallbackError as error:

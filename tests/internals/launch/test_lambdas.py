@@ -62,6 +62,6 @@ def test_each_kernel_gets_its_own_ptx(library, function, numbers):
     assert stored_by(library, function) == numbers
 
 
-def test_lambdas_of_different_signatures_have_no_order_and_are_declined(library):
+def test_lambdas_of_different_signatures_have_no_order_and_are_not_relaunched(library):
     with pytest.raises(ptx.CannotRelaunch, match="no PTX for this kernel"):
         stored_by(library, "mixed")

@@ -119,7 +119,7 @@ def test_a_kernel_that_is_named_outside_its_own_code_keeps_the_file_whole():
 
 
 @pytest.mark.skipif(not shutil.which("nvcc") or not toy.COMPILER, reason="needs nvcc")
-def test_a_static_runtime_is_said_to_be_unwatched_once(built):
+def test_a_static_runtime_is_said_to_be_unhooked_once(built):
     if toy.COMPILER.rpartition("/")[2].startswith("aarch64"):
         pytest.skip("nvcc may have built for another machine")
     script = f"""
