@@ -22,7 +22,6 @@ def test_a_list_of_libraries_that_leads_into_freed_memory_does_not_crash():
     freed, nameless, memory = LinkMap(path=8, next=16), LinkMap(), loads._Memory()
     nameless.next = ctypes.addressof(freed)
     Fake.link.next = ctypes.addressof(nameless)
-    memory.open()
     assert loads._library_after(Fake, memory) is None
     memory.close()
 
