@@ -9,6 +9,7 @@ from .._report.store import LAYOUTS, EntryKey, Store
 from . import facts
 from .calls import Call, Key, describe
 from .ops import Args, Function, Kwargs, Op
+from .thread import Guard
 
 _MOST_OVERSIZED = 2000
 _MOST_MODES = 8
@@ -30,12 +31,14 @@ class Decisions:
         self._stores: Dict[str, Store] = {}
         self._entry_keys: Dict[Key, EntryKey] = {}
 
-    def describe(self, op: Op, args: Args, kwargs: Kwargs) -> Call:
-        """Describe a call. A function's strings are modes, or data if many have been rescued."""
+    def describe(self, op: Op, args: Args, kwargs: Kwargs, guard: Optional[Guard]) -> Call:
+        """Describe a call under this guard. Each guarded function has decisions of its own."""
         call = describe(op, args, kwargs)
         if len(self._function_keys.get(op.qualified, ())) >= _MOST_MODES:
-            return call.without_strings()
-        return call
+            call = call.without_strings()  # So many strings are data, and not modes.
+        if guard is None or guard.name is None:
+            return call
+        return call._replace(key=call.key._replace(variant=(op.variant, guard.name)))
 
     def note_rescued(self, call: Call) -> None:
         if call.op.runs_users_code:

@@ -41,7 +41,7 @@ def decided(op: Op, args: Args, kwargs: Kwargs) -> Optional[Decided]:
         return None
     if op.kind is PYBIND11 and op.qualified not in CPU_SUBSTITUTES:
         return None
-    call = state.decisions.describe(op, args, kwargs)
+    call = state.decisions.describe(op, args, kwargs, state.guard())
     if call.mixes_devices or is_symbolic():
         return None  # Let torch raise the user's mistake, or trace the op.
     # With nothing on the GPU an op runs on the CPU anyway. Code may make its own tensors there.

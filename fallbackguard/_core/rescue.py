@@ -143,7 +143,7 @@ def _rescue(
     """Rescue a call whose try has just failed. `before` is a guarded function's snapshot."""
     first_try: FirstTry
     try:
-        call = state.decisions.describe(op, args, kwargs)
+        call = state.decisions.describe(op, args, kwargs, state.guard())
         policy.require_possible(call, was_tried=True)
         if before is None:
             first_try = Replay(call, failure)

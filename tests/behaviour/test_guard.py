@@ -339,3 +339,13 @@ def test_a_function_with_nothing_on_the_gpu_needs_a_cpu_substitute():
 
     with pytest.raises(FallbackError, match="none of its arguments"):
         guard(raising)(None)
+
+
+def test_each_guarded_function_has_decisions_of_its_own(device):
+    first, second = guard(resize, name="first"), guard(resize, name="second")
+    with refuse(RESIZE):
+        first(image(device))
+    assert_same(second(image(device)), resize(image(device)))
+    assert [record.calls for record in fallbackguard.report()] == [1]
+    first(image(device))
+    assert [record.calls for record in fallbackguard.report()] == [2]
