@@ -12,10 +12,10 @@ The hook may relaunch a refused backward kernel. If it does not, the kernel's st
 - Any other step ends the pass with a `FallbackError`. This file raises it or, before torch 2.0,
   `nodes.py`, which names the step.
 
-A node belongs to the innermost guard that made it (`owners.py`). The options that inside in that
+A node belongs to the innermost guard that made it (`owners.py`). The options that held in that
 call hold in the node's step too: the guard's, on top of those of the guards and scopes round it.
 A guarded function's name + "_backward" reaches the ops of its nodes in `force` and `exclude`. A
-module's guard has no name: inside a guarded function, the function's name and options come on top.
+module's guard has no name: inside a guarded function, it takes the function's.
 """
 
 import functools

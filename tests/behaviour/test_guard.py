@@ -343,9 +343,20 @@ def test_a_function_with_nothing_on_the_gpu_needs_a_cpu_substitute():
 
 def test_each_guarded_function_has_decisions_of_its_own(device):
     first, second = guard(resize, name="first"), guard(resize, name="second")
+    x = image(device)
     with refuse(RESIZE):
-        first(image(device))
-    assert_same(second(image(device)), resize(image(device)))
+        first(x)
+    assert_same(second(x), resize(x))
     assert [record.calls for record in fallbackguard.report()] == [1]
-    first(image(device))
+    first(x)
     assert [record.calls for record in fallbackguard.report()] == [2]
+
+
+@pytest.mark.parametrize("records_graph", [False, True])
+def test_a_module_s_options_overrule_those_of_a_guarded_function_round_it(device, records_graph):
+    layer = guard(nn.Upsample(scale_factor=2, mode="bilinear", align_corners=False), strict=False)
+    step, x = guard(lambda x: layer(x), strict=True), image(device)
+    with refuse(RESIZE), torch.set_grad_enabled(records_graph):
+        result = step(x)
+    assert_same(result, layer.__wrapped__(x))
+    assert fallen() == {RESIZE}
