@@ -59,10 +59,7 @@ NEEDS_SMALLER_COMPILED_KERNELS = "ask torch.compile for smaller kernels, or leav
 
 
 def for_unknown_kernel(registers: int) -> str:
-    return (
-        f"give the kernel inside it fewer threads a block, or at most {registers} registers a "
-        "thread. If the kernel is an op's, enabled() in place of the guard names that op"
-    )
+    return f"give its kernel fewer threads a block, or at most {registers} registers a thread"
 
 
 def never_start(force_option: str) -> str:

@@ -164,5 +164,3 @@ def lines_of(
     for name in unmatched:
         yield from wrapped(f"{name!r} was forced or excluded, but no op of that name ran.")
         yield from _sources(sources.get((name,), ()))
-    if unmatched:
-        yield "  torch's ops inside a guarded function do not count: that is one op."

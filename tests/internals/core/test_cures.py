@@ -53,7 +53,7 @@ def test_running_out_of_memory_on_the_way_back_asks_for_no_cpu_substitute(device
     with pytest.raises(FallbackError, match="no memory for its result") as caught:
         with enabled(force=["neg"]):
             -image(device)
-    assert "twin" not in str(caught.value)
+    assert "cpu=" not in str(caught.value)
 
 
 def test_the_cure_is_for_the_package_that_holds_the_kernel():
