@@ -186,7 +186,8 @@ def test_torchvision_s_nms_is_rescued_however_early_it_was_looked_up(device, wra
     nms = torch.ops.torchvision.nms
     boxes = torch.tensor([[0.0, 0, 4, 4], [0, 0, 4, 3], [5, 5, 6, 6]]).to(device)
     scores = torch.tensor([0.8, 0.9, 0.7]).to(device)
-    with refuse("nms") as refused:
-        for fn in (torchvision.ops.nms, lambda *args: nms(*args)):
-            assert wrap(fn)(boxes, scores, 0.5).tolist() == [1, 2]
-    assert fallen() == {"nms"} and refused.count == 1
+    for fn in (wrap(torchvision.ops.nms), wrap(lambda *args: nms(*args))):
+        fallbackguard.reset()
+        with refuse("nms") as refused:
+            assert [fn(boxes, scores, 0.5).tolist() for _ in range(2)] == [[1, 2]] * 2
+        assert fallen() == {"nms"} and refused.count == 1
