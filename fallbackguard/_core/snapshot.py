@@ -73,16 +73,16 @@ class Snapshot:
 
     def require_unchanged(self) -> None:
         """Raise `CannotFallBack` if the first try may have changed an argument."""
+        reached = [value for value, _ in containers.walk(self._arguments)]
         if (
             thread.accumulations != self._accumulations
-            or any(map(_is_stream, self._arguments))
+            or any(map(_is_stream, reached))
             or any(version(tensor) != before for tensor, before in self._versions)
             or any(len(value) != before for value, before in self._lengths)
             or not all(containers.is_same(old, containers.entries(v)) for v, old in self._entries)
         ):
             raise explain.changed_its_input(self._op)
         # An array has no version counter, and is too large to read at each healthy call.
-        reached = [value for value, _ in containers.walk(self._arguments)]
         arrays = filter(containers.is_numpy_array, reached)
         self._checksums = [(array, _checksum(array)) for array in arrays]
 

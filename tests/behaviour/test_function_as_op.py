@@ -119,6 +119,8 @@ STREAMS = {
     "count": (lambda: itertools.count(2), next),
     "queue": (filled_queue, lambda q: q.get()),
     "file": (lambda: io.StringIO("23"), lambda file: int(file.read(1))),
+    "an object's queue": (lambda: types.SimpleNamespace(q=filled_queue()), lambda o: o.q.get()),
+    "a dict's generator": (lambda: {"g": (n for n in [2, 3])}, lambda d: next(d["g"])),
 }
 
 
