@@ -76,7 +76,9 @@ def changed_its_input(op: Op) -> CannotFallBack:
         "it changes its input, and may have done so before it failed. A second run could then "
         "give a wrong answer"
     )
-    return CannotFallBack(reason, cures.never_start(force_option(op)), is_final=True)
+    # A forced function has a try only if none of its arguments is on the GPU.
+    cure = cures.WRAP_THE_CALL if op.is_forced else cures.never_start(force_option(op))
+    return CannotFallBack(reason, cure, is_final=True)
 
 
 def not_relaunched(failure: Failure) -> CannotFallBack:

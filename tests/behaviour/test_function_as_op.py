@@ -219,3 +219,10 @@ def test_an_inner_gradient_is_right_or_an_error(device):
 def test_a_tensor_hook_that_a_rerun_registers_is_an_error(device):
     with pytest.raises(FallbackError, match="hook"):
         guard(lambda x: x.register_hook(print), force=True)(image(device, grad=True))
+
+
+def test_a_forced_function_with_nothing_on_the_gpu_is_not_told_to_pass_force(device):
+    frames = iter([image(device)])
+    with pytest.raises(FallbackError, match="cpu=substitute") as caught:
+        guard(lambda frames: double(next(frames)), force=True)(frames)
+    assert "force=True" not in str(caught.value)
