@@ -20,7 +20,7 @@ from .names import Name
 from .ops import EXTENSION, Op
 from .options import Options
 from .state import state
-from .thread import GUARDED, thread
+from .thread import GUARDED, Uncounted, thread
 
 T = TypeVar("T")
 E = TypeVar("E", bound=BaseException)
@@ -163,7 +163,7 @@ def counted(error: E) -> E:
     if note is not None and thread.mode is GUARDED:  # In any other mode the error comes to us.
         count_waiting_error()  # The program has caught the earlier error, and gone on.
         text = str(error).strip()[:_MOST_CHARACTERS]
-        thread.uncounted = Unrescued(note.name, state.users_line(), text)
+        thread.uncounted = Uncounted(Unrescued(note.name, state.users_line(), text), note.failure)
         if not (note.is_open and thread.is_inside_an_op):
             count_waiting_error()
     return error
@@ -172,7 +172,13 @@ def counted(error: E) -> E:
 def count_waiting_error() -> None:
     waiting, thread.uncounted = thread.uncounted, None
     if waiting is not None:
-        state.ledger.fail(waiting)
+        state.ledger.fail(waiting.entry)
+
+
+def take_caught_failure() -> Optional[Failure]:
+    """Return the failure of an inner op that gave up its turn, and whose error was caught."""
+    waiting, thread.uncounted = thread.uncounted, None
+    return None if waiting is None else waiting.failure
 
 
 def take_last_error(also: Kinds, has_raised: bool = False) -> Optional[Failure]:

@@ -46,7 +46,7 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
     rng_state = rng.save(op, args, kwargs) if op.may_use_rng else None
     before = Snapshot(op, (*args, *kwargs.values(), *op.bound)) if op.runs_users_code else None
-    outer = thread.op
+    outer, earlier_error = thread.op, thread.uncounted
     try:
         try:
             thread.op = op
@@ -59,6 +59,8 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
             raise
     else:
         failure = blame.failure_to_rescue(op, None) if last_error.may_be_set_around(op) else None
+        if failure is None and op.has_users_substitute and thread.uncounted is not earlier_error:
+            failure = blame.take_caught_failure()
         if failure is None:
             return result
     finally:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Callable, Dict, NamedTuple, Optional, Tup
 
 import torch
 
-from .._launch.failures import Kernel
+from .._launch.failures import Failure, Kernel
 from .._report.record import Unrescued
 from .names import Name
 from .ops import Op
@@ -28,6 +28,13 @@ class Guard(NamedTuple):
     backward_name: Optional[Name] = None  # The `name` in the function's backward pass.
     # The calls of this guard and the outer ones that have a user's substitute, innermost first.
     substituted_calls: Tuple["SubstitutedCall", ...] = ()
+
+
+class Uncounted(NamedTuple):
+    """An error that is not in the report yet, since an op further out may be rescued from it."""
+
+    entry: Unrescued
+    failure: Failure
 
 
 T = TypeVar("T")
@@ -66,7 +73,7 @@ class _Thread(threading.local):
     guard: Optional[Guard] = None
     op: Optional[Op] = None  # The innermost that is being tried on the GPU.
     is_in_fallback = False
-    uncounted: Optional[Unrescued] = None  # An error that an op further out may be rescued from.
+    uncounted: Optional[Uncounted] = None
     rerun: Optional[Rerun] = None  # Set for all of a rerun on the CPU, in whichever mode.
     accumulations = 0  # The backward passes that the thread has begun, and that add to `.grad`.
     rescues = 0  # The calls and launches that the thread has had rescued.

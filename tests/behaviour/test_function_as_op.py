@@ -226,3 +226,17 @@ def test_a_forced_function_with_nothing_on_the_gpu_is_not_told_to_pass_force(dev
     with pytest.raises(FallbackError, match="cpu=substitute") as caught:
         guard(lambda frames: double(next(frames)), force=True)(frames)
     assert "force=True" not in str(caught.value)
+
+
+@pytest.mark.parametrize("option", ["cpu", "gpu"])
+def test_an_except_clause_does_not_hide_a_refusal_from_the_substitute(device, option):
+    def forgiving(x):
+        try:
+            return resize(x)
+        except RuntimeError:
+            return None
+
+    x, fn = image(device), guard(forgiving, name="mine", **{option: lambda x: x + 1})
+    with refuse(RESIZE) as refused:
+        assert_same([fn(x), fn(x)], [x + 1, x + 1])
+    assert fallen() == {"mine"} and refused.count == 1 and not fallbackguard.report().failures
