@@ -80,11 +80,12 @@ class State:
     def _layered(self, options: Options, guard: Optional[Guard]) -> Options:
         """Put the open scopes' options on top of these, and then the guard's.
 
-        A guarded function's options reach its worker threads, but not another thread's guard.
+        A guarded function's options reach another thread only if nothing else guards that one.
         """
-        for scope in self.scopes:
-            if guard is None or not scope.is_of_function:
-                options = options.under(scope.options)
+        scopes = self.scopes
+        others = [scope for scope in scopes if not scope.is_of_function]
+        for scope in others if others or guard is not None else scopes:
+            options = options.under(scope.options)
         return options if guard is None else options.under(guard.options)
 
     def guard_for_backward(self, guard: Optional[Guard]) -> Guard:

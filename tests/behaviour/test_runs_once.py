@@ -239,3 +239,18 @@ def test_a_traced_model_can_be_guarded_once_the_compiler_is_imported():
     model, x = nn.Sequential(nn.Linear(2, 2), nn.ReLU()), torch.ones(2)
     torch.optim.SGD(model.parameters(), lr=0.1)  # On torch 2 this imports the compiler.
     assert_same(guard(torch.jit.trace(model, x))(x), model(x))
+
+
+def test_a_function_s_options_do_not_reach_a_scope_in_another_thread(device):
+    is_inside, may_end = threading.Event(), threading.Event()
+    worker = threading.Thread(target=guard(lambda: is_inside.set() or may_end.wait(), strict=True))
+    x = image(device)
+    worker.start()
+    try:
+        is_inside.wait()
+        with refuse(RESIZE), enabled():
+            result = resize(x)
+    finally:
+        may_end.set()
+        worker.join()
+    assert_same(result, resize(x))
