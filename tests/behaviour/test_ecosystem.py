@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
+import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
 from fallbackguard.testing import refuse
 

@@ -18,7 +18,7 @@ print(json.dumps([row for name in names for row in run.run_entry(name, 2)]))
 
 SABOTAGE = """
 import json, torch
-from fallbackguard import _substitutes
+from fallbackguard._substitutes import CPU_SUBSTITUTES
 from tests.conformance import run
 outcomes = []
 for entry, op, fault in [
@@ -30,9 +30,9 @@ for entry, op, fault in [
     ("linalg.eigh", "linalg_eigh", lambda y: type(y)((y[0], y[1].flip(-1)))),
 ]:
     real = getattr(torch, op, torch.linalg.eigh)
-    _substitutes.CPU_SUBSTITUTES["aten::" + op] = lambda device, *args, **kw: fault(real(*args, **kw))
+    CPU_SUBSTITUTES["aten::" + op] = lambda device, *args, **kw: fault(real(*args, **kw))
     rows = run.run_entry(entry, 6)
-    del _substitutes.CPU_SUBSTITUTES["aten::" + op]
+    del CPU_SUBSTITUTES["aten::" + op]
     outcomes.append([row[3] for row in rows if row[1:3] == ("float32", "function")])
 print(json.dumps(outcomes))
 """
