@@ -5,7 +5,7 @@ it is. An op that the `backward` calls is rescued by itself. For any other refus
 which the hook has not relaunched, the turns are:
 
 1. the `backward` itself, rerun on the CPU, if the innermost guard is of a function with no `cpu=`
-   or `gpu=`;
+   or `gpu=`, and the Function is not one that torch.compile made;
 2. each guard that has a `cpu=` or `gpu=`, from the innermost, which differentiates that substitute
    in place of the whole guarded call (`substituted.py`).
 """

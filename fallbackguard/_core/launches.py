@@ -34,7 +34,7 @@ from .thread import GUARDED, PROBE, thread
 
 
 def may_relaunch(op: Optional[Op], options: Options) -> bool:
-    """Return whether a kernel that is refused in this op is relaunched. With no op, it always is.
+    """Return whether a kernel that is refused in this op, or in none, is relaunched.
 
     By default the CPU comes first, unless it is known in advance that the CPU cannot help. An op
     that we expected to have a CPU path joins `without_cpu_path` if that has once failed.
