@@ -154,7 +154,7 @@ def test_each_kernel_in_turn(make, count, way, monkeypatch, capfd):
         routes = {record.route for record in records}
         if way != "default":
             assert routes == {"relaunch"} if way == "relaunch" else "relaunch" not in routes
-        elif make in (spline, cluster) and not is_in_no_op:
+        elif make is cluster:  # The ops of torch_spline_conv are in scripts, and so are relaunched.
             assert routes == {"cpu"} and all(record.unused_stand_in for record in records)
         else:
             assert routes == {"relaunch"}
