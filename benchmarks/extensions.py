@@ -67,7 +67,7 @@ def healthy_launches():
         index = torch.zeros(1, 8, dtype=torch.int32).cuda()
         calls["a pybind11 function with one launch"] = functools.partial(gather, out, index)
     for name, run in calls.items():
-        times = measure({"plain": Arm(run), "watched": Arm(run, enabled)})
+        times = measure({"plain": Arm(run), "hooked": Arm(run, enabled)})
         yield "fixed", name, "µs more", spread([1e6 * (b - a) for a, b in zip(*times.values())])
 
 

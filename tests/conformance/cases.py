@@ -18,15 +18,14 @@ HAS_GPU_SUBSTITUTE = re.compile(
     r"|layer_norm|grid_sample)$|grid_sampler_2d"
 )
 MAY_BE_NARROWED = re.compile("interpolate|upsample|pool|fold|conv(?!ert)|grid_sample|ctc_loss")
-# The first GPU substitute of these ops calls the op itself in another way, so the second must be
-# made to run too.
-HAS_SECOND_GPU_SUBSTITUTE = re.compile("conv2d|layer_?norm", re.IGNORECASE)
+# The GPU substitutes of these ops may call the op itself in another way, so they run once with the
+# op only forced, and once with it refused.
+MAY_CALL_ITSELF = re.compile("conv2d|layer_?norm", re.IGNORECASE)
 
 
 def backward_forms(name):
-    return ["backward", "backward stand-in"] + ["backward, second stand-in"] * bool(
-        HAS_SECOND_GPU_SUBSTITUTE.search(name)
-    )
+    forms = ["backward", "backward substitute"]
+    return [*forms, "backward substitute, op refused"] if MAY_CALL_ITSELF.search(name) else forms
 
 
 # torch reseeds around each random op. We want to see its distribution, so we seed for ourselves.
@@ -132,7 +131,7 @@ def _op_cases(name, op, device, dtype, limit):
         if differentiable:
             yield from (case(form, fn) for form in backward_forms(name))
         if HAS_GPU_SUBSTITUTE.match(name):
-            yield case("stand-in", fn)
+            yield case("substitute", fn)
         if rig.LOADED and MAY_BE_NARROWED.search(name):
             yield from (case(f"narrowed to {most}", fn) for most in rig.NARROWED_SIZES)
         if home == "cuda" and dtype in (torch.float32, torch.float16):

@@ -165,10 +165,10 @@ WITH_GPU_SUBSTITUTE = [
 
 @contextlib.contextmanager
 def _refused(case, how):
-    if case.form == "backward stand-in":
+    if case.form == "backward substitute":
         with fallbackguard.enabled(prefer="gpu", force=WITH_GPU_SUBSTITUTE):
             yield
-    elif "stand-in" in case.form:
+    elif "substitute" in case.form:
         with fallbackguard.enabled(prefer="gpu"), fallbackguard.testing.refuse(
             *WITH_GPU_SUBSTITUTE
         ):
@@ -254,7 +254,7 @@ def judge(case):
             torch._C._set_cudnn_enabled(True)
     # The driver cannot refuse cuBLAS, cuDNN or an op that launches nothing.
     for how in (
-        ["driver", "simulated"] if rig.LOADED and "stand-in" not in case.form else ["simulated"]
+        ["driver", "simulated"] if rig.LOADED and "substitute" not in case.form else ["simulated"]
     ):
 
         def refused(how=how):

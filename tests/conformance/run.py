@@ -64,7 +64,7 @@ def summarise(rows):
         print(f"{title}: {len({r[0] for r in part})} entries, {len(part)} cases", end="; ")
         print(f"refused by the driver: {len({r[0] for r in driver})} entries, {len(driver)} cases")
         print("  ", dict(collections.Counter(row[3] for row in part)))
-    for title, narrowed in (("stand-ins", False), ("narrowed kernels", True)):
+    for title, narrowed in (("substitutes", False), ("narrowed kernels", True)):
         part = [row for row in rows if row[2].startswith("narrowed") == narrowed]
         print(f"{title}:", dict(collections.Counter(op for r in part for op in r[4].split()[1:])))
     exceptions = collections.defaultdict(collections.Counter)
@@ -79,7 +79,7 @@ def main():
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("entries", nargs="*")
     parser.add_argument("--samples", type=int, default=0, help="for each entry and dtype (0: all)")
-    parser.add_argument("--forms", default="", help="only forms with these words, such as stand-in")
+    parser.add_argument("--forms", default="", help="only forms with these words: substitute")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--minutes", type=float, default=600, help="give up after this long")
     parser.add_argument("--json", help="write every case's outcome there")
