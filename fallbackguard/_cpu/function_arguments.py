@@ -103,7 +103,7 @@ def only_fills(
     changed: List[HostCopy],
     result: Any,
 ) -> bool:
-    """Return whether `run`, which has given `result`, ignored what the `changed` arguments inside.
+    """Return whether `run`, which has given `result`, ignored what the `changed` arguments held.
 
     Native code fills its outputs where no version counter sees, so the failed try may have written
     there too. That does not matter if the substitute ignores what was there. To learn that, we run

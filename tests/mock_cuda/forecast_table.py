@@ -68,7 +68,7 @@ def noting_calls(kinds):
         patches.table.put_around(around, set())
         yield
     patches.table.fast.clear()
-    patches.table.careful.clear()
+    patches.table.slow.clear()
 
 
 class Trial(NamedTuple):
