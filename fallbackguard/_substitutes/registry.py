@@ -25,7 +25,8 @@ and may be left out. A call with `out=` is declined for you. If the substitute r
 kernels are refused, the CPU takes over. Write a forward op in differentiable ops: on old torch its
 gradient is the backward step's substitute. Work in `pieces` where temporaries would be far larger
 than the result. Test it in tests/internals/substitutes/test_gpu_substitutes.py, with `check`,
-and add the op to `HAS_GPU_SUBSTITUTE` in tests/conformance/cases.py.
+and add the op to `HAS_GPU_SUBSTITUTE` in tests/conformance/cases.py. Time it in `rescued_ops` in
+benchmarks/cases.py, and keep it only if it beats the CPU.
 
 A CPU substitute runs in place of the op's CPU kernel, where there is none or its answer is not
 CUDA's. The tensors are on the CPU already, and `device` is the GPU that they came from.
