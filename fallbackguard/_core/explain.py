@@ -1,6 +1,6 @@
 """The one place where a `FallbackError` for the program is made."""
 
-from typing import List, Sequence, Set
+from typing import List, Optional, Sequence, Set
 
 from .._errors import CannotFallBack, FallbackError
 from .._launch.failures import OPTIONAL_KINDS, Failure, Inner, Kernel, Note, attach
@@ -110,14 +110,17 @@ def unanswered(name: str, failure: Failure, declined: CannotFallBack) -> Fallbac
     return error
 
 
-def leftover(name: str, failure: Failure, when: str) -> FallbackError:
-    """Make the error for a refusal found in CUDA's last error, naming its kernel if known."""
+def leftover(name: str, failure: Failure, when: str, op: Optional[Op] = None) -> FallbackError:
+    """Make the error for a refusal found in CUDA's last error.
+
+    It is named after the `op` that made the launch or else the kernel, if either is known.
+    """
     if failure.kernel is None:
         return unanswered(name, failure, unchecked(when))
     declined = CannotFallBack(f"its launch was refused {when}", cures.WRAP_THE_CALL)
     if failure.not_relaunched:
         declined = not_relaunched(failure)
-    return unanswered(failure.kernel.name, failure, declined)
+    return unanswered(failure.kernel.name if op is None else op.name, failure, declined)
 
 
 def unasked(kernel: Kernel, failure: Failure) -> str:

@@ -310,6 +310,17 @@ class TestATrace:
 
 
 @needs("torchvision")
+def test_an_excluded_extension_op_is_reported_by_its_own_name():
+    from torchvision.ops import roi_align
+
+    mock_cuda.refuse("roi_align_forward|RoIAlignForward", over=256)
+    x, boxes = image("cuda"), torch.tensor([[0.0, 0, 0, 2, 2]]).cuda()
+    with enabled(exclude=["roi_align"]), pytest.raises(RuntimeError, match=REFUSED):
+        roi_align(x, boxes, (2, 2))
+    assert [each.op for each in fallbackguard.report().failures] == ["roi_align"]
+
+
+@needs("torchvision")
 @pytest.mark.parametrize("prefer", ["cpu", "gpu"])
 def test_a_backward_step_has_one_name_on_every_route(prefer):
     from torchvision.ops import roi_align
