@@ -190,11 +190,11 @@ def take_last_error(also: Kinds, has_raised: bool = False) -> Optional[Failure]:
     return failure
 
 
-def require_clear(name: str, when: str, also: Kinds) -> None:
-    """Raise for a refusal that no op has answered for. `name` is for the report."""
+def require_clear(name: str, when: str, also: Kinds, op: Optional[Op] = None) -> None:
+    """Raise for a refusal that no op has answered for. `name` and `op` are for the report."""
     failure = take_last_error(also)
     if failure is not None:
-        raise counted(explain.leftover(name, failure, when))
+        raise counted(explain.leftover(name, failure, when, op))
 
 
 def take_leftover(also: Kinds) -> Optional[Failure]:

@@ -113,7 +113,7 @@ def unanswered(name: str, failure: Failure, declined: CannotFallBack) -> Fallbac
 def leftover(name: str, failure: Failure, when: str, op: Optional[Op] = None) -> FallbackError:
     """Make the error for a refusal found in CUDA's last error.
 
-    It is named after the `op` that made the launch or else the kernel, if either is known.
+    A known kernel is reported under the `op` that launched it, or else under its own name.
     """
     if failure.kernel is None:
         return unanswered(name, failure, unchecked(when))

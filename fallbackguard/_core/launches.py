@@ -196,10 +196,7 @@ def _why_blocked(launch: Launch) -> Optional[Failure]:
 
 def raise_pending() -> None:
     """Raise for the launch that has just failed in a call through ctypes or Cython."""
-    failure = blame.take_last_error(state.options().also)
-    if failure is not None:
-        error = explain.leftover("an extension", failure, "in compiled code", _reported_op())
-        raise blame.counted(error)
+    blame.require_clear("an extension", "in compiled code", state.options().also, _reported_op())
 
 
 def _catches_exceptions(caller: FrameType) -> bool:
