@@ -16,6 +16,7 @@ from . import (  # noqa: F401
     pointnet2,
     pooling,
     resize,
+    resize_corrections,
 )
 from .registry import CPU_CORRECTIONS, CPU_SUBSTITUTES, GPU_SUBSTITUTES
 

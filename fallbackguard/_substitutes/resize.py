@@ -1,4 +1,4 @@
-"""Substitutes for bilinear resizing, and a CPU correction for resizing by a scale.
+"""Substitutes for bilinear resizing.
 
 The CPU substitute writes straight into pinned memory, and the GPU substitutes gather pixels.
 """
@@ -16,13 +16,12 @@ from .._compat.tensors import HALVES, is_channels_last, is_subclass, standalone
 from .._cpu import copies
 from .registry import (
     CHUNK,
-    Run,
     cached_table,
-    cpu_correction,
     cpu_substitute,
     gpu_substitute,
     pieces,
 )
+from .resize_corrections import stretches
 from .windows import Setting, like, widened
 
 _OP = "aten::upsample_bilinear2d"
@@ -76,42 +75,6 @@ def _is_ordinary(image: torch.Tensor, size: Tuple[int, ...]) -> bool:
     return shaped and image.is_floating_point() and not is_subclass(image)
 
 
-def _cpu_ignores_a_scale(
-    before: Sequence[int], after: Sequence[int], scales: Sequence[Optional[float]]
-) -> bool:
-    """Whether the CPU's kernel would copy an axis that CUDA's resamples.
-
-    That happens where a scale other than 1 gives a size that rounds to what it was.
-    """
-    kept = [a == b for a, b in zip(before[-len(scales) :], after[-len(scales) :])]
-    return not all(kept) and any(same and s not in (None, 1) for same, s in zip(kept, scales))
-
-
-@cpu_correction(
-    *(
-        f"aten::upsample_{mode}{suffix}"
-        for mode in ("nearest2d", "nearest3d", "bilinear2d", "bicubic2d", "trilinear3d")
-        for suffix in ("", "_backward")
-    )
-)
-def _keep_scales(
-    run: Run[torch.Tensor], input: torch.Tensor, *args: Any, **kwargs: Any
-) -> torch.Tensor:
-    """Raise an error if the CPU's kernel has ignored a scale that CUDA's would apply."""
-    result = run(input, *args, **kwargs)
-    given: List[object] = []
-    for arg in args:
-        if isinstance(arg, (list, tuple)):
-            given.extend(arg)
-        else:
-            given.append(arg)
-    scales = [value for value in given if isinstance(value, float)]
-    aligned = any(value is True for value in given)
-    if scales and not aligned and _cpu_ignores_a_scale(input.shape, result.shape, scales):
-        raise ValueError("the CPU ignores a scale_factor that leaves a size unchanged: pass size=")
-    return result
-
-
 @cpu_substitute(_OP)
 def on_cpu(
     device: torch.device,
@@ -130,8 +93,9 @@ def on_cpu(
     size, scales = _target(input, output_size, *more, **kw)
     if not _is_ordinary(input, size):
         return NotImplemented
-    if not align_corners and _cpu_ignores_a_scale(input.shape, size, scales):
-        return _resize(input, size, False, scales)
+    axes = stretches(input.shape[2:], size, scales)
+    if not align_corners and any(axis.is_kept_but_scaled() for axis in axes):
+        return _resize(input, size, False, scales)  # The CPU's kernel would ignore that scale.
     if input.requires_grad or input.dtype in HALVES or is_channels_last(input):
         return NotImplemented
     count, channels = input.shape[:2]
@@ -232,6 +196,8 @@ def _resize(
     def piece(part: torch.Tensor) -> torch.Tensor:
         if size == (height, width):  # The kernel copies, whatever the scales say.
             return part.clone()
+        if part.requires_grad and part.dtype == work:
+            part = part.clone()  # `gather` saves its input, which the program is free to change.
         return _blend(_blend(widened(part), 3, columns), 2, rows)
 
     planes = max(1, CHUNK // (max(height, size[0]) * max(width, size[1])))

@@ -23,9 +23,6 @@ def test_a_scale_that_leaves_one_size_unchanged_resamples_as_on_cuda(device, pre
         assert_same(fn("bilinear"), expected)
     with enabled(force=["interpolate"], prefer=prefer):
         assert_same(fn("bilinear"), expected)
-        if device.type == "cuda":
-            with pytest.raises(fallbackguard.FallbackError, match="pass size="):
-                fn("nearest")
 
 
 def test_layer_norm_backward_goes_to_the_cpu_if_all_its_kernels_are_refused(device):

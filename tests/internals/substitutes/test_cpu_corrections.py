@@ -133,13 +133,6 @@ def test_log_sigmoid_backward_needs_no_buffer():
     assert_same(found, torch.sigmoid(-x))
 
 
-@needs_fake_cuda
-def test_a_scale_that_the_cpu_would_ignore_is_an_error():
-    given = (torch.rand(1, 1, 4, 4), None, [1.1, 2.0])
-    with pytest.raises(ValueError, match="pass size="):
-        as_cuda_would("aten::upsample_nearest2d", torch._C._nn.upsample_nearest2d, *given)
-
-
 @needs("torchvision")
 @pytest.mark.parametrize("threshold, kept", [(0.5, [0, 1]), (0.4999, [0]), (0.49999999999, [0, 1])])
 def test_nms_drops_only_what_is_over_the_threshold_in_float32(threshold, kept):
