@@ -8,7 +8,7 @@ from torch import Tensor
 from .._compat.dispatch import cpp_function
 from .._compat.tensors import is_channels_last
 from .registry import gpu_substitute, pieces
-from .windows import Gradients, Setting, Window, like, pair, widened
+from .windows import Gradients, Setting, Window, copied_if_strided, like, pair, widened
 
 
 def _accepts_unfold(
@@ -113,6 +113,7 @@ def convolution(
     """Compute a depthwise or a dilated `conv2d`."""
     window = Window.over(input, weight.shape[2:], pair(stride), padding, dilation)
     assert window is not None
+    input, weight = copied_if_strided(input), copied_if_strided(weight)
     if _is_depthwise(input, weight, groups) and input.dtype == weight.dtype:
         return _depthwise(input, weight, bias, window)
     return _dilated(input, weight, bias, groups, window)

@@ -23,7 +23,7 @@ from .._compat.dispatch import cpp_function, has_modes
 from .._compat.tensors import is_subclass
 from .corrections import copy_with_layout, laid_out
 from .registry import Run, cpu_correction, cpu_substitute, gpu_substitute
-from .windows import Gradients, widened
+from .windows import Gradients, copied_if_strided, widened
 
 _layer_norm_op = native(torch.layer_norm)
 _FEW_ROWS = 256  # A sum of no more rows than this is accurate as it is.
@@ -117,7 +117,7 @@ def layer_norm(
     rows = rows - rows.mean(-1, keepdim=True)
     out = (rows * ((rows * rows).mean(-1, keepdim=True) + eps).rsqrt()).reshape(input.shape)
     if weight is not None:
-        out = out * widened(weight)
+        out = out * widened(copied_if_strided(weight))
     if bias is not None:
         out = out + widened(bias)
     return out.to(input.dtype).contiguous()

@@ -34,6 +34,14 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in HALVES else tensor
 
 
+def copied_if_strided(tensor: Tensor) -> Tensor:
+    """Return a copy of a strided tensor if autograd may save it, and any other tensor as is.
+
+    Old torch's convolutions and norms save such a copy, so the program may change the original.
+    """
+    return tensor.clone() if torch.is_grad_enabled() and not tensor.is_contiguous() else tensor
+
+
 def like(result: Tensor, model: Tensor) -> Tensor:
     """Return the result in the model's dtype and, as torch's kernels do, in its memory format."""
     if is_channels_last(model):
