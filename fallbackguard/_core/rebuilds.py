@@ -5,8 +5,14 @@ from typing import NamedTuple, Tuple
 
 # torch_cluster 1.6.0 cut these kernels from 1024 threads a block to 256.
 _SMALLER_IN_CLUSTER_1_6 = ("radius", "knn")
-# Before these versions, setup.py passes -arch=sm_35, which makes torch ignore TORCH_CUDA_ARCH_LIST.
-_FIRST_WITHOUT_ARCH_FLAG = {"torch_cluster": (1, 6), "torch_spline_conv": (1, 2, 2)}
+# From the first version until just before the second, setup.py passes -arch=sm_35. That makes torch
+# ignore TORCH_CUDA_ARCH_LIST.
+_HAS_ARCH_FLAG = {
+    "torch_cluster": ((1, 5), (1, 6)),
+    "torch_scatter": ((2, 0), (2, 0, 9)),
+    "torch_sparse": ((0, 5), (0, 6, 12)),
+    "torch_spline_conv": ((1, 2), (1, 2, 2)),
+}
 # A Jetson Nano's capability, and its registers for a block. We assume them for an unknown GPU.
 NANO = 53
 NANO_REGISTERS = 32768
@@ -27,7 +33,8 @@ class Package(NamedTuple):
 def rebuild(package: Package, capability: int) -> str:
     """Say how to rebuild the package for this GPU, with the PTX that a relaunch needs."""
     name = package.name
-    if package.is_before(_FIRST_WITHOUT_ARCH_FLAG.get(name, ())):
+    first, mended = _HAS_ARCH_FLAG.get(name, ((), ()))
+    if package.is_before(mended) and not package.is_before(first):
         return f"change -arch=sm_35 to -arch=sm_{capability} in its setup.py, and rebuild {name}"
     architectures = f"{capability // 10}.{capability % 10}+PTX"
     return f'rebuild {name} with TORCH_CUDA_ARCH_LIST="{architectures}"'
