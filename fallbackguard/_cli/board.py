@@ -15,7 +15,7 @@ from .. import __version__
 from .._compat.devices import architectures
 from .._core.rebuilds import NANO, NANO_REGISTERS
 from .._launch import driver, ptx, registers
-from .._launch.binary import Binary, Image, Unreadable, runs_on
+from .._launch.binary import Binary, Image, Unreadable, architecture_of, runs_on
 from .._launch.extension import may_be_an_extension, package_of
 
 EXTENSIONS = (
@@ -26,6 +26,7 @@ EXTENSIONS = (
     "pyg_lib",
     "torch_spline_conv",
 )
+_ORIN = 87
 _LIMITS = {
     "threads_per_block": driver.THREADS_PER_BLOCK,
     "registers_per_block": driver.REGISTERS_PER_BLOCK,
@@ -47,21 +48,9 @@ def _limits() -> Dict[str, Optional[int]]:
         return dict.fromkeys(_LIMITS)
 
 
-def _built_for(images: List[Image]) -> Set[str]:
-    """Name the images' architectures as nvcc does: `compute_53` for PTX, and `sm_53` for code."""
-    names = set()
-    for image in images:
-        kind = "compute" if image.is_ptx else "sm"
-        names.add(f"{kind}_{image.architecture}")
-    return names
-
-
 def architectures_in(path: str) -> Set[str]:
-    """Return the architectures that a library has kernels for, or none if it is unreadable."""
-    try:
-        return _built_for(Binary(path).images())
-    except Unreadable:
-        return set()
+    """Return the targets that a library has kernels for, or raise `Unreadable`."""
+    return {image.target for image in Binary(path).images()}
 
 
 def _libraries() -> List[str]:
@@ -77,10 +66,8 @@ def _libraries() -> List[str]:
 
 def _has_ptx_for(images: List[Image], capability: Optional[int]) -> bool:
     """Whether any image is PTX that such a GPU can compile. With no GPU, any PTX counts."""
-    architectures = [image.architecture for image in images if image.is_ptx]
-    if capability is None:
-        return bool(architectures)
-    return any(architecture <= capability for architecture in architectures)
+    targets = [image.target for image in images if image.is_ptx]
+    return any(capability is None or runs_on(target, capability) for target in targets)
 
 
 def _heavy_kernels(images: List[Image], capability: int, limit: int) -> List[Dict[str, Any]]:
@@ -88,10 +75,16 @@ def _heavy_kernels(images: List[Image], capability: int, limit: int) -> List[Dic
 
     The counts are those of this GPU's machine code or, failing that, of the nearest.
     """
-    built = {image.architecture for image in images if not image.is_ptx}
-    nearest = min(
-        built, key=lambda each: (not runs_on(each, capability), abs(each - capability)), default=0
-    )
+    ranked = [
+        (
+            not runs_on(each.target, capability),
+            abs(each.architecture - capability),
+            each.architecture,
+        )
+        for each in images
+        if not each.is_ptx
+    ]
+    nearest = min(ranked)[-1] if ranked else 0
     counts: Dict[str, int] = {}  # For each template, the heaviest of its forms.
     with contextlib.suppress(Unreadable):
         for mangled, needs in registers.needs_of(images, nearest).items():
@@ -115,20 +108,23 @@ def extensions(capability: Optional[int], limit: Optional[int] = None) -> Iterat
     `limit` is the registers that a block may have. With no GPU, the heavy kernels are a Nano's.
     """
     for path in _libraries():
+        try:
+            if not Binary(path).has_kernels():
+                continue
+            can_be_hooked = bool(Binary(path).launchers())
+        except Unreadable:
+            continue
+        images: List[Image] = []
         with contextlib.suppress(Unreadable):
             images = Binary(path).images()
-            if images:
-                can_be_hooked = bool(Binary(path).launchers())
-                yield {
-                    "package": package_of(path),
-                    "library": path,
-                    "architectures": sorted(_built_for(images)),
-                    "watched": can_be_hooked,
-                    "relaunched": can_be_hooked and _has_ptx_for(images, capability),
-                    "heavy_kernels": _heavy_kernels(
-                        images, capability or NANO, limit or NANO_REGISTERS
-                    ),
-                }
+        yield {
+            "package": package_of(path),
+            "library": path,
+            "architectures": sorted({image.target for image in images}),
+            "watched": can_be_hooked,
+            "relaunched": can_be_hooked and _has_ptx_for(images, capability),
+            "heavy_kernels": _heavy_kernels(images, capability or NANO, limit or NANO_REGISTERS),
+        }
 
 
 def _architectures(package: str, folder: str) -> List[str]:
@@ -141,15 +137,15 @@ def _architectures(package: str, folder: str) -> List[str]:
 
 def fit(architectures: List[str], capability: int) -> str:
     """Say in words how a build suits a GPU, whose capability is written as 53 for 5.3."""
-    numbers = {
-        kind: [int(a.partition("_")[2]) for a in architectures if a.startswith(kind)]
-        for kind in ("sm", "compute")
-    }
-    if capability in numbers["sm"]:
+    usable = [target for target in architectures if runs_on(target, capability)]
+    machine_code = [architecture_of(target) for target in usable if target.startswith("sm")]
+    if capability in machine_code:
         return "built for this GPU"
-    if any(runs_on(number, capability) for number in numbers["sm"]):
+    if machine_code:
         return "built for an earlier GPU of this family, whose limits may differ"
-    if any(number <= capability for number in numbers["compute"]):
+    if capability == _ORIN and {"sm_80", "sm_86"}.intersection(architectures):
+        return "built for a desktop GPU, whose machine code an Orin may reject before CUDA 13.2"
+    if usable:
         return "not built for this GPU: its kernels are compiled from PTX at first use"
     return "NOT built for this GPU" if architectures else "built without CUDA"
 
@@ -160,8 +156,11 @@ def _package(name: str, capability: Optional[int]) -> Dict[str, Any]:
         module = importlib.import_module(name)
     except Exception as error:
         return {"version": None, "architectures": [], "fit": f"does not import: {error}"[:200]}
-    built = _architectures(name, os.path.dirname(str(module.__file__)))
-    suitability = fit(built, capability) if capability else None
+    try:
+        built = _architectures(name, os.path.dirname(str(module.__file__)))
+        suitability = fit(built, capability) if capability else None
+    except Unreadable as reason:
+        built, suitability = [], f"its architectures are unknown, since {reason}"
     return {"version": str(module.__version__), "architectures": built, "fit": suitability}
 
 

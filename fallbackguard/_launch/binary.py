@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import re
 import struct
 import sys
 import types
@@ -37,29 +38,41 @@ _FAT_HEADER = struct.Struct(
 _FAT_SIGNATURE = struct.pack("<IHH", 0xBA55ED50, 1, _FAT_HEADER.size)
 _ENTRY_HEADER = struct.Struct(
     "<"
-    "H2x"  # The kind of image: _PTX or _MACHINE_CODE.
+    "H2x"  # The kind of image, such as _PTX or _MACHINE_CODE.
     "I"  # The size of this header, which may have more fields than these.
     "Q"  # The size of the image with its padding.
     "I8x"  # The size of the image if it is compressed, or else 0.
     "I8x"  # The architecture, such as 53 for sm_53.
-    "Q8x"  # Flags, which include _LZ4 and _ZSTD.
+    "Q8x"  # Flags, which include _LZ4, _ZSTD and the _SUFFIXES.
     "Q"  # The size of a compressed image once it is unpacked.
 )
 _PTX = 1
 _MACHINE_CODE = 2
+_CONCATENATED = 0x100  # Several images that were compressed as one.
 _LZ4 = 0x2000
 _ZSTD = 0x8000
+# The flags of code for one architecture alone, as in sm_90a, or for one family, as in sm_100f.
+_SUFFIXES = {"a": 0x100000, "f": 0x200000}
 _MOST_PTX_BYTES = 2**28  # A damaged header may state any size.
 _TEGRAS = (32, 53, 62, 72, 87, 101, 110)  # From the TK1 to Thor, which CUDA 13 renumbered.
 
 
-def runs_on(architecture: int, capability: int) -> bool:
-    """Whether a GPU runs machine code for this architecture. Both are written as 53 for 5.3.
+def architecture_of(target: str) -> int:
+    """Return the number in a target's name, such as 90 for `sm_90a`."""
+    return int(re.sub(r"\D", "", target))
 
-    A desktop GPU runs that of earlier ones of its major version. A Tegra shares code with no other.
+
+def runs_on(target: str, capability: int) -> bool:
+    """Whether CUDA promises that a GPU runs this target's code. A capability of 5.3 is written 53.
+
+    Plain PTX, as in `compute_53`, runs on every later GPU. Machine code and a family's PTX run on
+    the later GPUs of their major version. A Tegra shares those with no other GPU.
     """
-    if architecture in _TEGRAS or capability in _TEGRAS:
-        return architecture == capability
+    architecture = architecture_of(target)
+    if target.startswith("compute") and target[-1] not in _SUFFIXES:
+        return architecture <= capability
+    if target.endswith("a") or architecture in _TEGRAS or capability in _TEGRAS:
+        return architecture == capability or (architecture, capability) == (101, 110)
     return architecture // 10 == capability // 10 and architecture <= capability
 
 
@@ -76,6 +89,16 @@ class Image(NamedTuple):
     flags: int
     packed: memoryview
     size: int  # When unpacked.
+
+    @property
+    def suffix(self) -> str:
+        """The letter after the architecture in the target's name, if there is one."""
+        return next((letter for letter, flag in _SUFFIXES.items() if self.flags & flag), "")
+
+    @property
+    def target(self) -> str:
+        """The target as nvcc names it: `compute_90a` for PTX, and `sm_90a` for machine code."""
+        return f"{'compute' if self.is_ptx else 'sm'}_{self.architecture}{self.suffix}"
 
     def unpacked(self) -> bytes:
         """Return the image's bytes, decompressed if need be, or raise `Unreadable`."""
@@ -115,7 +138,10 @@ def _unpack(data: bytes, size: int, is_lz4: bool) -> bytes:
 
 
 def images(section: bytes) -> Iterator[Image]:
-    """Yield each image in a .nv_fatbin section. A damaged entry ends only its own fat binary."""
+    """Yield each image in a .nv_fatbin section. A damaged entry ends only its own fat binary.
+
+    Raise `Unreadable` at concatenated images, since the rest would give a false picture.
+    """
     start = section.find(_FAT_SIGNATURE)
     while 0 <= start <= len(section) - _FAT_HEADER.size:
         (entries_size,) = _FAT_HEADER.unpack_from(section, start)
@@ -127,6 +153,8 @@ def images(section: bytes) -> Iterator[Image]:
             image = entry + header_size
             if header_size < _ENTRY_HEADER.size or image + padded_size > end:
                 break
+            if kind == _CONCATENATED:
+                raise Unreadable("it was built with nvcc's --concat, whose images we cannot read")
             if kind in (_PTX, _MACHINE_CODE):
                 data = memoryview(section)[image : image + (packed_size or padded_size)]
                 yield Image(start, kind == _PTX, architecture, flags, data, size)

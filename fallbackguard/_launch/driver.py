@@ -19,6 +19,7 @@ _CAPABILITY_MINOR = 76
 MOST_THREADS = 0
 REGISTERS = 4
 DYNAMIC_SHARED_BYTES = 8
+CARVE_OUT = 9
 
 _JIT_MAX_REGISTERS = 0  # A value of CUjit_option.
 PER_THREAD_STREAM = 2  # The handle that means the calling thread's own default stream.
@@ -124,9 +125,9 @@ def function_attribute(handle: int, attribute: int) -> int:
     return _get_int("cuFuncGetAttribute", attribute, _P(handle))
 
 
-def allow_shared_memory(handle: int, size: int) -> None:
-    """Let a kernel's launches ask for `size` bytes of dynamic shared memory."""
-    _call("cuFuncSetAttribute", _P(handle), DYNAMIC_SHARED_BYTES, size)
+def set_function_attribute(handle: int, attribute: int, value: int) -> None:
+    """Set one attribute, such as `DYNAMIC_SHARED_BYTES`, of a kernel from `function`."""
+    _call("cuFuncSetAttribute", _P(handle), attribute, value)
 
 
 def launch(handle: int, sizes: Sequence[int], stream: int, arguments: int) -> None:

@@ -87,7 +87,10 @@ class Attributes(ctypes.Structure):
         ("other_sizes", ctypes.c_size_t * 2),
         ("most_threads", ctypes.c_int),  # The largest block that this GPU would launch.
         ("registers", ctypes.c_int),  # numRegs
-        ("later_fields", ctypes.c_char * 480),
+        ("compiled_for", ctypes.c_int),  # ptxVersion: the 53 of compute_53.
+        ("other_numbers", ctypes.c_int * 3),
+        ("carve_out", ctypes.c_int),  # preferredShmemCarveout
+        ("later_fields", ctypes.c_char * 460),
     ]
 
 

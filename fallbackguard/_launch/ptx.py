@@ -28,6 +28,10 @@ _READ_ONLY = re.compile(
 _SECTION = re.compile(r"^[ \t]*\.section\s", re.MULTILINE)  # Sections come last, for debuggers.
 # An instruction that may write to global memory.
 _WRITES = re.compile(r"\b(st|atom|red)\.(?!param|local|shared)")
+# A register, an instruction or a directive that depends on the cluster which a block is in.
+_USES_CLUSTERS = re.compile(
+    r"[%.:](n|explicit|is_explicit_)?cluster|\b(mapa|getctarank|clusterlaunchcontrol)\.|group::2"
+)
 # The number in a label or a stack frame's name, which depends on the function's place in its file.
 _PLACE_IN_FILE = r"(?<=BB)\d+(?=_)|(?<=__local_depot)\d+"
 _TENSOR_CORES = 70  # From this architecture on, a kernel often has a body for each architecture.
@@ -129,39 +133,39 @@ class Source(NamedTuple):
     name: str  # The kernel's, in that module.
 
 
-def _require_recent(source: Source, architecture: int, compiled_for: int) -> None:
-    """Raise `CannotRelaunch` if PTX that is older than the refused machine code may do another job.
+def _require_same_job(source: Source, architecture: int, compiled_for: int) -> None:
+    """Raise `CannotRelaunch` if PTX for this architecture may do another job than the refused code.
 
-    Code under `#if __CUDA_ARCH__` may be missing from such PTX. A kernel that writes nothing has
+    Code under `#if __CUDA_ARCH__` may be missing from older PTX. A kernel that writes nothing has
     probably lost its body in that way.
     """
-    writes = any(_WRITES.search(body) for body in source.module.code_of(source.name))
-    if architecture < compiled_for and (compiled_for >= _TENSOR_CORES or not writes):
+    code = "".join(source.module.code_of(source.name))
+    if architecture < compiled_for and (compiled_for >= _TENSOR_CORES or not _WRITES.search(code)):
         raise CannotRelaunch(
             f"its PTX is for sm_{architecture}, and may lack what sm_{compiled_for} runs"
         )
+    # cudaFuncSetAttribute can change a cluster's size at any time, unless the source has fixed it.
+    if _USES_CLUSTERS.search(code) and ".reqnctapercluster" not in code:
+        raise CannotRelaunch("it uses clusters, and has no __cluster_dims__ to give their size")
 
 
-def find(
-    images: Iterable[Image], kernel: str, capability: int, lambda_kernels: Sequence[str] = ()
-) -> Source:
-    """Find a kernel's PTX by its mangled name, for this architecture, or raise `CannotRelaunch`.
+def _refused_suffixes(images: Sequence[Image], source: int, compiled_for: int) -> Set[str]:
+    """Return each suffix that the target of a source file's refused code may have.
 
-    For a kernel that is templated on a lambda, `lambda_kernels` has all such names of the library.
+    Of the images that the GPU runs, the driver takes machine code before PTX. CUDA does not say
+    whether it then took sm_90 or sm_90a.
     """
-    usable = [image for image in images if image.architecture <= capability]
-    usable.sort(key=lambda image: image.architecture)
-    # In each dictionary by source file, a later architecture replaces an earlier one.
-    newest = {image.source: image for image in usable if image.is_ptx}
-    if not newest:
-        raise CannotRelaunch("the library has no PTX for this GPU")
-    compiled_for = {
-        image.source: image.architecture
-        for image in usable
-        if not image.is_ptx and runs_on(image.architecture, capability)
-    }
+    possible = [i for i in images if i.source == source and i.architecture >= compiled_for]
+    machine_code = [image for image in possible if not image.is_ptx]
+    return {image.suffix for image in machine_code or possible} or {""}
+
+
+def _sources_in(
+    images: Iterable[Image], kernel: str, lambda_kernels: Sequence[str]
+) -> List[Tuple[Source, Image]]:
+    """Find the kernel in each image of PTX that has it."""
     found = []
-    for image in newest.values():
+    for image in images:
         text = image.text()
         if short_name(kernel) not in text:  # Searching is much quicker than parsing.
             continue
@@ -172,13 +176,45 @@ def find(
             name = lambdas.device_name(demangled(kernel), on_host, module.kernels)
         if name is not None and name in module.kernels:
             found.append((Source(module, module.kernels[name]), image))
-    exact = [(source, image) for source, image in found if source.name == kernel]
-    if exact:
-        found = exact
+    return [(source, image) for source, image in found if source.name == kernel] or found
+
+
+def find(
+    images: Iterable[Image],
+    kernel: str,
+    capability: int,
+    compiled_for: int,
+    lambda_kernels: Sequence[str] = (),
+) -> Source:
+    """Find a kernel's PTX by its mangled name, for this GPU, or raise `CannotRelaunch`.
+
+    `compiled_for` is the architecture that the refused code's source saw in `__CUDA_ARCH__`.
+    For a kernel that is templated on a lambda, `lambda_kernels` has all such names of the library.
+    """
+    usable = [image for image in images if runs_on(image.target, capability)]
+    usable.sort(key=lambda image: image.architecture)
+    newest = {  # A later architecture replaces an earlier one.
+        (image.source, image.suffix): image
+        for image in usable
+        if image.is_ptx and image.architecture <= compiled_for
+    }
+    if not newest:
+        raise CannotRelaunch("the library has no PTX for this GPU")
+    found = _sources_in(newest.values(), kernel, lambda_kernels)
     if not found:
         raise CannotRelaunch("the library has no PTX for this kernel")
-    if len({source.module.code_of(source.name) for source, _ in found}) > 1:
-        raise CannotRelaunch("the library has several kernels of this name")
-    source, image = found[0]
-    _require_recent(source, image.architecture, compiled_for.get(image.source, 0))
-    return source
+    by_file_and_suffix = {(image.source, image.suffix): (source, image) for source, image in found}
+    matching = []
+    for file in sorted({image.source for _, image in found}):
+        for suffix in sorted(_refused_suffixes(usable, file, compiled_for)):
+            if (file, suffix) not in by_file_and_suffix:
+                raise CannotRelaunch(
+                    f"it is built for sm_{compiled_for}{suffix}, and has no PTX for that target"
+                )
+            matching.append(by_file_and_suffix[file, suffix])
+    if len({source.module.code_of(source.name) for source, _ in matching}) > 1:
+        targets = " and ".join(sorted({image.target for _, image in matching}))
+        raise CannotRelaunch(f"the library has several kernels of this name, for {targets}")
+    for source, image in matching:
+        _require_same_job(source, image.architecture, compiled_for)
+    return matching[0][0]

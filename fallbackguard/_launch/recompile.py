@@ -1,5 +1,6 @@
 """A recompiled kernel: the refused kernel's own PTX, compiled with a cap on its registers."""
 
+import contextlib
 import functools
 from typing import NamedTuple, Union
 
@@ -35,7 +36,10 @@ def _source(extension: Extension, handle: int, capability: int) -> Union[ptx.Sou
         if not name and any(image.is_ptx for image in images):
             return "the library was stripped of the kernel's name"
         similar = Binary(extension.path).names_with(HOST_MARK) if HOST_MARK in name else []
-        return ptx.find(images, name, capability, similar)
+        compiled_for = extension.attributes(handle).compiled_for
+        if not compiled_for:
+            return "CUDA does not say which architecture it was compiled for"
+        return ptx.find(images, name, capability, compiled_for, similar)
     except (CannotRelaunch, Unreadable) as reason:
         return str(reason)
 
@@ -74,14 +78,24 @@ def compile_for(launch: Launch, source: ptx.Source) -> Recompiled:
     return Recompiled(function, cap)
 
 
+def _copy_settings(launch: Launch, function: int) -> None:
+    """Give a recompiled kernel the original's shared memory settings, which change at any time.
+
+    CUDA cannot read back a kernel's cache or bank configuration, which only change its speed.
+    """
+    carve_out = launch.extension.attributes(launch.handle).carve_out
+    with contextlib.suppress(driver.DriverError):  # The carve-out is a hint, which old GPUs lack.
+        if carve_out != driver.function_attribute(function, driver.CARVE_OUT):
+            driver.set_function_attribute(function, driver.CARVE_OUT, carve_out)
+    size = launch.sizes[6]  # A kernel must ask for more than 48 kB, and its static memory counts.
+    if size and size > driver.function_attribute(function, driver.DYNAMIC_SHARED_BYTES):
+        driver.set_function_attribute(function, driver.DYNAMIC_SHARED_BYTES, size)
+
+
 def launch_in_place_of(launch: Launch, kernel: Recompiled) -> None:
     """Launch a recompiled kernel with the refused launch's arguments, or raise `CannotRelaunch`."""
-    shared_bytes = launch.sizes[6]
     try:
-        if shared_bytes:  # A kernel must ask for more than 48 kB, and its static memory counts too.
-            allowed = driver.function_attribute(kernel.function, driver.DYNAMIC_SHARED_BYTES)
-            if shared_bytes > allowed:
-                driver.allow_shared_memory(kernel.function, shared_bytes)
+        _copy_settings(launch, kernel.function)
         driver.launch(kernel.function, launch.sizes, launch.stream, launch.words[5])
     except driver.DriverError as error:
         raise CannotRelaunch(str(error)) from None

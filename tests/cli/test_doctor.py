@@ -112,6 +112,34 @@ def test_a_desktop_gpu_runs_the_code_of_earlier_ones_of_its_family(built, words)
     assert board.fit([built], 89).startswith(words)
 
 
+@pytest.mark.parametrize(
+    "built, capability, words",
+    [
+        (["sm_80", "sm_90"], 87, "built for a desktop GPU"),
+        (["sm_80", "sm_87"], 87, "built for this GPU"),
+        (["sm_75", "sm_89"], 87, "NOT"),
+        (["sm_90a"], 90, "built for this GPU"),
+        (["sm_100a", "compute_100a"], 103, "NOT"),
+        (["sm_100f"], 103, "built for an earlier"),
+        (["compute_100f"], 120, "NOT"),
+    ],
+)
+def test_what_a_build_means_for_an_orin_and_for_special_targets(built, capability, words):
+    assert board.fit(built, capability).startswith(words)
+
+
+@toy.needs_compiler
+def test_a_library_with_concatenated_images_is_listed_as_unreadable(tmp_path, monkeypatch):
+    (tmp_path / "packed").mkdir()
+    write(tmp_path / "packed" / "__init__.py", "__version__ = '1.0'")
+    images = toy.fat_binary((1, 35, toy.PTX), (0x100, 0, b"two cubins"))
+    shutil.copy(toy.library(images=images), tmp_path / "packed" / "_C.so")
+    importlib.import_module("elftools.elf.elffile")
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    assert [(e["watched"], e["relaunched"]) for e in board.extensions(53)] == [(True, False)]
+    assert "--concat" in board._package("packed", 53)["fit"]
+
+
 def cure_for(op, package, version, status, detail):
     facts = {"gpu": {"capability": 53}, "packages": {package: {"version": version}}}
     finding = dict(kernel=op, op=op, package=package, status=status, detail=detail)
@@ -130,6 +158,21 @@ def test_the_cure_suits_torch_cluster_s_version(op, version, words):
     cure = cure_for(op, "torch_cluster", version, "silent", REFUSED)
     possible = ("upgrade", "setup.py", "ARCH_LIST")
     assert all(word in cure for word in words) and sum(w in cure for w in possible) == len(words)
+
+
+@pytest.mark.parametrize(
+    "package, versions",
+    [
+        ("torch_cluster", ["1.4.5", "1.5.2", "1.5.9", "1.6.0"]),
+        ("torch_scatter", ["1.4.0", "2.0.2", "2.0.8", "2.0.9"]),
+        ("torch_sparse", ["0.4.4", "0.5.1", "0.6.11", "0.6.12"]),
+        ("torch_spline_conv", ["1.1.1", "1.2.0", "1.2.1", "1.2.2"]),
+    ],
+)
+def test_the_cure_edits_setup_py_in_the_versions_that_fix_the_architecture(package, versions):
+    cures = [cure_for("op", package, version, "silent", REFUSED) for version in versions]
+    assert ["setup.py" in cure for cure in cures] == [False, True, True, False]
+    assert ["TORCH_CUDA_ARCH_LIST" in cure for cure in cures] == [True, False, False, True]
 
 
 @pytest.mark.parametrize("version, words", [("1.2.1", "setup.py"), ("1.2.2+pt21", "ARCH_LIST")])

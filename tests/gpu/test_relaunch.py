@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import subprocess
 
 import pytest
 import torch
@@ -257,3 +258,113 @@ def test_a_kernel_that_the_gpu_itself_refuses(function, limit, words, tmp_path):
     library = os.path.join(ROOT, "build", "careless.so")
     done = python(write(tmp_path / "mix.py", GREEDY), library, function, limit, LD_PRELOAD="")
     assert done.returncode == 0 and words in done.stdout, done.stdout + done.stderr
+
+
+MARKED = """
+#include <cooperative_groups.h>
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define TARGET (__CUDA_ARCH__ + 1)
+#elif defined(__CUDA_ARCH__)
+#define TARGET __CUDA_ARCH__
+#else
+#define TARGET 0
+#endif
+#define BLOCKS cooperative_groups::this_cluster().num_blocks()
+
+// Too greedy for 1024 threads. It stores MARK in the first value.
+extern "C" __global__ void DIMS marked(float *rows, int rounds) {
+  float *row = rows + 1 + 96 * (blockIdx.x * blockDim.x + threadIdx.x), live[96];
+  #pragma unroll
+  for (int i = 0; i < 96; i++) live[i] = row[i];
+  for (int round = 0; round < rounds; round++) {
+    #pragma unroll
+    for (int i = 0; i < 96; i++) live[i] = 0.5f * (live[i] + live[(i + 1) % 96]);
+  }
+  #pragma unroll
+  for (int i = 0; i < 96; i++) row[i] = live[i];
+  rows[0] = MARK;
+}
+extern "C" void run(float *rows, int threads) { marked<<<2, threads>>>(rows, 3); }
+extern "C" int set(int attribute, int value) {
+  return cudaFuncSetAttribute(marked, cudaFuncAttribute(attribute), value);
+}
+"""
+MARK = """
+import ctypes, sys, torch, fallbackguard
+from fallbackguard._launch import driver
+
+library = ctypes.CDLL(sys.argv[1])
+
+def mark(threads):
+    rows = torch.zeros(1 + 96 * 2048).cuda()
+    library.run(ctypes.c_void_p(rows.data_ptr()), threads)
+    return int(rows[0].item())
+"""
+HEALTHY_AND_REFUSED = """
+if sys.argv[2:]:  # The cluster's width, height and depth.
+    assert [library.set(11, 2), library.set(12, 1), library.set(13, 1)] == [0, 0, 0]
+healthy = mark(32)
+try:
+    with fallbackguard.enabled():
+        assert mark(1024) == healthy
+    print(healthy, fallbackguard.report()[0].route)
+except fallbackguard.FallbackError as error:
+    print(healthy, " ".join(str(error).split()))
+"""
+CARVE_OUTS = """
+launch, seen = driver.launch, []
+
+def spy(function, *rest):
+    seen.append(driver.function_attribute(function, driver.CARVE_OUT))
+    launch(function, *rest)
+
+driver.launch = spy
+for percent in (25, 100, -1):
+    assert library.set(9, percent) == 0
+    with fallbackguard.enabled():
+        assert mark(1024) == mark(32)
+print(seen)
+"""
+
+
+def run_marked(folder, script, targets, *arguments, mark="TARGET", dims=""):
+    """Build MARKED for targets such as `90a:sm_90a`, and return what a script prints with it."""
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a GPU of capability 9.0")
+    options = [f"-gencode=arch=compute_{each.replace(':', ',code=')}" for each in targets.split()]
+    options += [f"-DMARK={mark}", f"-DDIMS={dims}", "-cudart=shared", "-shared", "-Xcompiler=-fPIC"]
+    library = folder / "libmarked.so"
+    subprocess.check_call(["nvcc", *options, write(folder / "marked.cu", MARKED), "-o", library])
+    done = python(write(folder / "mark.py", MARK + script), library, *arguments, LD_PRELOAD="")
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    "targets, words",
+    [
+        ("90a:sm_90a 90a:compute_90a 90:compute_90", "901 relaunch"),
+        ("90:sm_90 90a:compute_90a 90:compute_90", "900 relaunch"),
+        ("90a:compute_90a", "901 relaunch"),
+        ("80:compute_80", "800 relaunch"),
+        ("80:sm_90 80:compute_80 90:compute_90", "800 relaunch"),
+        ("90a:sm_90a 90:compute_90", "built for sm_90a, and has no PTX for that target"),
+        ("90a:compute_90a 90:compute_90", "for compute_90 and compute_90a"),
+    ],
+)
+def test_a_relaunch_is_of_the_target_that_the_driver_picked(targets, words, tmp_path):
+    assert words in run_marked(tmp_path, HEALTHY_AND_REFUSED, targets)
+
+
+def test_a_cluster_size_that_is_set_at_run_time_is_declined(tmp_path):
+    out = run_marked(tmp_path, HEALTHY_AND_REFUSED, "90:compute_90", "set", mark="BLOCKS")
+    assert out.startswith("2 ") and "it uses clusters" in out
+
+
+def test_a_cluster_size_in_the_source_is_kept(tmp_path):
+    options = {"mark": "BLOCKS", "dims": "__cluster_dims__(2)"}
+    assert run_marked(tmp_path, HEALTHY_AND_REFUSED, "90:compute_90", **options) == "2 relaunch\n"
+
+
+def test_each_relaunch_has_the_carve_out_that_was_last_set(tmp_path):
+    assert run_marked(tmp_path, CARVE_OUTS, "90:compute_90") == "[25, 100, -1]\n"

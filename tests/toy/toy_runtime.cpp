@@ -10,7 +10,7 @@ namespace {
 struct dim3 { unsigned x, y, z; };
 struct Kernel { std::string name; int registers; long order; };
 struct Module { std::string ptx; int cap; };
-struct Function { const void *code; int registers, dynamic_bytes; };
+struct Function { const void *code; int registers, dynamic_bytes, carve_out; };
 
 constexpr int kInvalid = 1, kRefused = 701, kLimit = 32768, kFreeSharedBytes = 49152, kMostSharedBytes = 65536;
 thread_local int flag = 0;
@@ -27,6 +27,7 @@ extern "C" {
 
 long toy_ran = 0, toy_compiled = 0, toy_last_launch[8];
 int toy_capturing = 0, toy_ignores_cap = 0, toy_lacks_compiler = 0, toy_static_bytes = 0;
+int toy_carve_out = -1, toy_last_carve_out = -1, toy_lacks_carve_out = 0;
 int toy_refusal = kRefused;  // The code that a kernel with too many registers gets.
 void (*toy_on_refusal)() = nullptr;
 
@@ -51,7 +52,10 @@ const char *cudaGetErrorString(int error) {
 int cudaFuncSetAttribute(const void *, int, int bytes) { return bytes > kMostSharedBytes ? flag = kInvalid : 0; }
 void cublasSgemmBatched() {}
 void cublasSgemmStridedBatched() {}
-int cudaFuncGetAttributes(int *attributes, const void *code) { attributes[7] = registers_of(code); return 0; }
+int cudaFuncGetAttributes(int *attributes, const void *code) {
+  attributes[7] = registers_of(code), attributes[8] = 53, attributes[12] = toy_carve_out;
+  return 0;
+}
 
 int cudaLaunchKernel(const void *code, dim3, dim3 block, void **arguments, size_t shared, void *) {
   if (shared > kMostSharedBytes) return flag = kInvalid;
@@ -80,19 +84,25 @@ int cuModuleGetFunction(Function **function, Module *module, const char *name) {
     if (each.second.name == name && (!first || each.second.order < first->second.order)) first = &each;
   if (!first || module->ptx.find(name) == std::string::npos) return 500;
   int registers = toy_ignores_cap ? first->second.registers : module->cap;
-  *function = new Function{first->first, registers, kFreeSharedBytes - toy_static_bytes};
+  *function = new Function{first->first, registers, kFreeSharedBytes - toy_static_bytes, -1};
   return 0;
 }
 int cuFuncGetAttribute(int *value, int attribute, Function *function) {
+  if (attribute == 9 && toy_lacks_carve_out) return kInvalid;
   *value = attribute == 4 ? function->registers
+         : attribute == 9 ? function->carve_out
          : attribute == 8 ? function->dynamic_bytes : kLimit / function->registers;
   return 0;
 }
-int cuFuncSetAttribute(Function *function, int, int bytes) { function->dynamic_bytes = bytes; return 0; }
+int cuFuncSetAttribute(Function *function, int attribute, int value) {
+  (attribute == 9 ? function->carve_out : function->dynamic_bytes) = value;
+  return 0;
+}
 int cuLaunchKernel(Function *function, unsigned gx, unsigned gy, unsigned gz, unsigned x, unsigned y,
                    unsigned z, unsigned shared, void *stream, void **arguments, void **) {
   const long given[] = {gx, gy, gz, x, y, z, shared, reinterpret_cast<long>(stream)};
   memcpy(toy_last_launch, given, sizeof given);
+  toy_last_carve_out = function->carve_out;
   if (shared > function->dynamic_bytes) return kInvalid;
   return run(function->code, function->registers, x * y * z, arguments);
 }

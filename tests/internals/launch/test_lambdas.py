@@ -42,7 +42,7 @@ def stored_by(library, function):
     kernels = {ptx.demangled(name): name for name in names if name.startswith("_Z4each")}
     found = []
     for plain in sorted(each for each in kernels if re.search(rf"\b{function}\b", each)):
-        source = ptx.find(library.images(), kernels[plain], 87, names)
+        source = ptx.find(library.images(), kernels[plain], 87, 80, names)
         found += re.findall(r"\b10[01]\d\b", "".join(source.module.code_of(source.name)))
     return list(map(int, found))
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import glob
 import os
+import re
 import shutil
 import subprocess
 
@@ -65,9 +66,9 @@ def built(request, tmp_path_factory):
 def test_only_a_kernel_that_shares_nothing_is_fit(built, kernel, reason):
     found = Binary(built).images()
     if reason is None:
-        assert f".entry {kernel}(" in ptx.find(found, kernel, 87).module.text
+        assert f".entry {kernel}(" in ptx.find(found, kernel, 87, 80).module.text
     with pytest.raises(ptx.CannotRelaunch, match=reason or "no PTX for this GPU"):
-        ptx.find(found, kernel, 87 if reason else 53)
+        ptx.find(found, kernel, 87 if reason else 53, 80)
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
@@ -108,7 +109,7 @@ def test_curand_s_tables_are_read_only(tmp_path):
     assert b"precalc_xorwow_matrix" in text and b"mrg32k3aM1" in text
     found = list(images(toy.fat_binary((1, 75, text))))
     kernels = ptx.Module(text.decode()).kernels.values()
-    assert [ptx.find(found, kernel, 75).name for kernel in kernels] == list(kernels) != []
+    assert [ptx.find(found, kernel, 75, 75).name for kernel in kernels] == list(kernels) != []
 
 
 def test_a_kernel_that_is_named_outside_its_own_code_keeps_the_file_whole():
@@ -135,7 +136,7 @@ for _ in range(2):
 def test_two_kernels_of_one_name_are_told_apart_or_left_alone():
     def find(*texts):
         section = b"".join(toy.fat_binary((1, 35, text)) for text in texts)
-        return ptx.find(images(section), "_ZL10add_kernelPPv", 53)
+        return ptx.find(images(section), "_ZL10add_kernelPPv", 53, 53)
 
     assert find(toy.PTX, toy.PTX).name == "_Z10add_kernelPPv"
     with pytest.raises(ptx.CannotRelaunch, match="several kernels"):
@@ -155,7 +156,8 @@ def test_a_damaged_file_is_unreadable_and_nothing_worse(tmp_path_factory, data):
     path.write_bytes(damaged[: data.draw(st.none() | st.integers(0, len(damaged)))])
     try:
         assert Binary(str(path)).launchers() <= {"cudaLaunchKernel"}
-        assert "add_kernel" in ptx.find(Binary(str(path)).images(), "_Z10add_kernelPPv", 53).name
+        found = Binary(str(path)).images()
+        assert "add_kernel" in ptx.find(found, "_Z10add_kernelPPv", 53, 53).name
     except (Unreadable, ptx.CannotRelaunch) as reason:
         assert str(reason)
 
@@ -171,11 +173,129 @@ def test_a_damaged_file_is_unreadable_and_nothing_worse(tmp_path_factory, data):
 def test_ptx_that_may_lack_the_refused_code_is_not_used(old, new, text, is_fit):
     found = list(images(toy.fat_binary((1, old, text), (2, new, b"cubin"))))
     with contextlib.ExitStack() if is_fit else pytest.raises(ptx.CannotRelaunch, match="may lack"):
-        assert ptx.find(found, "_Z10add_kernelPPv", new).name
+        assert ptx.find(found, "_Z10add_kernelPPv", new, new).name
 
 
 def test_a_xavier_may_relaunch_the_older_ptx_that_it_was_running():
     found = list(images(toy.fat_binary((1, 61, toy.PTX), (2, 70, b"cubin"))))
-    assert ptx.find(found, "_Z10add_kernelPPv", 72).name
+    assert ptx.find(found, "_Z10add_kernelPPv", 72, 61).name
     with pytest.raises(ptx.CannotRelaunch, match="may lack"):
-        ptx.find(found, "_Z10add_kernelPPv", 75)
+        ptx.find(found, "_Z10add_kernelPPv", 75, 70)
+
+
+def image_for(target, text):
+    """An entry of a fat binary, for a target such as `compute_90a`."""
+    flags = {"a": 0x100000, "f": 0x200000}.get(target[-1], 0)
+    return 1 if "compute" in target else 2, int(re.sub(r"\D", "", target)), text, flags, 0
+
+
+def ptx_chosen(targets, capability, compiled_for):
+    """The target whose PTX is chosen, when the kernel's code differs for each, or why none is."""
+    entries = [image_for(t, toy.PTX.replace(b"%rd2", f"<{t}>".encode())) for t in targets.split()]
+    found = images(toy.fat_binary(*entries))
+    try:
+        source = ptx.find(found, "_Z10add_kernelPPv", capability, compiled_for)
+    except ptx.CannotRelaunch as reason:
+        return str(reason)
+    return re.search("<(.*)>", source.module.text).group(1)
+
+
+@pytest.mark.parametrize(
+    "targets, capability, compiled_for, chosen",
+    [
+        ("sm_90a compute_90a compute_90", 90, 90, "compute_90a"),
+        ("sm_90a compute_90 compute_90a", 90, 90, "compute_90a"),
+        ("sm_90 compute_90 compute_90a", 90, 90, "compute_90"),
+        ("sm_90a compute_90 compute_90a", 100, 90, "compute_90"),
+        ("compute_90a", 90, 90, "compute_90a"),
+        ("sm_100f compute_100f compute_100", 103, 100, "compute_100f"),
+        ("sm_100f compute_100 compute_100f", 120, 100, "compute_100"),
+        ("sm_100f compute_100 compute_100f", 110, 100, "compute_100"),
+        ("sm_100a compute_100 compute_100a", 103, 100, "compute_100"),
+        ("sm_100f sm_103a compute_100f compute_103a", 103, 103, "compute_103a"),
+        ("sm_80 compute_80 compute_86", 89, 80, "compute_80"),
+        ("sm_80 compute_75 compute_80", 87, 80, "compute_80"),
+    ],
+)
+def test_the_ptx_of_the_refused_code_s_target_is_chosen(targets, capability, compiled_for, chosen):
+    assert ptx_chosen(targets, capability, compiled_for) == chosen
+
+
+@pytest.mark.parametrize(
+    "targets, capability, compiled_for, reason",
+    [
+        ("sm_90a compute_90", 90, 90, "built for sm_90a, and has no PTX"),
+        ("sm_90 compute_90a", 90, 90, "built for sm_90, and has no PTX"),
+        ("sm_90 sm_90a compute_90", 90, 90, "built for sm_90a, and has no PTX"),
+        ("sm_100f compute_100", 103, 100, "built for sm_100f, and has no PTX"),
+        ("sm_100a compute_100f", 100, 100, "built for sm_100a, and has no PTX"),
+        ("sm_101a compute_101", 110, 101, "built for sm_101a, and has no PTX"),
+        ("sm_103f compute_100f", 103, 103, "may lack what sm_103 runs"),
+        ("sm_90 sm_90a compute_90 compute_90a", 90, 90, "for compute_90 and compute_90a"),
+        ("compute_90 compute_90a", 90, 90, "for compute_90 and compute_90a"),
+        ("sm_100 compute_90a", 100, 100, "no PTX for this GPU"),
+        ("sm_80 compute_86", 86, 80, "no PTX for this GPU"),
+        ("sm_80 compute_75", 87, 80, "may lack what sm_80 runs"),
+    ],
+)
+def test_the_ptx_of_another_target_is_declined(targets, capability, compiled_for, reason):
+    assert reason in ptx_chosen(targets, capability, compiled_for)
+
+
+def test_a_kernel_that_is_alike_for_both_targets_needs_no_choice():
+    entries = [image_for(target, toy.PTX) for target in ("compute_90", "compute_90a")]
+    found = images(toy.fat_binary(*entries))
+    assert ptx.find(found, "_Z10add_kernelPPv", 90, 90).name == "_Z10add_kernelPPv"
+
+
+def nvcc_images(folder, source, *options):
+    """The images that nvcc makes. The test is skipped if this nvcc lacks one of the options."""
+    words = re.findall(r"compute_\w+|--[\w-]+", " ".join(options))
+    known = subprocess.check_output(["nvcc", "-h"]).decode() if shutil.which("nvcc") else ""
+    if not all(word in known for word in words):
+        pytest.skip(f"needs an nvcc with {words}")
+    file, out = write(folder / "a.cu", source), folder / "a.fatbin"
+    subprocess.check_call(["nvcc", "-fatbin", *options, file, "-o", out])
+    return list(images(out.read_bytes()))
+
+
+@pytest.mark.parametrize("target", ["90", "90a", "100f"])
+def test_a_target_s_suffix_is_read_from_what_nvcc_makes(tmp_path, target):
+    option = f"-gencode=arch=compute_{target},code=[sm_{target},compute_{target}]"
+    found = nvcc_images(tmp_path, "__global__ void empty() {}", option)
+    assert {image.target for image in found} == {f"sm_{target}", f"compute_{target}"}
+
+
+def test_concatenated_images_are_declined():
+    with pytest.raises(Unreadable, match="--concat"):
+        list(images(toy.fat_binary((1, 90, toy.PTX), (0x100, 0, b"two cubins"))))
+
+
+def test_what_nvcc_concatenates_is_declined(tmp_path):
+    options = [f"-gencode=arch=compute_{each},code=sm_{each}" for each in ("80", "90a")]
+    with pytest.raises(Unreadable, match="--concat"):
+        nvcc_images(tmp_path, "__global__ void empty() {}", "--concat", *options)
+
+
+CLUSTERS = """
+#include <cooperative_groups.h>
+using namespace cooperative_groups;
+__device__ __noinline__ int rank() { return this_cluster().block_rank(); }
+extern "C" {
+__global__ void counts(int *p) { *p = this_cluster().num_blocks(); }
+__global__ void calls(int *p) { *p = rank(); }
+__global__ void waits(int *p) { this_cluster().sync(); }
+__global__ void maps(int *p) { __shared__ int s; *p = *this_cluster().map_shared_rank(&s, 1); }
+__global__ void __cluster_dims__(2) fixed(int *p) { *p = rank(); }
+__global__ void cluster_points(int *p) { this_thread_block().sync(); *p = 1; }
+}
+"""
+
+
+def test_a_kernel_whose_cluster_size_is_set_at_run_time_is_declined(tmp_path):
+    found = nvcc_images(tmp_path, CLUSTERS, "-arch=compute_90")
+    for kernel in ("counts", "calls", "waits", "maps"):
+        with pytest.raises(ptx.CannotRelaunch, match="uses clusters"):
+            ptx.find(found, kernel, 90, 90)
+    for kernel in ("fixed", "cluster_points"):
+        assert ptx.find(found, kernel, 90, 90).name == kernel
