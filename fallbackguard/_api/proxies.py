@@ -10,6 +10,7 @@ from typing import Any, Callable, Dict, Tuple
 import torch
 import wrapt
 
+from .._compat.compiler import hide_from_compiler, pausing_compiler
 from .._core.ops import Args, Function, Kwargs
 
 ModuleCall = Callable[[Function, Args, Kwargs], Any]  # Calls a module or one of its methods.
@@ -63,6 +64,8 @@ class _Copyable:
 class _BoundGuarded(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
     """A guarded method, once it has been looked up on its object or class."""
 
+    _torchdynamo_disable = True
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         owner = self._self_instance
         if owner is None:
@@ -84,9 +87,10 @@ class Guarded(_Copyable, wrapt.FunctionWrapper):  # type: ignore[type-arg]
     """A guarded function or method, which passes for the one that it wraps."""
 
     __bound_function_wrapper__ = _BoundGuarded
+    _torchdynamo_disable = True  # Or torch.compile would trace the function, and drop its guard.
 
     def __init__(self, fn: Any, recipe: Rebuilder, call: Callable[..., Any]) -> None:
-        super().__init__(fn, call)
+        super().__init__(fn, pausing_compiler(call))
         self._self_recipe = recipe
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -110,7 +114,7 @@ class GuardedModule(_Copyable, wrapt.ObjectProxy):  # type: ignore[type-arg]
     def __init__(self, module: torch.nn.Module, recipe: Rebuilder, call: ModuleCall) -> None:
         super().__init__(module)
         self._self_recipe = recipe
-        self._self_call = call
+        self._self_call = pausing_compiler(call)
 
     def __call__(*args: Any, **kwargs: Any) -> Any:
         return args[0]._self_call(args[0].__wrapped__, args[1:], kwargs)
@@ -147,3 +151,25 @@ class GuardedModule(_Copyable, wrapt.ObjectProxy):  # type: ignore[type-arg]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._self_recipe.reduce(self.__wrapped__)
+
+
+class _EqualToModuleClass(type(GuardedModule)):  # type: ignore[misc]
+    """Makes a proxy's class equal to its module's, for tools that look a layer up by its type."""
+
+    _module_class: type
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls._module_class
+
+    def __hash__(cls) -> int:
+        return hash(cls._module_class)
+
+
+@functools.lru_cache(maxsize=None)
+def proxy_class(module_class: type) -> Any:
+    """Return the subclass of `GuardedModule` for modules of this class."""
+    fields = {"_module_class": module_class}
+    return _EqualToModuleClass(module_class.__name__, (GuardedModule,), fields)
+
+
+hide_from_compiler(GuardedModule.__call__, with_callees=False)

@@ -7,7 +7,7 @@ from torch import nn
 import fallbackguard
 from fallbackguard import FallbackError, guard
 
-from ..support import Lambda, assert_same, out_of_resources
+from ..support import Lambda, assert_same, needs_torch, out_of_resources
 
 can_switch_compiler = pytest.mark.skipif(
     not hasattr(getattr(torch, "compiler", None), "set_stance"),
@@ -78,3 +78,72 @@ def test_a_compiled_backward_s_cure_names_nothing_of_torch_s_own():
         assert "CompiledFunction" not in str(caught.value)
     with torch.compiler.set_stance("force_eager"), fallbackguard.enabled():
         assert_same(torch.autograd.grad(fn(x).sum(), x), [x.cos()])
+
+
+def scale(x, by=2):
+    return x.sin() * by
+
+
+class Scale(nn.Module):
+    def forward(self, x, by=2):
+        return x.sin() * by
+
+
+def guarded_forms(**options):
+    class Holder:
+        @guard(**options)
+        def method(self, x, by=2):
+            return x.sin() * by
+
+    return {
+        "function": guard(scale, **options),
+        "closure": guard(torch.no_grad()(scale), **options),
+        "method": Holder().method,
+    }
+
+
+def compiled_or_called(fn, how, backend="eager"):
+    torch._dynamo.reset()
+    return torch.compile(fn if how == "compiled" else lambda x: fn(x) + 0, backend=backend)
+
+
+either_way = pytest.mark.parametrize("how", ["compiled", "called from compiled code"])
+
+
+@needs_torch(torch, "compile")
+@either_way
+@pytest.mark.parametrize("form", ["function", "closure", "method"])
+def test_a_forced_substitute_serves_in_compiled_code(form, how):
+    fn = guarded_forms(gpu=lambda *args: args[-1] * 5, force=True)[form]
+    assert compiled_or_called(fn, how)(torch.ones(2)).tolist() == [5, 5]
+
+
+@can_switch_compiler
+@either_way
+@pytest.mark.parametrize("form", ["function", "method", "class", "module", "layer"])
+def test_what_a_guard_wraps_is_compiled_and_runs_in_its_scope(form, how):
+    from fallbackguard._core.state import state
+
+    def backend(graph, examples):
+        def run(*args):
+            if any(word in graph.code for word in ("sin", "linear")):
+                scopes.append(len(state.scopes))
+            return graph(*args)
+
+        return run
+
+    others = {"class": guard(type("Own", (Scale,), {}))(), "module": guard(Scale())}
+    fn, scopes, x = (
+        dict(guarded_forms(), layer=guard(nn.Linear(2, 2)), **others)[form],
+        [],
+        torch.ones(2),
+    )
+    assert_same(compiled_or_called(fn, how, backend)(x), fn(x))
+    assert scopes == [1]
+
+
+@can_switch_compiler
+def test_a_compiled_guard_whose_kernel_is_refused_runs_uncompiled():
+    x = torch.rand(3)
+    assert_same(compiled_or_called(guard(scale), "compiled", out_of_resources)(x), scale(x))
+    assert rows() == [("scale", "gpu", 1)]

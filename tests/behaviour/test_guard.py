@@ -360,3 +360,12 @@ def test_a_module_s_options_overrule_those_of_a_guarded_function_round_it(device
         result = step(x)
     assert_same(result, layer.__wrapped__(x))
     assert fallen() == {RESIZE}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_tool_that_looks_a_layer_up_by_its_type_finds_a_guarded_one():
+    model = nn.Sequential(guard(nn.Linear(4, 4)), nn.ReLU())
+    assert [type(each) in {nn.Linear} for each in model.modules()] == [False, True, False]
+    if torch.backends.quantized.engine in ("fbgemm", "x86"):
+        quantized = torch.quantization.quantize_dynamic(model, {nn.Linear})
+        assert "DynamicQuantizedLinear" in str(quantized[0])
