@@ -186,3 +186,24 @@ def test_the_backward_of_a_scripted_extension_op_is_rescued_on_every_call(device
             with enabled() if way == "scope" else contextlib.ExitStack():
                 assert_same(torch.autograd.grad(model(x, boxes).sum(), x), expected)
         assert fallen() == {"roi_pool_backward"}
+
+
+def slope(x, gradient):
+    return gradient * (x.sigmoid() * 2 + 1) + x.tanh()
+
+
+@pytest.mark.parametrize("how", ["traced", "scripted"])
+def test_a_script_may_first_run_inside_a_backward_pass(how):
+    x = torch.ones(4, device="cuda" if torch.cuda.is_available() else "cpu", requires_grad=True)
+    ones = x.detach()
+    script = torch.jit.script(slope)
+    if how == "traced":
+        script = torch.jit.trace(slope, (ones, ones), check_trace=False)
+
+    class Own(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, gradient: script(ones, gradient))
+
+    with enabled():
+        for _ in range(4):
+            assert_same(torch.autograd.grad(Own.apply(x).sum(), x), [slope(ones, ones)])
