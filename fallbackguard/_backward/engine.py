@@ -108,12 +108,15 @@ class _Engine(EngineProxy):
         also, this.is_guarded = state.options().also, True
         if guard is not None:
             this.guard = state.guard_for_backward(guard)
+        first_node = autograd.next_node_number()
         try:
             result = thread.call(lambda: self._guarded(run, this, also), guard=this.guard)
         except Exception as error:
             blame.raise_if_unseen(error, also, functools.partial(_out_of_reach, this, error))
             raise
         blame.require_clear(_NAME, "in the backward pass", also)
+        if this.request.makes_graph and guard is None and node_owners:
+            _own_gradient_nodes(this, first_node, result)
         return result
 
     def _guarded(self, run: Callable[[], Any], this: BackwardPass, also: Kinds) -> Any:
@@ -124,6 +127,16 @@ class _Engine(EngineProxy):
             self._dispatched.call, run, _is_any_guard_named(), this.request.makes_graph
         )
         return patching.call_at(SLOW_PATH, lambda: autograd.on_this_thread(guarded))
+
+
+def _own_gradient_nodes(this: BackwardPass, first_node: int, result: object) -> None:
+    """Have the guard that owns the pass's last node own the nodes that the pass has made."""
+    owners = this.owners()
+    guard = next((owners[node] for node in this.nodes() if node in owners), None)
+    if guard is not None:
+        if this.request.accumulates:
+            result = [node.variable.grad for node in this.nodes() if hasattr(node, "variable")]
+        own_nodes(first_node, guard, result)
 
 
 def _note_running(this: BackwardPass, is_running: bool) -> None:
