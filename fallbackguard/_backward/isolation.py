@@ -14,15 +14,18 @@ from typing import Any, Dict, List
 import torch
 
 from .._compat import dispatch
-from .._compat.autograd import nodes_under
+from .._compat.autograd import WALKS_PAST_INPUTS, nodes_under
+from .._compat.modes import autocast_dtype
 from .._compat.tensors import base_of
 from .._core import blame, containers, rescue
+from .._core.calls import convolution_words
 from .._core.facts import has_backward_op
 from .._core.ops import EXTENSION, Args, Kwargs, Op
 from .._core.state import state
 from .._core.thread import thread
 from .._cpu.copies import view_like
 from .._launch.pending import pending
+from .._substitutes.same_gradient import remake_for
 from .piece import Input, Piece
 from .recompute import Recomputation, differentiable_inputs, new_node, nodes_between, with_others
 
@@ -46,7 +49,25 @@ def _inputs_to_alias(op: Op, args: Args, kwargs: Kwargs) -> List[torch.Tensor]:
     """Return the arguments that need a gradient, or none if this call is not isolated."""
     if not applies_to(op) or kwargs.get("inplace") or "out" in kwargs:
         return []
-    return differentiable_inputs(args, kwargs) if blame.is_guarded() else []
+    inputs = differentiable_inputs(args, kwargs) if blame.is_guarded() else []
+    return [] if inputs and op.is_builtin and _is_left_to_the_hook(op, args, kwargs) else inputs
+
+
+def _is_left_to_the_hook(op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Return whether a call of torch's keeps its own graph, so that only a relaunch rescues it."""
+    lists = [value for value in (*args, *kwargs.values()) if isinstance(value, (list, tuple))]
+    if any(getattr(item, "requires_grad", False) for each in lists for item in each):
+        return True  # Only arguments get aliases, and not the items of one.
+    if f"{op.name}_backward" in state.named_ops:
+        return False
+    if autocast_dtype() is not None and remake_for(op.qualified) is None:
+        return True  # The op may save a converted input, and we would keep the first beside it.
+    # cuDNN fits its kernels to the GPU.
+    if not (torch.backends.cudnn.enabled and getattr((*args, None)[0], "is_cuda", False)):
+        return False
+    if op.facts.is_convolution:
+        return {"ungrouped", "undilated"} <= set(convolution_words(op, args, kwargs))
+    return op.name == "batch_norm"
 
 
 def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -54,7 +75,9 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
     inputs = _inputs_to_alias(op, args, kwargs) if torch.is_grad_enabled() else []
     if not inputs:
         return rescue.run(op, args, kwargs)
-    every_input = [Input(op, tensor, args) for tensor in inputs]
+    # If a cut piece cannot go behind our node, the op must run again. Only torch's are safe to.
+    is_cut = WALKS_PAST_INPUTS and op.is_builtin
+    every_input = [Input(op, tensor, args, is_cut) for tensor in inputs]
     alias_of = {id(each.original): each.alias for each in every_input}
     args, kwargs = with_others(args, kwargs, alias_of)
     result = rescue.run(op, args, kwargs)
@@ -69,8 +92,11 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
             is_pure = False
         views = [view for view in every if base_of(view) is alias and view.dtype == alias.dtype]
         replacements.update({id(view): view_like(view, alias, original) for view in views})
-    if is_pure:
-        replacements.update(_behind_our_node(op, args, kwargs, every_input, every))
+    ours = _behind_our_node(op, args, kwargs, every_input, every) if is_pure else {}
+    replacements.update(ours)
+    if is_cut and any(each.requires_grad and id(each) not in replacements for each in every):
+        originals = {id(each.alias): each.original for each in every_input}
+        return rescue.run(op, *with_others(args, kwargs, originals))
     return containers.replaced(result, replacements)
 
 
@@ -94,9 +120,11 @@ def _behind_our_node(
         for node in nodes:
             node.register_hook(_stop_if_launch_failed)
     ends = {edges.index(each.entry): each for each in used}
-    piece = Piece(_recomputation(op, args, kwargs, inputs, used, results), ends, outputs)
+    piece = Piece(op, _recomputation(op, args, kwargs, inputs, used, results), nodes, ends, outputs)
     sources = [ends[at].original if at in ends else _NO_EDGE for at in range(len(edges))]
     ours = new_node(sources, outputs, functools.partial(piece.backward, len(edges)))
+    if len(nodes) > 1:
+        vars(ours[0].grad_fn)["register_hook"] = piece.register_hook
     return dict(zip(map(id, outputs), ours))
 
 

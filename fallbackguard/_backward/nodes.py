@@ -113,7 +113,8 @@ def run_checked(run: Callable[[], T], this: BackwardPass, also: Kinds) -> T:
 
     try:
         for node in nodes:
-            handles.append(node.register_hook(hook_for(node)))
+            # By the class, since a node of ours may pass the program's hooks on to another.
+            handles.append(type(node).register_hook(node, hook_for(node)))
         return run()
     except Exception as error:
         if unchecked:

@@ -8,7 +8,14 @@ import torch
 from .._compat import modes
 from .._compat.autograd import MIXES_PASSES, Node, leave_missing_gradients, nodes_under
 from .._compat.devices import is_accelerator
-from .._compat.tensors import identity_of, is_plain_memory, is_subclass, standalone, version
+from .._compat.tensors import (
+    identity_of,
+    is_plain_memory,
+    is_subclass,
+    memory_of,
+    standalone,
+    version,
+)
 from .._core import containers, cures, explain, on_gpu, rescue
 from .._core.ops import BACKWARD_STEP, Args, Function, Kind, Kwargs, Op, Place
 from .._core.state import state
@@ -16,6 +23,7 @@ from .._core.thread import Guard, thread
 from .._cpu import round_trip
 from .._errors import CannotFallBack
 from .._substitutes.same_gradient import remake_for
+from . import data_writes
 
 Gradients = Sequence[Any]  # Each is a tensor, or None.
 
@@ -144,6 +152,9 @@ class Recomputation:
         self._inputs = tuple(inputs)
         self._places = places
         self._picks: Optional[Tuple[torch.Tensor, ...]] = None
+        # A convolution's own step reads its weights as they are by then, as a recomputed one does.
+        watched = containers.tensors(args[:1]) if op.facts.is_convolution else inputs
+        self._watched = [(tensor, data_writes.watch(tensor)) for tensor in watched]
         self._versions = self._read_versions()
         self._guard = state.guard_for_backward(guard)
         self.was_recomputed = False  # In the latest call of `backward`.
@@ -153,9 +164,11 @@ class Recomputation:
         self._picks = tuple(picks)
         self._versions = self._read_versions()
 
-    def _read_versions(self) -> List[Optional[int]]:
+    def _read_versions(self) -> List[object]:
+        """Return values that change when an argument is written to, or is given new data."""
         values = (*self._args, *self._kwargs.values(), *(self._picks or ()))
-        return [version(value) for value in values if isinstance(value, torch.Tensor)]
+        versions = [version(value) for value in values if isinstance(value, torch.Tensor)]
+        return [versions, [(memory_of(t), writes.count()) for t, writes in self._watched]]
 
     def backward(self, on_device: Callable[[], Any], gradients: Gradients) -> Any:
         """Return what `on_device()` gives or, if that is refused, the gradients by a fallback."""

@@ -1,5 +1,6 @@
 """Autograd's graph and engine."""
 
+import functools
 import itertools
 from typing import (
     Any,
@@ -33,6 +34,8 @@ CALLERS_OF_CPP = ("torch._ops", "torch.autograd", "torch.autograd.graph")
 
 # From torch 1.10 a backward step sees what was assigned to a saved input's `.data` meanwhile.
 SEES_NEW_DATA = has("autograd.graph")
+# Before torch 1.9, `autograd.grad` walks the whole graph under its outputs, even past its inputs.
+WALKS_PAST_INPUTS = not has("inference_mode")
 # Before torch 1.6, a thread that waits for an inner pass runs steps of the outer one meanwhile.
 MIXES_PASSES = not has("Tensor.as_subclass")
 # From torch 2.1 each node shows a number. Each thread counts its own nodes, from 0.
@@ -61,6 +64,19 @@ def number_of(node: Node) -> int:
 def function_of(node: Node) -> Optional[Any]:
     """Return the custom `Function` that the node belongs to, or None for any other node."""
     return getattr(node, "_forward_cls", None)
+
+
+def has_saved(node: Node, tensor: torch.Tensor) -> bool:
+    """Return whether one of torch's nodes has saved this very tensor. Needs torch 1.10."""
+    kind: Any = type(node)
+    return any(getattr(node, name) is tensor for name in _saved_names(kind))
+
+
+@functools.lru_cache(maxsize=None)
+def _saved_names(kind: Any) -> List[str]:
+    if issubclass(kind, FunctionContext):
+        return []
+    return [name[len("_raw") :] for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def root_nodes(roots: Iterable[Any]) -> List[Node]:

@@ -120,7 +120,7 @@ def _named_target(op: Op, args: Args, kwargs: Kwargs, has_tensors: bool) -> Opti
     return torch.empty_strided((0,), (1,)).device  # The default device.
 
 
-def _convolution_words(op: Op, args: Args, kwargs: Kwargs) -> Iterator[str]:
+def convolution_words(op: Op, args: Args, kwargs: Kwargs) -> Iterator[str]:
     """Yield the settings that send a convolution to one kernel or another."""
     if "convolution" in op.name:
         dilation_at = 6 if op.qualified == "aten::convolution_backward" else 5
@@ -190,8 +190,9 @@ def describe(op: Op, args: Args, kwargs: Kwargs) -> Call:
 def _words(op: Op, args: Args, kwargs: Kwargs, on_gpu: List[torch.Tensor]) -> Iterator[str]:
     """Yield the settings of a call that pick its kernel, beside its first tensor's dtype."""
     yield from option_words((*enumerate(args), *kwargs.items()))
-    if op.is_builtin and op.facts.is_convolution:
-        yield from _convolution_words(op, args, kwargs)
+    forward = op.forward or op  # A backward step is given its forward op's arguments.
+    if forward.is_builtin and forward.facts.is_convolution:
+        yield from convolution_words(forward, args, kwargs)
     for tensor in on_gpu:
         if tensor.dtype != on_gpu[0].dtype:
             yield f"with-{_dtype_name(tensor.dtype)}"

@@ -6,7 +6,7 @@ Importing this file gives `patching` the function that does so.
 import atexit
 from typing import List, Optional
 
-from .._backward import custom, dispatched, engine, isolation
+from .._backward import custom, data_writes, dispatched, engine, isolation
 from .._compat import dispatch, namespaces
 from .._core import launches
 from .._core.cub import CubErrors
@@ -30,6 +30,7 @@ _FOR_ANY_GUARD: List[Patch] = [
     *_extension_finder.patches(),
     *graphs.patches(),
     custom.patch(),
+    *data_writes.patches(),
     *dispatched.patches(),
     *torch_ops.patches(table, _extension_builtins),
     *script.patches(table),

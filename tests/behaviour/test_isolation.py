@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import fallbackguard
@@ -198,3 +199,101 @@ def test_an_entry_for_an_extension_s_whole_step_allows_its_backward_op(device, t
         document = json.loads(path.read_text())
         document["decisions"][0]["op"] = "torchvision::roi_align_backward"  # As 0.3.0 wrote it.
         path.write_text(json.dumps(document))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "make", [lambda: nn.Conv1d(2, 3, 3), lambda: nn.AvgPool1d(2), lambda: nn.InstanceNorm1d(2)]
+)
+def test_a_module_s_backward_hook_sees_and_changes_the_same_gradients(device, make):
+    def run():
+        def clip(module, into, out):
+            seen.append([None if each is None else each.shape for each in into])
+            return tuple(None if each is None else each.clamp(-1, 1) for each in into)
+
+        torch.manual_seed(0)
+        layer, x, seen = make().to(device), image(device, 4, 2, 16, grad=True), []
+        layer.register_backward_hook(clip)
+        return seen, torch.autograd.grad(layer(x).exp().sum() * 5, [x, *layer.parameters()])
+
+    (wanted_shapes, wanted), (shapes, found) = run(), enabled()(run)()
+    assert shapes == wanted_shapes
+    assert_same(found, wanted)
+
+
+CHANGES = {
+    "in place": lambda x: x.data.clamp_(0.4, 0.6),
+    "through a view": lambda x: x.view(-1).data.clamp_(0.4, 0.6),
+    "assigned": lambda x: setattr(x, "data", x.data.clamp(0.4, 0.6)),
+    "only read": lambda x: x.data.max(),
+}
+STEPS = {
+    "log_softmax": lambda x, weight: F.log_softmax(x, 1),
+    "conv2d": lambda x, weight: F.conv2d(x, weight),
+    "layer_norm": lambda x, weight: F.layer_norm(x, (5,)),
+}
+
+
+def gradients_after(change, name, device, is_leaf):
+    torch.manual_seed(0)
+    leaves = [image(device, grad=True), image(device, 2, 3, 1, 1, grad=True)]
+    x = leaves[0] if is_leaf else leaves[0] * 1
+    loss = STEPS[name](x, leaves[1]).exp().pow(2).sum()
+    CHANGES[change](x)
+    del x
+    return [
+        each for each in torch.autograd.grad(loss, leaves, allow_unused=True) if each is not None
+    ]
+
+
+@pytest.mark.parametrize("is_leaf", [True, False])
+@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_through_data_gives_the_healthy_gradient_or_an_error(
+    device, change, name, is_leaf
+):
+    healthy = gradients_after(change, name, device, is_leaf)
+    with enabled():
+        assert_same(gradients_after(change, name, device, is_leaf), healthy)
+    if has_modes():
+        return  # torch 2 recomputes nothing.
+    try:
+        with refuse(f"{name}_backward"), enabled():
+            assert_same(gradients_after(change, name, device, is_leaf), healthy, 1e-4)
+    except FallbackError as error:
+        assert "changed after" in str(error) and change != "only read"
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_gradients_of_gradients_pass_through_isolated_ops(device, is_refused):
+    def run():
+        torch.manual_seed(0)
+        x, weight = image(device, 2, 2, 6, grad=True), image(device, 2, grad=True)
+        pooled = F.avg_pool1d(F.prelu(x.sin(), weight).tanh(), 2)
+        value = F.softmax(pooled, 1).pow(3).sum()
+        found = []
+        for _ in range(3):
+            found += torch.autograd.grad(value, [x, weight], create_graph=True)
+            value = value + found[-2].pow(2).sum()
+        return found
+
+    healthy = run()
+    with enabled(force=["softmax_backward", "avg_pool1d_backward"] if is_refused else []):
+        assert_same(run(), healthy, 1e-3)
+
+
+@pytest.mark.skipif(hasattr(torch, "inference_mode"), reason="this torch stops at the inputs")
+def test_a_step_s_own_pass_cannot_walk_into_the_rest_of_the_graph(device, monkeypatch):
+    from fallbackguard._compat.autograd import nodes_under
+
+    def counting(outputs, *args, **kwargs):
+        sizes.append(len(list(nodes_under([each.grad_fn for each in outputs]))))
+        return grad(outputs, *args, **kwargs)
+
+    grad, sizes, h = torch.autograd.grad, [], image(device, 2, 2, 6, grad=True)
+    monkeypatch.setattr(torch.autograd, "grad", counting)
+    with enabled():
+        for _ in range(20):
+            h = F.avg_pool1d(F.softmax(h * 2, 1), 1)
+        h.sum().backward()
+    assert len(sizes) >= 40 and max(sizes) < 10
