@@ -17,10 +17,10 @@ from .._cpu import round_trip, under_autocast
 from .._errors import CannotFallBack, FallbackError
 from .._launch.failures import FORCED, Failure
 from .._substitutes import CPU_SUBSTITUTES
-from . import blame, cures, explain, fork_check, on_gpu, policy, records
+from . import blame, cures, explain, fork_check, on_gpu, policy, records, repeated_writes
 from .blame import Refused
 from .calls import Call, Outcome
-from .ops import COMPILED_MODULE, EXTENSION, FUNCTION, PYBIND11, Op
+from .ops import COMPILED_MODULE, EXTENSION, FUNCTION, PYBIND11, Args, Function, Kwargs, Op
 from .options import Options
 from .replay import Replay
 from .snapshot import Snapshot
@@ -133,6 +133,8 @@ def _on_cpu(rescue: Rescue) -> Outcome:
         reason = "it launches from a thread of its own, where a rerun's launches cannot be blocked"
         raise CannotFallBack(reason, cures.WRAP_THE_CALL)
     fork_check.require_no_fork(op, call.device)
+    if op.runs_users_code and op.cpu_substitute is not None:
+        call = call._replace(op=op._replace(cpu_substitute=_checked(rescue, op.cpu_substitute)))
     outcome = under_autocast.rerun(call) if under_autocast.applies(call) else None
     to_write = None if rescue.first_try is None else rescue.first_try.still_to_write
     return outcome or round_trip.rerun(call, to_write)
@@ -148,12 +150,24 @@ def _with_users_gpu(rescue: Rescue) -> Outcome:
     """Call the guard's `gpu=`. Nothing is tried after it, as it may have changed its arguments."""
     call = rescue.call
     assert call.op.users_gpu is not None
-    run = functools.partial(call.op.users_gpu, *call.args, **call.kwargs)
+    run = functools.partial(_checked(rescue, call.op.users_gpu, True), *call.args, **call.kwargs)
     try:
         return _timed(lambda: blame.checked(call.op, run, rescue.options.also))
     except Refused as refused:
         reason = f"its gpu= substitute cannot run on the GPU either ({refused.failure.text})"
         raise CannotFallBack(reason, cures.PREFER_THE_CPU) from refused.__cause__
+
+
+def _checked(rescue: Rescue, substitute: Function, with_tensors: bool = False) -> Function:
+    """Wrap the user's substitute, to decline if it repeats a write that the first try has made."""
+    if not isinstance(rescue.first_try, Snapshot):
+        return substitute
+
+    def run(args: Args, kwargs: Kwargs) -> Any:
+        return substitute(*args, **kwargs)
+
+    op = rescue.call.op
+    return lambda *args, **kwargs: repeated_writes.call_checked(op, run, args, kwargs, with_tensors)
 
 
 def _interpreted(rescue: Rescue) -> Outcome:
@@ -168,7 +182,7 @@ def _interpreted(rescue: Rescue) -> Outcome:
 def _uncompiled(rescue: Rescue) -> Outcome:
     """Call compiled code as plain Python, with each op in it guarded."""
     call = rescue.call
-    run = functools.partial(call_uncompiled, call.op.fn, call.args, call.kwargs)
+    run = functools.partial(call_uncompiled, call.op.native, call.args, call.kwargs)
     try:
         return _timed(lambda: blame.checked(call.op, run, rescue.options.also))
     except Refused as refused:

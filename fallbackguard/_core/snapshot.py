@@ -6,6 +6,7 @@ call raises instead.
 
 import collections
 import collections.abc
+import random
 import zlib
 from typing import Any, Callable, List, Optional, Tuple
 
@@ -24,8 +25,10 @@ _SIZED = (list, tuple, dict, set, frozenset, collections.deque)
 
 
 def _is_stream(value: object) -> bool:
-    """Return whether reading the value uses it up unseen, as with a file or a queue."""
-    return isinstance(value, collections.abc.Iterator) or hasattr(type(value), "get_nowait")
+    """Return whether reading the value uses it up unseen, as with a file, a queue or an RNG."""
+    if isinstance(value, (collections.abc.Iterator, torch.Generator, random.Random)):
+        return True
+    return hasattr(type(value), "get_nowait") or hasattr(type(value), "standard_normal")
 
 
 def _checksum(array: Any) -> int:
@@ -97,7 +100,9 @@ class Snapshot:
         """Return `changed`, or raise if the first try could have made such changes unseen."""
         counted = {id(tensor) for tensor, before in self._versions if before is not None}
         would_show = all(id(copy.original) in counted and copy.counted_writes for copy in changed)
-        if not would_show and not (self._op.has_users_substitute and only_fills()):
+        if self._op.has_users_substitute:  # Its writes say nothing of how the function makes them.
+            would_show = not changed or only_fills()
+        if not would_show:
             raise explain.changed_its_input(self._op)
         noted = {id(value) for value, _ in (*self._entries, *self._versions)}
         if not noted.issuperset(id(edit.original) for edit in arguments.edits()):

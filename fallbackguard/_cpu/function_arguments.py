@@ -85,7 +85,7 @@ def _same(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     return (one == other) | ((one != one) & (other != other))
 
 
-def _agree(first: Any, second: Any, outputs: List[torch.Tensor]) -> bool:
+def agree(first: Any, second: Any, outputs: List[torch.Tensor]) -> bool:
     """Return whether two runs gave the same result, beside the output arguments."""
     if type(first) in containers.ATOMS:
         return bool(first == second)
@@ -94,7 +94,20 @@ def _agree(first: Any, second: Any, outputs: List[torch.Tensor]) -> bool:
     others = [tensor for tensor in containers.tensors(second) if id(tensor) not in skipped]
     if [tensor.shape for tensor in ones] != [tensor.shape for tensor in others]:
         return False
-    return all(bool(_same(one, other).all()) for one, other in zip(ones, others))
+    return all(bool(_same(one.cpu(), other.cpu()).all()) for one, other in zip(ones, others))
+
+
+def other_values(values: torch.Tensor) -> torch.Tensor:
+    """Return zeros and ones, which are safe even as indices, each unlike the value in its place."""
+    return _same(values, values.new_zeros(())).to(values.dtype)
+
+
+def ignores_start(
+    start: torch.Tensor, end: torch.Tensor, other_start: torch.Tensor, other_end: torch.Tensor
+) -> bool:
+    """Return whether two runs from different values each wrote the same, or wrote nothing."""
+    is_left_alone = _same(end, start) & _same(other_end, other_start)
+    return bool((_same(end, other_end) | is_left_alone).all())
 
 
 def only_fills(
@@ -113,17 +126,13 @@ def only_fills(
     for copy in changed:
         if not is_plain_memory(copy.host) or copy.is_reshaped or memories.count(copy.memory) > 1:
             return False
-    if arguments.edits():
-        return False
+    if not all(isinstance(edit.original, torch.Tensor) for edit in arguments.edits()):
+        return False  # A second run would change the container again.
     befores = [copy.values_before() for copy in changed]
-    # Zeros and ones are safe even as indices, and each differs from the value that it replaces.
-    starts = [_same(before, before.new_zeros(())).to(before.dtype) for before in befores]
+    starts = list(map(other_values, befores))
     others = [start.clone() for start in starts]
     firsts = [copy.host for copy in changed]
     given = (arguments.args, arguments.kwargs)
     again = run(*containers.replaced(given, dict(zip(map(id, firsts), others))))
-    for first, before, other, start in zip(firsts, befores, others, starts):
-        is_left_alone = _same(first, before) & _same(other, start)
-        if not (_same(first, other) | is_left_alone).all():
-            return False
-    return _agree(result, again, firsts + others)
+    are_filled = all(map(ignores_start, befores, firsts, starts, others))
+    return are_filled and agree(result, again, firsts + others)
