@@ -18,9 +18,6 @@ FORCE_THE_FORWARD_OP = (
     "If it is an op's backward kernel, pass force=[that op], and both passes run on the CPU."
 )
 REBUILD_WITH_PTX = 'Or rebuild it with "+PTX" after the architecture in TORCH_CUDA_ARCH_LIST.'
-IF_IT_IS_A_FORK = (
-    "If that is a fork with other kernels, give it your own: guard(fn, cpu=substitute)."
-)
 GIVE_A_CPU_SUBSTITUTE = "If it has no CPU path, give it one with guard(fn, cpu=substitute)."
 GIVE_A_CPU_SUBSTITUTE_OR_UNFORCE = (
     f"{GIVE_A_CPU_SUBSTITUTE} If it calls a model on the GPU, it cannot be forced."

@@ -24,7 +24,8 @@ class Decisions:
         self.names: Set[str] = set()  # Of the ops in `failures` and `_oversized`.
         self.without_cpu_path: Set[str] = set()  # The qualified names of ops that the CPU failed.
         self.refused_gpu_substitutes: Set[Key] = set()
-        self.is_like_ours: Dict[Function, bool] = {}  # By each pybind11 function that was compared.
+        # By each pybind11 function that was compared with our substitute. "" if the two agree.
+        self.why_unlike_ours: Dict[Function, str] = {}
         self.logged_reasons: Set[Tuple[str, str]] = set()
         self.saved: Set[Tuple[str, Key]] = set()  # Each with the path of its decisions file.
         self._function_keys: Dict[str, Set[Key]] = {}  # By a guarded function's qualified name.

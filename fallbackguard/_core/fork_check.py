@@ -8,7 +8,6 @@ import torch
 from .._compat.devices import CPU, is_capturing
 from .._compat.modes import autocast_dtype, without_autocast
 from .._errors import COMPUTE_ERRORS, CannotFallBack, in_one_line
-from .._report.log import warn
 from .._substitutes import CPU_SUBSTITUTES
 from .._substitutes.examples import EXAMPLES
 from . import cures
@@ -18,6 +17,7 @@ from .state import state
 from .thread import HOST, PROBE, thread
 
 _TOLERANCE = 1e-2  # A fork may multiply in TF32, and a changed kernel is off by far more.
+_UNCHECKED = "it may be a fork's, and cannot be compared with our substitute, since"
 
 
 def _parts(result: Any) -> List[Any]:
@@ -54,39 +54,32 @@ def _agrees(op: Op, device: torch.device) -> bool:
     return len(found) == len(wanted) and all(map(_is_alike, found, wanted))
 
 
-def _log_unchecked(op: Op, reason: str) -> None:
-    message = (
-        f"Our CPU substitute for {op.name} is unchecked: it could not be compared with the "
-        f"extension's own function, since {reason.rstrip('.')}. {cures.IF_IT_IS_A_FORK}"
-    )
-    warn("unchecked_twin", message, op=op.name, error=reason)
-
-
-def _may_substitute(op: Op, device: torch.device) -> bool:
-    if is_capturing(device):
-        _log_unchecked(op, "a CUDA graph is being captured")
-        return True
+def _why_not(op: Op, device: torch.device) -> str:
+    """Say why our substitute may not serve for the op, or return ""."""
     try:
         with contextlib.ExitStack() as stack:
             if autocast_dtype() is not None:
                 stack.enter_context(without_autocast())
-            return thread.call(lambda: _agrees(op, device), mode=HOST)
+            if thread.call(lambda: _agrees(op, device), mode=HOST):
+                return ""
     except Refused as refused:
-        _log_unchecked(op, f"a tiny call fails too: {refused.failure.text}")
+        return f"{_UNCHECKED} a tiny call fails too: {refused.failure.text}"
     except COMPUTE_ERRORS as error:
-        _log_unchecked(op, f"a tiny call raised {in_one_line(error)}")
-    return True
+        return f"{_UNCHECKED} a tiny call raised {in_one_line(error)}"
+    return "on a tiny input its answer differs from our substitute's, so it may be a fork's"
 
 
 def require_no_fork(op: Op, device: Optional[torch.device]) -> None:
-    """Raise `CannotFallBack` if the op is a pybind11 function that differs from our substitute."""
+    """Raise `CannotFallBack` if the op is a pybind11 function not seen to match our substitute."""
     if op.kind is not PYBIND11 or op.qualified not in CPU_SUBSTITUTES:
         return
     if device is None or device.type == "cpu":
         return  # Such a function may exit if it is given CPU tensors.
-    known = state.decisions.is_like_ours
+    known = state.decisions.why_unlike_ours
     if op.native not in known:
-        known[op.native] = _may_substitute(op, device)
-    if not known[op.native]:
-        reason = "on a tiny input its answer differs from our substitute's, so it may be a fork's"
-        raise CannotFallBack(reason, cures.WRAP_THE_CALL)
+        if is_capturing(device):
+            reason = f"{_UNCHECKED} a CUDA graph is being captured"
+            raise CannotFallBack(reason, cures.WARM_UP_ON_THE_GPU)
+        known[op.native] = _why_not(op, device)
+    if known[op.native]:
+        raise CannotFallBack(known[op.native], cures.WRAP_THE_CALL)

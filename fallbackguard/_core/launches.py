@@ -14,11 +14,11 @@ from typing import List, Optional
 from .._compat import autograd
 from .._compat.devices import is_thread_capturing
 from .._compat.modes import is_under_tracer
-from .._launch import failures, narrowable, relaunch
+from .._launch import failures, narrowable, narrowing, relaunch
 from .._launch.captures import captures
 from .._launch.extension import Launch
 from .._launch.failures import LAUNCH, Failure
-from .._launch.hook import OK
+from .._launch.hook import OK, REFUSED
 from .._launch.hooking import LaunchHooks
 from .._launch.listener import Callbacks, FailedLaunch, Listener, is_ours
 from .._launch.pending import PendingError, pending
@@ -57,6 +57,8 @@ def _on_failure(failed: FailedLaunch) -> int:
     launch, op = failed.launch, thread.op
     extension, said = launch.extension, launch.extension.error_text(failed.code)
     if thread.mode is PROBE:
+        if _is_known_code(op) and failed.code in REFUSED and _is_launched_somehow(launch):
+            return OK
         return _fail_call(failed, Failure(LAUNCH, said))
     if not state.is_guarding() or (extension.is_torch and thread.is_on_host):
         return failed.code
@@ -152,10 +154,29 @@ def _leave_to_torch(failed: FailedLaunch, failure: Failure) -> int:
     return _fail_call(failed, failure)
 
 
+def _is_known_code(op: Optional[Op]) -> bool:
+    """Return whether the op is a function of an extension that we ship substitutes for."""
+    return op is not None and op.kind is PYBIND11 and op.qualified in CPU_SUBSTITUTES
+
+
+def _is_launched_somehow(launch: Launch) -> bool:
+    """Launch a kernel of the tiny call in `fork_check.py`, in smaller blocks or from its PTX.
+
+    If a fork's kernel does not bear smaller blocks, its answer differs, and so it is declined.
+    """
+    blocks = narrowable.narrower_blocks(launch.block, narrowable.FLAT) if launch.is_plain else []
+    try:
+        if not narrowing.launch_in_first_that_fits(launch, blocks):
+            relaunch.relaunch(launch)
+    except CannotRelaunch:
+        return False
+    return True
+
+
 def _fail_call(failed: FailedLaunch, failure: Failure) -> int:
     op = thread.op
-    is_known_code = op is not None and op.kind is PYBIND11 and op.qualified in CPU_SUBSTITUTES
-    return listener.fail_call(failed, failure, may_throw=is_known_code)
+    is_in_op = _reported_op() is not None or blame.has_users_substitute(op)
+    return listener.fail_call(failed, failure, is_in_op, may_throw=_is_known_code(op))
 
 
 def _on_too_much_shared_memory(failed: FailedLaunch, said: str) -> int:

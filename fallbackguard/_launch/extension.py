@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import os
 import re
+import sys
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 from . import driver, ptx
@@ -13,6 +14,7 @@ from .binary import LAUNCHERS, Binary, Image, Unreadable, images
 from .failures import Kernel
 from .hook import Hook, Launcher
 from .libraries import Library, Slot, address_of, permissions, symbol_at
+from .loads import Memory
 
 # torch 1.4 has one library for everything, and some later builds have two for CUDA.
 _TORCH_LIBRARIES = ("libtorch_cuda.so", "libtorch_cuda_cu.so", "libtorch.so")
@@ -28,6 +30,10 @@ _NOT_EXTENSIONS = re.compile(
     r"|torch(_cuda\w*|_cpu|_python)?|c10(_cuda)?|caffe2\w*)([-.][0-9a-f]{8})?\.so[^/]*$"
 )
 _ENDS_THE_PROCESS = {"exit", "_exit", "_Exit", "quick_exit", "abort", "err", "errx"}
+_WRITES_OUT = re.compile(
+    r"^_*(f?open|fdopen|freopen|openat|creat|mkstemp|rename|p?write|send(to|msg)?)(64)?(_2)?$"
+    r"|basic_(o?fstream|filebuf)"
+)
 _RAISES = re.compile("^__cxa_throw$|torchCheckFail|c10_cuda_check")
 # Nearly every extension has asserts, from torch's headers. The pattern finds the text of an assert
 # on a CUDA error. torch's own checks, which raise, end their texts otherwise.
@@ -136,6 +142,7 @@ class Extension:
         names = [name for name, _ in imports]
         self._may_exit = _may_exit_by_imports(names)
         self.starts_threads = any(name.startswith("_ZNSt6thread") for name in names)
+        self.writes_files = any(map(_WRITES_OUT.search, names))  # Or to sockets.
         self.calls_nvidia_libraries = any(map(_NVIDIA_FUNCTIONS.search, names))
         self.has_pointers_followed = any(map(_FOLLOWS_POINTERS.search, names))
         (self.is_module,) = library.has_in_names(b"PyInit_")
@@ -198,8 +205,9 @@ class Extension:
 
     def peek_at_error(self) -> int:
         """Return this thread's last error in the extension's runtime, without clearing it."""
-        code: int = self._call("cudaPeekAtLastError")
-        return code
+        with contextlib.suppress(OSError):
+            return int(self._call("cudaPeekAtLastError"))
+        return 0
 
     def device(self) -> int:
         """Return the index of this thread's current GPU."""
@@ -338,6 +346,12 @@ class Launch(NamedTuple):
         words = list(self.words)
         words[1:5] = grid[0] | grid[1] << 32, grid[2], block[0] | block[1] << 32, block[2]
         return self.extension.launch(self.launcher, words)
+
+    def first_argument(self) -> bytes:
+        """Return the start of a plain launch's first argument, if it has one that can be read."""
+        with contextlib.closing(Memory()) as memory:
+            address = memory.read(self.words[5], ctypes.sizeof(_P))
+            return memory.read(int.from_bytes(address, sys.byteorder), 4)
 
     def is_too_large(self) -> bool:
         """Whether the runtime says that it would refuse a plain launch's block."""

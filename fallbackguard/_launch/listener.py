@@ -9,6 +9,7 @@ import time
 from types import FrameType
 from typing import Any, Callable, NamedTuple, Optional
 
+from .._report.log import warn
 from . import hook, relaunch
 from .captures import captures
 from .extension import Extension, Launch
@@ -63,7 +64,9 @@ class Listener:
         """Answer for a launch that has failed, or that the hook has blocked."""
         launch, caller = Launch(extension, launcher, frame.words[:]), _python_caller()
         earlier = None if extension.is_torch else pending.blocking()
-        if earlier is not None:
+        if earlier is not None and _is_a_retry(launch, earlier):
+            pending.forget()
+        elif earlier is not None:
             return self._answer_after(earlier, launch, caller)
         # A relaunch clears CUDA's last error, which may be an earlier one that torch has yet to
         # read. And a try of the listener that was cut short may have relaunched the kernel already.
@@ -89,7 +92,7 @@ class Listener:
         launch = failed.launch
         failure = None if launch.extension.is_torch else self.callbacks.why_blocked(launch)
         if failure is not None:
-            return self.fail_call(failed, failure)
+            return self.fail_call(failed, failure, is_in_op=True)
         if captures.running and launch.is_plain:
             if relaunch.is_known(launch) or launch.is_too_large():
                 predicted = failed._replace(code=REFUSED[-1], is_predicted=True)
@@ -122,9 +125,12 @@ class Listener:
         launch = Launch.of_kernel(extension, 0 if "ExC" in launcher else kernel)
         self.callbacks.on_failure(FailedLaunch(launch, code, is_on_own_thread=True))
 
-    def fail_call(self, failed: FailedLaunch, failure: Failure, may_throw: bool = False) -> int:
+    def fail_call(
+        self, failed: FailedLaunch, failure: Failure, is_in_op: bool, may_throw: bool = False
+    ) -> int:
         """See that the call which made this launch raises, and return the code for the library.
 
+        `is_in_op` says that an op or a substitute waits for the call, and may take over from it.
         `may_throw` says that we have read the library's source, and a C++ exception is harmless.
         """
         extension, code, caller = failed.launch.extension, failed.code, failed.caller
@@ -139,15 +145,20 @@ class Listener:
         if caller is not None and not is_ours(caller):  # Our own frames look for the error anyway.
             self._raise_on_return(caller)
             may_throw = False
+        # A library that is told of a success goes on with garbage, which must not get out.
+        error.may_mislead = is_in_op and not extension.writes_files
+        error.first_argument = failed.launch.first_argument()
         pending.add(threading.get_ident(), error)
         if may_throw or _is_going_on_worse(extension, code):
             if self._can_throw(extension, caller):
                 return _throw(extension, failure)
-        # Code that cannot end the process is told the truth, and does what it would without us.
-        if code == BLOCKED or extension.may_exit():
+        if error.may_mislead and (code == BLOCKED or extension.may_exit()):
             extension.clear_error()
             return OK
-        return code
+        if extension.may_exit():  # This may be the last that the user hears.
+            message = f"{failure.text} {extension.file} is told so, and may end the process."
+            warn("limited", message, library=extension.path)
+        return _not_made(failed.launch, error) if code == BLOCKED else code
 
     def _can_throw(self, extension: Extension, caller: Optional[FrameType]) -> bool:
         """Whether a C++ exception might end this call cleanly.
@@ -163,9 +174,11 @@ class Listener:
         self, error: PendingError, launch: Launch, caller: Optional[FrameType]
     ) -> int:
         """Answer for a launch after a blocking error, which is skipped: it would read garbage."""
+        if not error.may_mislead and _was_read(error):
+            return launch.make()  # The library goes on, as it would without us.
         error.blocked_launches += 1
         if error.blocked_launches <= MOST_BLOCKED:
-            return OK
+            return OK if error.may_mislead else _not_made(launch, error)
         extension, seconds = launch.extension, time.monotonic() - error.since
         if seconds > SECONDS_TO_THROW and self._can_throw(extension, caller):
             return _throw(extension, error.failure)
@@ -176,9 +189,7 @@ class Listener:
             os._exit(70)
         if extension.may_exit() and self._can_throw(extension, caller):
             return OK  # An error would make it exit before we can throw.
-        if error.code != BLOCKED and launch.handle != error.launch.handle:
-            return error.code
-        return _fail_again(launch, error.code)
+        return _not_made(launch, error)
 
     def _raise_on_return(self, caller: FrameType) -> None:
         """Make the Python code that waits for this call raise as soon as it goes on."""
@@ -213,6 +224,26 @@ def _throw(extension: Extension, failure: Failure) -> int:
     return THROW
 
 
+def _was_read(error: PendingError) -> bool:
+    """Whether the library has taken this error from its runtime."""
+    return error.code != BLOCKED and error.launch.extension.peek_at_error() != error.code
+
+
+def _is_a_retry(launch: Launch, error: PendingError) -> bool:
+    """Whether the library has read its error, and tries the same work in a smaller block."""
+    first, extension = error.launch, launch.extension
+    if error.code not in REFUSED or error.blocked_launches or first.extension is not extension:
+        return False
+    if (error.may_mislead and extension.may_exit()) or not _was_read(error):
+        return False
+    is_named = bool(extension.mangled_name(launch.handle))
+    return (
+        (launch.handle == first.handle or (is_named and launch.name == first.name))
+        and 0 < launch.kernel().threads < first.kernel().threads
+        and launch.first_argument() == error.first_argument
+    )
+
+
 def _is_going_on_worse(extension: Extension, code: int) -> bool:
     """Whether going on is a greater danger than a throw, for a library whose launch has failed.
 
@@ -233,11 +264,13 @@ def _python_caller() -> Optional[FrameType]:
     return frame
 
 
-def _fail_again(launch: Launch, code: int) -> int:
-    """Make a launch that CUDA rejects, and return its code. Nothing else sets CUDA's last error."""
+def _not_made(launch: Launch, error: PendingError) -> int:
+    """Return the code for a dropped launch. Only a launch that CUDA rejects sets its last error."""
     words = list(launch.words)
-    if code == BLOCKED:
+    if error.code == BLOCKED:
         if not launch.is_plain:
             return _INVALID_VALUE
         words[_BLOCK] = 0
+    elif (launch.handle, launch.block) != (error.launch.handle, error.launch.block):
+        return error.code
     return launch._replace(words=words).make()

@@ -24,7 +24,7 @@ _MOST_TRIES = 20
 _MOST_LIBRARIES = 2000
 
 
-class _Memory:
+class Memory:
     """Reads memory that another thread may free, through a pipe, so that a read cannot crash."""
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ class _Memory:
         return os.fsdecode(text.partition(b"\0")[0])
 
 
-def _library_after(last: Library, memory: _Memory) -> Optional[Library]:
+def _library_after(last: Library, memory: Memory) -> Optional[Library]:
     """Return the next library, kept loaded, or None if there is none or the list is changing."""
     first = address = last.link.next
     before = ctypes.addressof(last.link)
@@ -87,7 +87,7 @@ class Loads:
         self.are_unseen = True  # The word of memory that was tested is about to be freed.
         try:
             self._is_visiting = True
-            with contextlib.closing(_Memory()) as memory:
+            with contextlib.closing(Memory()) as memory:
                 self._move_marker(examine, memory)
         except OSError:  # The process has too many files open. The next op tries again.
             pass
@@ -95,7 +95,7 @@ class Loads:
             self._is_visiting = False
         return True
 
-    def _move_marker(self, examine: Callable[[Library], None], memory: _Memory) -> None:
+    def _move_marker(self, examine: Callable[[Library], None], memory: Memory) -> None:
         """Go to the end of the list, which unloads the marker, and load the marker there again."""
         self._advance(examine, memory)
         marker = Library.if_loaded(_MARKER, may_load=True)
@@ -107,7 +107,7 @@ class Loads:
         word = ctypes.addressof(last.link) + LinkMap.next.offset
         self.are_unseen = ctypes.c_void_p.from_address(word)
 
-    def _advance(self, examine: Callable[[Library], None], memory: _Memory) -> Library:
+    def _advance(self, examine: Callable[[Library], None], memory: Memory) -> Library:
         """Examine the libraries after the last that we saw, and hold on to the newest instead."""
         assert self._last is not None
         failures = seen = 0  # Each has a limit, since another thread may keep changing the list.

@@ -37,6 +37,8 @@ class PendingError:
         self.code = code  # CUDA's, or `hook.BLOCKED` for a launch that a CPU rerun tried to make.
         self.interrupt = interrupt  # What was raised in the listener, to be raised in our place.
         self.is_blocking = is_blocking
+        self.may_mislead = False  # The library may be told that a launch which we drop was made.
+        self.first_argument = b""
         self.launch_count = hook.launch_count()
         self.blocked_launches = 0  # How many launches the library has tried since, in vain.
         self.since = time.monotonic()
@@ -75,6 +77,10 @@ class PendingErrors:
         if error.interrupt is not None:
             raise error.interrupt
         return error.failure
+
+    def forget(self) -> None:
+        """Drop this thread's error, which the library has dealt with."""
+        self._pop(threading.get_ident())
 
     def take_orphan(self, from_any_thread: bool) -> Optional[Failure]:
         """Clear and return a blocking error that its own thread will never take."""

@@ -141,7 +141,10 @@ def test_each_kernel_in_turn(make, count, way, monkeypatch, capfd):
         fallbackguard.reset()
         prefer = "gpu" if way == "relaunch" or "gpu" in way else None
         is_in_no_op = make is spline and "_bw" in kernel and has_modes()  # C++ backward code.
-        with refusing(kernel), without_ptx() if "PTX" in way else contextlib.ExitStack():
+        # A substitute serves only if a tiny call can be launched, to compare it with.
+        is_compared = make not in (spline, cluster) and "col2im_gpu_kernel_" not in kernel
+        over = 32 if is_compared and "PTX" in way else 0
+        with refusing(kernel, over), without_ptx() if "PTX" in way else contextlib.ExitStack():
             if is_in_no_op and "PTX" in way:
                 with pytest.raises(FallbackError, match=r"force=\[that op\]"):
                     enabled(prefer=prefer)(run)()
@@ -257,7 +260,9 @@ except fallbackguard.FallbackError as error:
 def test_a_kernel_that_the_gpu_itself_refuses(function, limit, words, tmp_path):
     library = os.path.join(ROOT, "build", "careless.so")
     done = python(write(tmp_path / "mix.py", GREEDY), library, function, limit, LD_PRELOAD="")
-    assert done.returncode == 0 and words in done.stdout, done.stdout + done.stderr
+    status = 3 if "not relaunched" in words else 0  # The library exits, as it does without us.
+    said = done.stderr if status else done.stdout
+    assert done.returncode == status and words in said, done.stdout + done.stderr
 
 
 MARKED = """

@@ -8,14 +8,16 @@ import pytest
 import torch
 
 import fallbackguard
+from fallbackguard._substitutes import pointnet2
 
 from .. import toy
+from ..internals.launch.test_forks import on_host
 from ..support import RESIZE, fallen, image, resize
 
 
 @pytest.fixture(autouse=True)
 def refused():
-    mock_cuda.refuse("add_kernel")
+    mock_cuda.refuse("add_kernel", over=256)
     yield
     mock_cuda.refuse("")
 
@@ -33,6 +35,8 @@ def test_an_extension_that_exits_gives_an_error_that_names_its_kernel(tmp_path):
 def test_a_known_extension_gets_its_substitutes_in_both_passes(tmp_path):
     points = toy.load(toy.module(), tmp_path, "toy_points")
     index = torch.tensor([[2, 2]], dtype=torch.int32).cuda()
+    for name in ("gather_points", "gather_points_grad"):
+        points.answers[name] = on_host(getattr(pointnet2, name))
 
     class Gather(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: points.gather_points(x, index))

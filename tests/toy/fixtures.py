@@ -25,7 +25,18 @@ def plain(ext):
 def points(tmp_path_factory):
     """It gives a module with pointnet2_ops's functions, which is loaded at the first call."""
     folder = tmp_path_factory.mktemp("toy")
-    return functools.lru_cache(maxsize=None)(lambda: toy.load(toy.module(), folder, "toy_points"))
+
+    @functools.lru_cache(maxsize=None)
+    def load():
+        module = toy.load(toy.module(), folder, "toy_points")
+        module.answers["gather_points"] = gather_points
+        return module
+
+    return load
+
+
+def gather_points(features, index):
+    return features.cpu()[:, :, index.cpu()[0].long()].to(features.device)
 
 
 @pytest.fixture

@@ -56,6 +56,11 @@ void retries(long place) {
   if (launch(add_kernel, place)) cudaGetLastError(), launch(add_kernel, place, 1);
   launch(double_kernel, place);
 }
+void goes_on_with_other_work(long place) {
+  if (launch(add_kernel, place)) cudaGetLastError();
+  launch(add_kernel, reinterpret_cast<long>(new float(0)), 1);
+}
+void has_a_second_kernel(long place) { if (launch(add_kernel, place)) cudaGetLastError(), launch(scale_kernel, place); }
 void shares(long place) { launch(scale_kernel, place); }
 int has_no_threads(long place) { launch(add_kernel, place, 0); return cudaGetLastError(); }
 
@@ -73,6 +78,15 @@ void asks_what_fits(long place, int bytes) {
 #ifdef ASSERTS
 #define ASSERT_EXPANDED(condition) assert(condition)
 void asserts(long place) { launch(add_kernel, place); ASSERT_EXPANDED(ASSERTS); }
+#endif
+
+#ifdef SAVES
+void saves(const char *path) {
+  float result = 1;
+  if (returns(reinterpret_cast<long>(&result))) SAVES;
+  FILE *file = fopen(path, "w");
+  fprintf(file, "%g", result), fclose(file);
+}
 #endif
 
 #ifdef RAISES
@@ -133,14 +147,13 @@ PYBIND11_MODULE(toy, m) {
   py::class_<Layer>(m, "Layer").def(py::init<>()).def("method", method).def("__call__", method);
 }
 
-// A test may put a Python function in `answers`. Then only a large input launches, as on a Nano.
+// Each function launches, and then gives what the Python function in `answers` does.
 template <typename... Rest>
 static void define(py::module &m, const char *name) {
   py::handle answers = m.attr("answers");
   m.def(name, [=](py::object first, Rest... rest) -> py::object {
     float place = 0;
-    if (!answers.contains(name) || py::int_(first.attr("numel")()).cast<long>() > 1000)
-      exits(reinterpret_cast<long>(&place));
+    exits(reinterpret_cast<long>(&place));
     return answers.contains(name) ? answers[name](first, rest...) : py::none();
   });
 }

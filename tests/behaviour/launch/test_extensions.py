@@ -14,7 +14,7 @@ import fallbackguard
 from fallbackguard import FallbackError, enabled, guard
 
 from ... import toy
-from ...support import REFUSED, assert_same
+from ...support import REFUSED, assert_same, python
 from ...toy import refuse, value_after
 
 pytestmark = [toy.needs_compiler, pytest.mark.usefixtures("toy_driver")]
@@ -89,7 +89,7 @@ def test_with_no_relaunch_the_call_raises_and_launches_no_more(ext, no_relaunch,
         assert value_after(ext.exits) == 4
 
 
-@pytest.mark.parametrize("name", ["ignores", "prints", "exits", "waits_and_checks"])
+@pytest.mark.parametrize("name", ["ignores", "prints", "waits_and_checks"])
 def test_through_ctypes_the_caller_raises_as_soon_as_it_goes_on(plain, no_relaunch, name):
     refuse()
     function, place, reached = plain(name), ctypes.c_float(1), []
@@ -97,14 +97,19 @@ def test_through_ctypes_the_caller_raises_as_soon_as_it_goes_on(plain, no_relaun
         with pytest.raises(FallbackError, match="add_kernel"):
             function(ctypes.addressof(place))
             reached.append(True)
-        assert place.value == 1 and not reached and sys.gettrace() is None
+        # A library that has read its error goes on to double, as it does without us.
+        assert (
+            place.value == (1 if name == "ignores" else 2)
+            and not reached
+            and sys.gettrace() is None
+        )
 
 
 def test_under_a_debugger_the_next_op_raises(plain, no_relaunch, device, debugger):
     refuse()
     x = torch.ones(1).to(device)
     with enabled():
-        assert value_after(plain("exits")) == 1
+        assert value_after(plain("ignores")) == 1
         with pytest.raises(FallbackError, match="add_kernel"):
             x.cpu()
         assert x.sum().item() == 1
@@ -154,12 +159,55 @@ def test_a_failure_of_another_kind_is_listed_with_the_option_that_rescues_it(pla
 @pytest.mark.parametrize(
     "flags", [["-DASSERTS=!cudaGetLastError()", "-DRAISES"], ["-DASSERTS=!returns(place)"]], ids=str
 )
-def test_code_that_asserts_on_the_error_is_not_told_of_it(tmp_path, flags):
+def test_code_that_asserts_on_the_error_is_not_told_of_it_if_it_has_a_substitute(tmp_path, flags):
     built = toy.library(*flags, images=NO_PTX)
     function = toy.through_ctypes(built, tmp_path)("asserts")
     refuse()
-    with pytest.raises(FallbackError, match="no PTX"), enabled():
-        value_after(function)
+    assert guard(lambda: value_after(function), cpu=lambda: 4)() == 4
+
+
+SAVING = """
+import ctypes, sys, torch, fallbackguard
+from tests import toy
+library, path, way = sys.argv[1:]
+loaded = ctypes.CDLL(library)
+save = lambda x: loaded.saves(path.encode())
+x = torch.ones(1).to(fallbackguard.testing.device())
+toy.refuse()
+ways = {
+    "scope": fallbackguard.enabled(),
+    "guard": fallbackguard.guard,
+    "substitute": fallbackguard.guard(cpu=lambda x: None),
+}
+ways[way](save)(x)
+"""
+
+
+@pytest.mark.parametrize("way", ["scope", "guard", "substitute"])
+@pytest.mark.parametrize("on_error", ["exit(3)", "return"])
+def test_a_library_that_gives_up_does_not_go_on_to_save_garbage(tmp_path, on_error, way):
+    path = tmp_path / "result"
+    path.write_text("42")
+    done = python("-c", SAVING, toy.library(f"-DSAVES={on_error}", images=NO_PTX), path, way)
+    assert path.read_text() == "42"
+    assert (done.returncode == 3) == (on_error == "exit(3)")
+
+
+def test_a_library_that_tries_a_smaller_block_is_left_to_it(tmp_path):
+    function = toy.through_ctypes(toy.library(images=NO_PTX), tmp_path)
+    refuse()
+    with enabled():
+        assert value_after(function("retries")) == 4 and not fallbackguard.report().failures
+        with pytest.raises(FallbackError, match="no PTX"):
+            value_after(function("goes_on_with_other_work"))
+
+
+def test_a_library_that_has_read_its_error_can_launch_another_kernel(plain, no_relaunch):
+    refuse()
+    place = ctypes.c_float(1)
+    with pytest.raises(FallbackError, match="add_kernel"), enabled():
+        plain("has_a_second_kernel")(ctypes.addressof(place))
+    assert place.value == 3
 
 
 @pytest.mark.parametrize("flags", [[], ["-DASSERTS=place", "-DRAISES"]], ids=str)
@@ -175,7 +223,7 @@ def test_a_pending_launch_error_blocks_only_its_own_thread(ext, plain, no_relaun
     refuse()
     found = []
     with pytest.raises(FallbackError), enabled():
-        value_after(plain("exits"))
+        value_after(plain("ignores"))
         other = threading.Thread(target=lambda: found.append(value_after(ext.shares)))
         other.start()
         other.join()

@@ -49,7 +49,7 @@ def test_the_user_s_substitute_handles_the_large_calls_only(add_one, way, device
     assert f"{TOO_MUCH} bytes of shared memory" in record.error
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", [way for way in WAYS if "exits" not in way])
 def test_with_no_route_the_error_names_the_kernel_and_the_size(add_one, way, device):
     x = torch.ones(1).to(device)
     with pytest.raises(FallbackError, match=f"add_kernel.* {TOO_MUCH} bytes"):

@@ -1,4 +1,4 @@
-"""A module with pointnet2_ops's names gets our substitutes unless it is seen to be a fork."""
+"""A module with pointnet2_ops's names gets our substitutes only if it is seen to be no fork."""
 
 import contextlib
 import ctypes
@@ -21,11 +21,13 @@ INVALID_CONFIGURATION = 9
 
 @pytest.fixture
 def module(points):
-    """The toy's functions, refused on a large input."""
+    """The toy's functions, refused unless their blocks are narrowed."""
     loaded = points()
+    answers = dict(loaded.answers)
     toy.refuse()
     yield loaded
     loaded.answers.clear()
+    loaded.answers.update(answers)
 
 
 @pytest.fixture
@@ -45,10 +47,6 @@ def on_host(fn):
         return [each.to(args[0].device) for each in result]
 
     return kernel
-
-
-def events(log):
-    return [each["extra"]["fallbackguard"]["event"] for each in log]
 
 
 def sampling_with_no_padding(points, count):
@@ -71,7 +69,7 @@ def neighbours_with_roots(*args):
 
 @pytest.mark.parametrize("way", ["cpu", "gpu", "forced", "in a rerun"])
 @pytest.mark.parametrize("is_fork", [False, True])
-def test_a_known_extension_gets_the_substitute_and_a_fork_does_not(module, gpu, log, way, is_fork):
+def test_a_known_extension_gets_the_substitute_and_a_fork_does_not(module, gpu, way, is_fork):
     name, cloud = "furthest_point_sampling", torch.rand(1, 400, 3)
     kernel = sampling_with_no_padding if is_fork else pointnet2.furthest_point_sampling
     module.answers[name] = on_host(kernel)
@@ -88,7 +86,6 @@ def test_a_known_extension_gets_the_substitute_and_a_fork_does_not(module, gpu, 
             stack.enter_context(enabled(**options))
             assert_same(call(cloud.to(gpu)), kernel(cloud, 5).to(gpu))
         assert not is_fork or str(caught.value).count("may be a fork") == 1
-    assert "unchecked_twin" not in events(log)
 
 
 @pytest.mark.parametrize(
@@ -125,8 +122,8 @@ def test_the_check_for_a_fork_is_made_once_and_leaves_no_trace(module, gpu):
     assert [(r.op, r.calls) for r in fallbackguard.report()] == [("gather_points", 3)]
 
 
-@pytest.mark.parametrize("trouble", ["refused", "another kind", "raises"])
-def test_a_substitute_that_cannot_be_compared_is_used_and_logged(module, gpu, log, trouble):
+@pytest.mark.parametrize("trouble", ["another kind", "raises"])
+def test_a_substitute_that_cannot_be_compared_is_not_used(module, gpu, trouble):
     code = toy.variable("refusal", ctypes.c_int)
     before = code.value
     if trouble == "raises":
@@ -136,10 +133,10 @@ def test_a_substitute_that_cannot_be_compared_is_used_and_logged(module, gpu, lo
         code.value = INVALID_CONFIGURATION if trouble == "another kind" else before
         with enabled(force=["gather_points"]):
             for _ in range(2):
-                assert_same(module.gather_points(x, index), x[:, :, 4:])
+                with pytest.raises(FallbackError, match="cannot be compared"):
+                    module.gather_points(x, index)
     finally:
         code.value = before
-    assert events(log) == ["unchecked_twin", "fallback"] and not fallbackguard.report().failures
 
 
 def test_every_substitute_of_a_known_extension_has_an_example_that_it_takes():

@@ -19,7 +19,7 @@ def test_a_list_of_libraries_that_leads_into_freed_memory_does_not_crash():
     class Fake:
         link = LinkMap()
 
-    freed, nameless, memory = LinkMap(path=8, next=16), LinkMap(), loads._Memory()
+    freed, nameless, memory = LinkMap(path=8, next=16), LinkMap(), loads.Memory()
     nameless.next = ctypes.addressof(freed)
     Fake.link.next = ctypes.addressof(nameless)
     assert loads._library_after(Fake, memory) is None
