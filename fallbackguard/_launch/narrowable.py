@@ -1,4 +1,4 @@
-"""The kernels of torch and torchvision that give the same bits in smaller blocks.
+"""The kernels of torch, torchvision and MXNet that give the same bits in smaller blocks.
 
 A kernel that is wrongly listed gives a silent wrong answer. docs/narrowing.md says what a kernel
 must be like, and how to check a new version before it is added here.
@@ -119,9 +119,20 @@ _TORCHVISION = _each(
     deformable_im2col_kernel deformable_col2im_kernel deformable_col2im_coord_kernel
     """,
 )
+# Proposal and MultiProposal each have a kernel of every name on the first two lines.
+_MXNET = _each(
+    FLAT,
+    """
+    ProposalGridKernel BBoxPredKernel IoUPredKernel FilterBoxKernel CopyScoreKernel
+    ReorderProposalsKernel PrepareOutput
+
+    col2im_gpu_kernel
+    """,
+)
 LISTED = {
     "torch": Listed((1, 4), (2, 14), _TORCH),
     "torchvision": Listed((0, 5), (0, 29), _TORCHVISION),
+    "mxnet": Listed((0, 9), (1, 9), _MXNET),
 }
 
 
