@@ -7,7 +7,6 @@ import re
 from typing import (
     Any,
     Dict,
-    FrozenSet,
     Hashable,
     Iterable,
     Iterator,
@@ -23,20 +22,10 @@ from .._compat.devices import is_accelerator, is_cudnn_enabled, with_index
 from .._compat.modes import autocast_dtype
 from .._compat.tensors import shape, without_subclasses
 from . import containers
+from .decisions import NO_DEVICE, Key
 from .ops import Args, Kwargs, Op
 
 _WORD = re.compile(r"[A-Za-z_-]{1,24}$")
-NO_DEVICE = "the GPU"  # A key's device, if no argument of the call is on one.
-
-
-class Key(NamedTuple):
-    """What picks a kernel. Sizes are left out, so that inputs of every size share a decision."""
-
-    op: str  # With its namespace: "torch_cluster::radius".
-    device: str
-    dtype: str
-    options: FrozenSet[str] = frozenset()
-    variant: Hashable = None
 
 
 class Call(NamedTuple):

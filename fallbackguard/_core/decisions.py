@@ -2,17 +2,30 @@
 
 import contextlib
 import inspect
-from typing import Dict, Hashable, Optional, Set, Tuple
+from typing import TYPE_CHECKING, Dict, FrozenSet, Hashable, NamedTuple, Optional, Set, Tuple
 
 from .._launch.failures import Failure
 from .._report.store import LAYOUTS, EntryKey, Store
 from . import facts
-from .calls import Call, Key, describe
-from .ops import Args, Function, Kwargs, Op
+from .ops import Function, Op
 from .thread import Guard
 
+if TYPE_CHECKING:
+    from .calls import Call
+
+NO_DEVICE = "the GPU"  # A key's device, if no argument of the call is on one.
 _MOST_OVERSIZED = 2000
 _MOST_MODES = 8
+
+
+class Key(NamedTuple):
+    """What picks a kernel. Sizes are left out, so that inputs of every size share a decision."""
+
+    op: str  # With its namespace: "torch_cluster::radius".
+    device: str
+    dtype: str
+    options: FrozenSet[str] = frozenset()
+    variant: Hashable = None
 
 
 class Decisions:
@@ -32,20 +45,20 @@ class Decisions:
         self._stores: Dict[str, Store] = {}
         self._entry_keys: Dict[Key, EntryKey] = {}
 
-    def describe(self, op: Op, args: Args, kwargs: Kwargs, guard: Optional[Guard]) -> Call:
-        """Describe a call under this guard. Each guarded function has decisions of its own."""
-        call = describe(op, args, kwargs)
+    def under(self, guard: Optional[Guard], call: "Call") -> "Call":
+        """Give a call its key under this guard. Each guarded function has decisions of its own."""
+        op = call.op
         if len(self._function_keys.get(op.qualified, ())) >= _MOST_MODES:
             call = call.without_strings()  # So many strings are data, and not modes.
         if guard is None or guard.name is None:
             return call
         return call._replace(key=call.key._replace(variant=(op.variant, guard.name)))
 
-    def note_rescued(self, call: Call) -> None:
+    def note_rescued(self, call: "Call") -> None:
         if call.op.runs_users_code:
             self._function_keys.setdefault(call.op.qualified, set()).add(call.key)
 
-    def remember(self, call: Call, failure: Failure) -> None:
+    def remember(self, call: "Call", failure: Failure) -> None:
         """Have later calls like this one skip the GPU."""
         self.names.add(call.op.name)
         if failure.is_oversized:
@@ -55,7 +68,7 @@ class Decisions:
         else:
             self.failures[call.key] = failure
 
-    def recall(self, call: Call) -> Optional[Failure]:
+    def recall(self, call: "Call") -> Optional[Failure]:
         """Return the failure of an earlier call like this one, if there was one."""
         known = self.failures.get(call.key)
         if known is None and self._oversized:

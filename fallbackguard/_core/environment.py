@@ -10,7 +10,7 @@ import torch
 
 from .._compat.devices import cuda_started
 from .._report.report import Origin, origin_here
-from .calls import NO_DEVICE
+from .decisions import NO_DEVICE
 
 _PACKAGE_OF = {"pyg": "pyg_lib"}  # The op namespaces that are not named after their packages.
 

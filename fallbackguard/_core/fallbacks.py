@@ -17,7 +17,7 @@ from .._cpu import round_trip, under_autocast
 from .._errors import CannotFallBack, FallbackError
 from .._launch.failures import FORCED, Failure
 from .._substitutes import CPU_SUBSTITUTES
-from . import blame, cures, explain, fork_check, on_gpu, policy, records, repeated_writes
+from . import blame, cures, explain, fork_check, on_gpu, records, repeated_writes, strict
 from .blame import Refused
 from .calls import Call, Outcome
 from .ops import COMPILED_MODULE, EXTENSION, FUNCTION, PYBIND11, Args, Function, Kwargs, Op
@@ -82,7 +82,7 @@ def fall_back(call: Call, failure: Failure, first_try: Optional[FirstTry]) -> An
     blame.count_waiting_error()  # The program has caught the earlier error, and gone on.
     rescue = Rescue(call, failure, state.options(), first_try)
     try:
-        policy.require_allowed(call, failure, rescue.options)
+        strict.require_allowed(call, failure, rescue.options)
     except CannotFallBack as declined:
         raise error_for(call.op, failure, [declined], is_open=False) from None
 

@@ -25,8 +25,8 @@ from .._launch.pending import PendingError, pending
 from .._launch.ptx import CannotRelaunch
 from .._report.record import Unrescued
 from .._substitutes import CPU_SUBSTITUTES
-from . import blame, explain, policy, records
-from .calls import Key
+from . import blame, explain, records, strict
+from .decisions import Key
 from .ops import PYBIND11, Op
 from .options import Options
 from .state import state
@@ -124,18 +124,18 @@ def _why_not_possible(launch: Launch, options: Options) -> str:
 
 def _is_allowed_by_name(launch: Launch, options: Options) -> bool:
     """Return whether `strict` is set and allows this kernel, if perhaps no fallback of the op."""
-    return bool(options.strict) and policy.allows_kernel(_key_of(launch), launch.name, options)
+    return bool(options.strict) and strict.allows_kernel(_key_of(launch), launch.name, options)
 
 
 def _relaunch(launch: Launch, failure: Failure, options: Options) -> None:
     """Relaunch the kernel and count that, or raise `CannotRelaunch`."""
     key = _key_of(launch)
     if options.strict or options.force:
-        policy.require_relaunch_allowed(key, _names_of(launch), options)
+        strict.require_relaunch_allowed(key, _names_of(launch), options)
     began = time.perf_counter()
     how = relaunch.relaunch(launch)
     records.note_relaunch(launch, how, key, _reported_op(), failure, time.perf_counter() - began)
-    records.save(key, None, failure, options)
+    strict.save(key, None, failure, options)
 
 
 def _leave_to_torch(failed: FailedLaunch, failure: Failure) -> int:

@@ -10,9 +10,9 @@ from .._launch.relaunch import Relaunched
 from .._report.ledger import Row
 from .._report.log import warn
 from .._report.record import Record, Site
-from . import on_gpu, permanent_cures, policy
-from .calls import Call, Key, Outcome
-from .environment import environment
+from . import on_gpu, permanent_cures, strict
+from .calls import Call, Outcome
+from .decisions import Key
 from .layers import running_layer
 from .ops import SCRIPT, Op
 from .options import Options
@@ -37,7 +37,7 @@ def note_rescue(
         state.decisions.remember(call, failure)
         state.named_ops.add(call.op.name)
         if call.op.kind is not SCRIPT:  # A file could not tell one script from another.
-            save(policy.key_in_file(call.key, failure), call.op, failure, options)
+            strict.save(strict.key_in_file(call.key, failure), call.op, failure, options)
     for declined in declines:
         if declined.is_logged:
             _log_once(call.op.name, declined.reason)
@@ -79,17 +79,6 @@ def _log_once(name: str, reason: str) -> None:
     if key not in state.decisions.logged_reasons:
         state.decisions.logged_reasons.add(key)
         warn("route_failed", f"{name} takes another way, since {reason}", op=name, error=reason)
-
-
-def save(key: Key, op: Optional[Op], failure: Failure, options: Options) -> None:
-    """Add a decision to the decisions file, if there is a file and it lacks the decision."""
-    decisions, path = state.decisions, options.decisions
-    if path is None or (path, key) in decisions.saved:
-        return
-    if not policy.is_listed(key, op, options):
-        entry_key = decisions.entry_key(key, op)
-        decisions.store(path).save(entry_key, failure.kind, environment(key.op, key.device))
-    decisions.saved.add((path, key))
 
 
 def _count(call: Call, failure: Failure, options: Options, outcome: Outcome) -> None:

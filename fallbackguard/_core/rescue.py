@@ -13,6 +13,7 @@ from .._errors import CannotFallBack
 from .._launch.failures import Failure
 from .._launch.loads import loads
 from . import blame, containers, fallbacks, policy
+from .calls import describe
 from .fallbacks import FirstTry
 from .last_error import last_error
 from .launches import launch_hooks, may_relaunch
@@ -145,7 +146,7 @@ def _rescue(
     """Rescue a call whose try has just failed. `before` is a guarded function's snapshot."""
     first_try: FirstTry
     try:
-        call = state.decisions.describe(op, args, kwargs, state.guard())
+        call = state.decisions.under(state.guard(), describe(op, args, kwargs))
         policy.require_possible(call, was_tried=True)
         if before is None:
             first_try = Replay(call, failure)
