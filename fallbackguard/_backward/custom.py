@@ -18,8 +18,8 @@ from typing import Any, Callable, Dict
 import torch
 
 from .._compat.autograd import MIXES_PASSES, FunctionNode, function_of
-from .._compat.compiler import is_compiled_function
 from .._compat.devices import CPU, is_accelerator
+from .._compat.optional_torch import is_compiled_function
 from .._core import containers, cures, explain, rescue
 from .._core.blame import counted
 from .._core.ops import FUNCTION, Op

@@ -14,7 +14,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from .._compat.autograd import Node, function_of
-from .._compat.devices import cuda_started
+from .._compat.optional_torch import cuda_started
 from .._core import cures, explain
 from .._core.blame import counted, take_leftover, vague_failure
 from .._core.facts import is_op_name

@@ -16,7 +16,7 @@ from .run_settings import Run
 _REPORT_SECONDS = 1.0
 NOT_GUARDED = (
     "no Python under this command was guarded.\n"
-    "  Either none imported torch, or it was out of reach: it got -I, -E or -S, it had\n"
+    "  Either none loaded CUDA code, or it was out of reach: it got -I, -E or -S, it had\n"
     "  a `fallbackguard run` of its own, or something replaced PYTHONPATH or put another\n"
     "  sitecustomize.py first on it."
 )
@@ -83,7 +83,7 @@ def _text_of(run: Run, report: Report, has_left_some: bool) -> str:
         pass  # "No op fell back" would seem to deny the forecast.
     elif report.origin["guarded"]:
         parts.append(report)
-    elif not has_left_some:  # Processes that are left may have yet to import torch.
+    elif not has_left_some:  # Processes that are left may have yet to import a framework.
         parts.append("fallbackguard: " + NOT_GUARDED)
     if has_left_some:
         parts.append(_STILL_RUNNING)

@@ -11,9 +11,9 @@ import sys
 import traceback
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
-from typing import Set
+from typing import Optional, Set
 
-from . import own_script, processes, shadows, spool
+from . import cuda_libraries, own_script, processes, shadows, spool
 from .run_report import finish
 from .run_settings import VARIABLE, Run, this_python
 
@@ -63,9 +63,9 @@ def _tell(news: str) -> None:
 
 
 def start(had: Set[str]) -> None:
-    """Guard this process once it imports torch. `had` names the modules from before we came.
+    """Guard this process once it loads CUDA code. `had` names the modules from before we came.
 
-    torch is not imported here, because the script may set variables for it first.
+    No framework is imported here, because the script may set variables for it first.
     """
     run = Run(**json.loads(os.environ[VARIABLE]))
 
@@ -80,27 +80,41 @@ def start(had: Set[str]) -> None:
     run.export()
     is_preloaded = run.python == this_python()
 
-    def guard_everything(torch: ModuleType) -> None:
-        from .._api import enabled
+    is_guarded = False
 
+    def guard_everything(module: Optional[ModuleType] = None) -> None:
+        nonlocal is_guarded
+        is_torch = getattr(module, "__name__", "") == "torch"
+        # While torch is being imported, it may load a library or another framework.
+        if is_guarded or ("torch" in sys.modules and not is_torch):
+            return
+        is_guarded = True
+        stop_watching()
         missing = [name for name in ("loguru", "elftools") if not importlib.util.find_spec(name)]
         if missing:
             _tell(f"is not guarded: it lacks {missing[0]}. Install fallbackguard for it.")
             return
         if run.preload is not None and not is_preloaded:
             _tell("has not run the file of --preload. Start `run` with that Python.")
+        from .._api import enabled
+
         spool.follow(run.folder)
         if run.forecast:
-            from .forecast import observer
-
-            observer.start(*run.forecast)
+            wrapt.register_post_import_hook(start_forecast, "torch")
         scope = enabled()
         scope.__enter__()
         atexit.register(scope.report_an_uncaught_error)
 
+    def start_forecast(torch: ModuleType) -> None:
+        from .forecast import observer
+
+        observer.start(*run.forecast or ())
+
     import wrapt
 
-    wrapt.register_post_import_hook(guard_everything, "torch")
+    stop_watching = cuda_libraries.watch(guard_everything)
+    for name in cuda_libraries.FRAMEWORKS:
+        wrapt.register_post_import_hook(guard_everything, name)
     shadows.forget(set(sys.modules) - had, run.folders)
     if run.preload is not None and is_preloaded and not _is_resource_tracker():
         _preload(run, run.preload)

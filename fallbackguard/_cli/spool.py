@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import sys
 import time
 from typing import Any, Dict, Hashable, Iterator, Mapping, Set, Tuple
 
@@ -79,7 +80,8 @@ class _Writer:
 
 def follow(folder: str) -> None:
     """Note this process's rescues and failures in the folder from now on."""
-    from .._compat.devices import when_cuda_starts
+    import wrapt
+
     from .._core.environment import origin_of, running_gpu
     from .._core.state import state
     from .._report.ledger import Row
@@ -92,8 +94,15 @@ def follow(folder: str) -> None:
             ops.add(row.op)
             writer.origin(origin_of([row.op], is_guarded=True))
 
-    writer.origin(origin_of([], is_guarded=True))
-    when_cuda_starts(lambda: writer.origin({"gpu": running_gpu(), "versions": {}}))
+    def note_torch(torch: object) -> None:
+        from .._compat.devices import when_cuda_starts
+
+        writer.origin(origin_of([], is_guarded=True))
+        when_cuda_starts(lambda: writer.origin({"gpu": running_gpu(), "versions": {}}))
+
+    if "torch" not in sys.modules:
+        writer.origin(origin_of([], is_guarded=True))
+    wrapt.register_post_import_hook(note_torch, "torch")
     state.ledger.on_call += [writer.call, note_new_package]
     state.ledger.on_failure.append(writer.failure)
     state.ledger.on_names.append(writer.names)

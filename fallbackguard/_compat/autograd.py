@@ -17,8 +17,8 @@ from typing import (
 
 import torch
 
-from .devices import cuda_started
 from .features import has, probe
+from .optional_torch import cuda_started
 from .tensors import without_subclasses
 
 T = TypeVar("T")

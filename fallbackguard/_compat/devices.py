@@ -7,13 +7,13 @@ from typing import Any, Callable, List, Optional
 import torch
 
 from .features import has, probe
+from .optional_torch import cuda_started
 
 CPU = torch.device("cpu")
 # Ops on any other type of device can be rescued.
 HOST_TYPES = {"cpu", "meta"}
 
 _C: Any = torch._C
-_is_in_bad_fork: Callable[[], bool] = probe("cuda._is_in_bad_fork", bool)
 _is_capturing: Callable[[], bool] = probe("cuda.is_current_stream_capturing", bool)
 # Whether this process or its parent has started CUDA. Each guarded call asks, so this runs in C.
 was_cuda_started: Callable[[], bool] = functools.partial(getattr, torch.cuda, "_initialized")
@@ -23,11 +23,6 @@ is_cudnn_enabled: Callable[[], bool] = _C._get_cudnn_enabled
 
 def is_accelerator(device: torch.device) -> bool:
     return device.type not in HOST_TYPES
-
-
-def cuda_started() -> bool:
-    """Whether CUDA is in use. It is not in a forked child, where it cannot be."""
-    return was_cuda_started() and not _is_in_bad_fork()
 
 
 def when_cuda_starts(callback: Callable[[], None]) -> None:

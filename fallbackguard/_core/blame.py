@@ -7,8 +7,7 @@ guarded function gets its turn. An error from `strict` or `exclude` is *closed*:
 
 from typing import Callable, Iterable, List, Optional, TypeVar
 
-from .._compat import dispatch
-from .._compat.compiler import came_through_compiled_code
+from .._compat.optional_torch import came_through_compiled_code
 from .._errors import CannotFallBack, FallbackError
 from .._launch import failures
 from .._launch.failures import Failure, Kinds, Note
@@ -93,6 +92,8 @@ def vague_failure(error: Exception, name: str = "") -> Optional[Failure]:
     # One launch in torch's large sort is unchecked, and cub then reports it under another name.
     if "sort" in name and "invalid device ordinal" in str(error):
         return Failure(failures.LAUNCH, "CUDA error: invalid device ordinal (from cub)")
+    from .._compat import dispatch  # This file must load without torch.
+
     return None if dispatch.has_modes else failures.vague(error)
 
 

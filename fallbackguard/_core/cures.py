@@ -2,7 +2,7 @@
 
 from typing import Any, List, Set
 
-from .._compat.compiler import is_compiled_function
+from .._compat.optional_torch import is_compiled_function
 from .facts import is_op_name
 from .names import forward_ops
 

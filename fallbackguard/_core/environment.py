@@ -4,11 +4,11 @@ import contextlib
 import functools
 import platform
 import sys
-from typing import Dict, Iterable
+from typing import Dict, Sequence
 
-import torch
-
-from .._compat.devices import cuda_started
+from .._compat.optional_torch import cuda_started, has_torch
+from .._launch import driver
+from .._launch.extension import FRAMEWORKS
 from .._report.report import Origin, origin_here
 from .decisions import NO_DEVICE
 
@@ -26,38 +26,48 @@ def version_of(package: str) -> str:
     return str(getattr(sys.modules.get(package), "__version__", "unknown"))
 
 
+def _torch_versions() -> Dict[str, str]:
+    torch = sys.modules["torch"]
+    return {"torch": str(torch.__version__), "cuda": str(torch.version.cuda)}
+
+
+def _torch_gpu(device: str) -> str:
+    """Return the name of the GPU that torch calls `device`."""
+    import torch
+
+    if device != NO_DEVICE and not device.startswith("cuda"):
+        return f"simulated ({torch.device(device).type})"
+    if not torch.cuda.is_available():
+        return "none"
+    return torch.cuda.get_device_name(None if device == NO_DEVICE else torch.device(device))
+
+
 @functools.lru_cache(maxsize=None)
 def environment(qualified: str, device: str) -> Dict[str, str]:
     """Return the "environment" of a decision about this op. The dict is shared: don't change it."""
-    if device != NO_DEVICE and not device.startswith("cuda"):
-        gpu = f"simulated ({torch.device(device).type})"
-    elif torch.cuda.is_available():
-        gpu = torch.cuda.get_device_name(None if device == NO_DEVICE else torch.device(device))
-    else:
-        gpu = "none"
-    found = {"gpu": gpu, "torch": str(torch.__version__), "cuda": str(torch.version.cuda)}
     package = package_of(qualified)
+    if has_torch() and package not in FRAMEWORKS:
+        found = {"gpu": _torch_gpu(device), **_torch_versions()}
+    else:
+        found = {"gpu": driver.gpu_name(int(device.partition(":")[2] or 0)) or "unknown"}
     if package != "aten":
         found["extension"] = f"{package} {version_of(package)}"
     return found
 
 
 def running_gpu() -> str:
-    """Return the name of the current GPU, once CUDA has started, or "" if CUDA cannot tell."""
+    """Return the name of torch's current GPU, or "" if CUDA cannot tell."""
     with contextlib.suppress(Exception):
-        return torch.cuda.get_device_name()
+        return _torch_gpu(NO_DEVICE)
     return ""
 
 
-def origin_of(ops: Iterable[str], is_guarded: bool) -> Origin:
+def origin_of(ops: Sequence[str], is_guarded: bool) -> Origin:
     """Return the origin of a report on the ops with these qualified names. CUDA is not started."""
-    gpu = running_gpu() if cuda_started() else ""
-    versions = {
-        "fallbackguard": version_of("fallbackguard"),
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "cuda": torch.version.cuda or "",
-    }
+    gpu = running_gpu() if cuda_started() else driver.gpu_name(0) if ops else ""
+    versions = {"fallbackguard": version_of("fallbackguard"), "python": platform.python_version()}
+    if has_torch():
+        versions.update(_torch_versions(), cuda=sys.modules["torch"].version.cuda or "")
     for op in ops:
         package = package_of(op)
         if version_of(package) != "unknown":

@@ -1,15 +1,16 @@
-"""What we know about torch's ops, by their names and by their schemas."""
+"""What we know about torch's ops, by their names and by their schemas.
+
+This file must load without torch, so the functions that need it import it themselves.
+"""
 
 import functools
 import re
-from typing import Any, Dict, FrozenSet, Iterator, List, NamedTuple, Set, Tuple
+from typing import TYPE_CHECKING, Any, Dict, FrozenSet, Iterator, List, NamedTuple, Set, Tuple
 
-import torch
-
-from .._compat.dispatch import schemas
-from .._compat.namespaces import is_function_name
-from . import containers
 from .names import OPERATOR_METHODS, op_name
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Facts(NamedTuple):
@@ -172,6 +173,8 @@ def facts_of(name: str) -> Facts:
 
 def is_op_name(name: str) -> bool:
     """Return whether a function, a method or an operator of torch's is reported under this name."""
+    from .._compat.namespaces import is_function_name
+
     return is_function_name(name) or name in map(op_name, OPERATOR_METHODS)
 
 
@@ -196,6 +199,8 @@ class Argument(NamedTuple):
 
 def arguments_of(qualified: str) -> Iterator[List[Argument]]:
     """Yield the arguments of each of the op's overloads."""
+    from .._compat.dispatch import schemas
+
     for schema in schemas(qualified):
         listed = schema[schema.index("(") + 1 : schema.rindex(") -> ")]
         arguments, is_positional = [], True
@@ -211,7 +216,8 @@ def arguments_of(qualified: str) -> Iterator[List[Argument]]:
 def has_backward_op(qualified: str) -> bool:
     """Return whether an op's backward step is an op too, that torch 2 shows us."""
     namespace, _, name = qualified.partition("::")
-    return bool(schemas(f"aten::{name}_backward") or schemas(f"{namespace}::_{name}_backward"))
+    names = (f"aten::{name}_backward", f"{namespace}::_{name}_backward")
+    return any(list(arguments_of(each)) for each in names)
 
 
 class Outputs(NamedTuple):
@@ -243,8 +249,10 @@ def may_write(qualified: str, name: str, kwargs: Dict[str, Any]) -> bool:
     return any(kwargs[key] is not None for key in kwargs if key == "out" or key in outputs.names)
 
 
-def written_by(name: str, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> List[torch.Tensor]:
+def written_by(name: str, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> List["torch.Tensor"]:
     """Return the tensors that a call of one of torch's ops is sure to write to."""
+    from . import containers
+
     if facts_of(name).is_in_place:
         return containers.tensors(args[:1])
     if name in _NORMS and len(args) > 5 and args[5]:

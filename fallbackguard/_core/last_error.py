@@ -6,13 +6,12 @@ thread. Whoever reads it next raises. So we read it before and after each op.
 
 import ctypes
 import os
-from typing import List, Optional
-
-import torch
+import sys
+from typing import List, Optional, Set
 
 from .._compat.cpython import LazyBool, lazy_bool_of
-from .._compat.devices import cuda_started, was_cuda_started
 from .._compat.locks import ProcessLock
+from .._compat.optional_torch import cuda_started
 from .._launch import failures
 from .._launch.failures import Failure, Kinds
 from .._launch.pending import pending
@@ -71,7 +70,14 @@ def _runtime_of(path: str) -> Optional[Runtime]:
 
 def torch_runtime() -> Optional[Runtime]:
     """Return the runtime that torch calls. torchvision may load a second, with its own errors."""
-    return _runtime_of(os.path.join(os.path.dirname(torch.__file__), "lib", "libc10_cuda.so"))
+    return _runtime_of(
+        os.path.join(os.path.dirname(str(sys.modules["torch"].__file__)), "lib", "libc10_cuda.so")
+    )
+
+
+def _op_libraries() -> Set[str]:
+    libraries: Set[str] = sys.modules["torch"].ops.loaded_libraries
+    return libraries
 
 
 class LastError:
@@ -119,13 +125,13 @@ class LastError:
 
     def _has_just_started(self) -> bool:
         """Answer for `is_set` until we have seen CUDA start. Asking its runtime would start it."""
-        if not (was_cuda_started() and cuda_started()):
+        if not cuda_started():
             return False
         self._find_runtimes()
         return bool(self.may_be_set)
 
     def _find_runtimes(self) -> None:
-        libraries = list(torch.ops.loaded_libraries)
+        libraries = list(_op_libraries())
         self._torch = torch_runtime()
         found = filter(None, [self._torch, *map(_runtime_of, libraries)])
         self._runtimes = list({runtime.address: runtime for runtime in found}.values())
@@ -136,7 +142,7 @@ class LastError:
         """Test `may_be_set` for every runtime, since an extension may bring its own."""
         if make_pending_calls or self.may_be_set:
             return True
-        if self._libraries not in (None, len(torch.ops.loaded_libraries)):
+        if self._libraries is not None and self._libraries != len(_op_libraries()):
             return True
         return any([runtime.is_set for runtime in self._runtimes])
 
@@ -151,7 +157,7 @@ class LastError:
         sources = list(self._others)
         started = cuda_started()
         if started:
-            if self._libraries != len(torch.ops.loaded_libraries):
+            if self._libraries != len(_op_libraries()):
                 self._find_runtimes()
             sources = [*self._runtimes, *sources]
         found = None
@@ -166,6 +172,8 @@ class LastError:
 
 def _take_through_a_kernel(also: Kinds) -> Optional[Failure]:
     """Read the last error of a static runtime, which only one of torch's own kernels can do."""
+    import torch
+
     failure = None
     for _ in range(2):
         try:

@@ -6,14 +6,12 @@
 A kernel can be relaunched if it is on the list for narrowing, or if its extension has PTX.
 """
 
+import functools
 import threading
-import time
 from types import FrameType
-from typing import List, Optional
+from typing import Optional
 
-from .._compat import autograd
-from .._compat.devices import is_thread_capturing
-from .._compat.modes import is_under_tracer
+from .._compat import optional_torch
 from .._launch import failures, narrowable, narrowing, relaunch
 from .._launch.captures import captures
 from .._launch.extension import Launch
@@ -23,10 +21,10 @@ from .._launch.hooking import LaunchHooks
 from .._launch.listener import Callbacks, FailedLaunch, Listener, is_ours
 from .._launch.pending import PendingError, pending
 from .._launch.ptx import CannotRelaunch
+from .._report.log import warn
 from .._report.record import Unrescued
-from .._substitutes import CPU_SUBSTITUTES
-from . import blame, explain, records, strict
-from .decisions import Key
+from . import blame, explain, kernels, strict
+from .kernels import RefusedKernel, reported_op
 from .ops import PYBIND11, Op
 from .options import Options
 from .state import state
@@ -45,11 +43,10 @@ def may_relaunch(op: Optional[Op], options: Options) -> bool:
         return True
     if not op.has_cpu_path or op.qualified in state.decisions.without_cpu_path:
         return True
-    return op.writes or _is_capturing_or_tracing()
+    from .._compat.devices import is_thread_capturing  # With an op, there is torch.
+    from .._compat.modes import is_under_tracer
 
-
-def _is_capturing_or_tracing() -> bool:
-    return (bool(captures.running) and is_thread_capturing()) or is_under_tracer()
+    return op.writes or (bool(captures.running) and is_thread_capturing()) or is_under_tracer()
 
 
 def _on_failure(failed: FailedLaunch) -> int:
@@ -60,7 +57,7 @@ def _on_failure(failed: FailedLaunch) -> int:
         if _is_known_code(op) and failed.code in REFUSED and _is_launched_somehow(launch):
             return OK
         return _fail_call(failed, Failure(LAUNCH, said))
-    if not state.is_guarding() or (extension.is_torch and thread.is_on_host):
+    if not state.is_guarding() or (extension.is_framework and thread.is_on_host):
         return failed.code
     options = state.options()
     if blame.is_excluded([extension.file], options):
@@ -76,66 +73,48 @@ def _on_failure(failed: FailedLaunch) -> int:
         _count_unasked(failed, failures.classify(said))
         return failed.code
     if failure.kind == LAUNCH and failed.can_be_repeated and not blame.has_users_substitute(op):
-        why_not = _why_not_possible(launch, options)
-        if not why_not and (may_relaunch(op, options) or _is_allowed_by_name(launch, options)):
+        kernel = RefusedKernel(launch.name, extension.package, extension.device(), launch.kernel)
+        why_not = _why_not_possible(launch, kernel, options)
+        if not why_not and (may_relaunch(op, options) or _is_allowed_by_name(kernel, options)):
             try:
-                _relaunch(launch, failure, options)
+                kernels.relaunch(kernel, failure, options, lambda: relaunch.relaunch(launch))
                 return OK
             except CannotRelaunch as reason:
                 why_not = str(reason)
-        can_relaunch = not _why_not_possible(launch, options)
+        can_relaunch = not _why_not_possible(launch, kernel, options)
         failure = failure._replace(can_relaunch=can_relaunch, not_relaunched=why_not)
-    if extension.is_torch:
+    if extension.package == "torch":
         return _leave_to_torch(failed, failure)
-    kernel = launch.kernel()
-    text = f"{failure.text}, for {kernel}."
+    described = launch.kernel()
+    text = f"{failure.text}, for {described}."
     if failure.not_relaunched:
         text += f" It was not relaunched: {failure.not_relaunched}."
+    if extension.is_framework:  # MXNet raises by itself, later and on another thread.
+        _log_once(text)
+        return failed.code
     failure = failure._replace(
         text=text,
-        kernel=kernel,
+        kernel=described,
         is_on_own_thread=failed.is_on_own_thread,
-        is_in_backward=autograd.running_node() is not None,
+        is_in_backward=optional_torch.is_in_backward_step(),
     )
     return _fail_call(failed, failure)
 
 
-def _names_of(launch: Launch) -> List[str]:
-    """Return the names by which `force` and `exclude` reach a launch, its kernel's first."""
-    return [launch.name, *[each.name for each in blame.names_of(thread.op)]]
-
-
-def _key_of(launch: Launch) -> Key:
-    """Return the kernel's key in a decisions file."""
-    extension = launch.extension
-    return Key(f"{extension.package}::{launch.name}", f"cuda:{extension.device()}", "any")
-
-
-def _reported_op() -> Optional[Op]:
-    """Return the op that a launch is reported under, or None if that is the kernel itself."""
-    return None if thread.op is None or thread.op.runs_users_code else thread.op
-
-
-def _why_not_possible(launch: Launch, options: Options) -> str:
-    if options.exclude and blame.is_excluded(_names_of(launch), options):
+def _why_not_possible(launch: Launch, kernel: RefusedKernel, options: Options) -> str:
+    if options.exclude and blame.is_excluded(kernel.names(), options):
         return "it is excluded"
     return relaunch.why_not(launch)
 
 
-def _is_allowed_by_name(launch: Launch, options: Options) -> bool:
+def _is_allowed_by_name(kernel: RefusedKernel, options: Options) -> bool:
     """Return whether `strict` is set and allows this kernel, if perhaps no fallback of the op."""
-    return bool(options.strict) and strict.allows_kernel(_key_of(launch), launch.name, options)
+    return bool(options.strict) and strict.allows_kernel(kernel.key, kernel.name, options)
 
 
-def _relaunch(launch: Launch, failure: Failure, options: Options) -> None:
-    """Relaunch the kernel and count that, or raise `CannotRelaunch`."""
-    key = _key_of(launch)
-    if options.strict or options.force:
-        strict.require_relaunch_allowed(key, _names_of(launch), options)
-    began = time.perf_counter()
-    how = relaunch.relaunch(launch)
-    records.note_relaunch(launch, how, key, _reported_op(), failure, time.perf_counter() - began)
-    strict.save(key, None, failure, options)
+@functools.lru_cache(maxsize=None)
+def _log_once(text: str) -> None:
+    warn("limited", text)
 
 
 def _leave_to_torch(failed: FailedLaunch, failure: Failure) -> int:
@@ -156,7 +135,11 @@ def _leave_to_torch(failed: FailedLaunch, failure: Failure) -> int:
 
 def _is_known_code(op: Optional[Op]) -> bool:
     """Return whether the op is a function of an extension that we ship substitutes for."""
-    return op is not None and op.kind is PYBIND11 and op.qualified in CPU_SUBSTITUTES
+    if op is None or op.kind is not PYBIND11:
+        return False
+    from .._substitutes import CPU_SUBSTITUTES  # With an op, there is torch.
+
+    return op.qualified in CPU_SUBSTITUTES
 
 
 def _is_launched_somehow(launch: Launch) -> bool:
@@ -175,7 +158,7 @@ def _is_launched_somehow(launch: Launch) -> bool:
 
 def _fail_call(failed: FailedLaunch, failure: Failure) -> int:
     op = thread.op
-    is_in_op = _reported_op() is not None or blame.has_users_substitute(op)
+    is_in_op = reported_op() is not None or blame.has_users_substitute(op)
     return listener.fail_call(failed, failure, is_in_op, may_throw=_is_known_code(op))
 
 
@@ -200,7 +183,7 @@ def _count_unasked(failed: FailedLaunch, failure: Failure) -> None:
     has_sizes = launch.is_plain and not failed.is_on_own_thread
     if (has_sizes and 0 in launch.sizes[:6]) or thread.mode is not GUARDED:
         return  # An empty tensor gives a launch with no threads, and that had nothing to compute.
-    kernel, op = launch.kernel(), _reported_op()
+    kernel, op = launch.kernel(), reported_op()
     name = kernel.name if op is None else op.name
     state.ledger.fail(Unrescued(name, state.users_line(), explain.unasked(kernel, failure)))
 
@@ -217,7 +200,7 @@ def _why_blocked(launch: Launch) -> Optional[Failure]:
 
 def raise_pending() -> None:
     """Raise for the launch that has just failed in a call through ctypes or Cython."""
-    blame.require_clear("an extension", "in compiled code", state.options().also, _reported_op())
+    blame.require_clear("an extension", "in compiled code", state.options().also, reported_op())
 
 
 def _catches_exceptions(caller: FrameType) -> bool:
@@ -225,11 +208,9 @@ def _catches_exceptions(caller: FrameType) -> bool:
 
     ctypes, Cython and plain C would let it run into the interpreter.
     """
-    if caller.f_code is autograd.call_engine.__code__:
+    if optional_torch.calls_cpp(caller):
         return True
-    if is_ours(caller):
-        return thread.op is not None and thread.op.catches_exceptions
-    return caller.f_globals.get("__name__") in autograd.CALLERS_OF_CPP
+    return is_ours(caller) and thread.op is not None and thread.op.catches_exceptions
 
 
 def count_unanswered() -> None:

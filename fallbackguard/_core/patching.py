@@ -6,7 +6,7 @@ and the highest level that anybody needs is applied.
 
 import enum
 import weakref
-from typing import Callable, Dict, TypeVar
+from typing import Callable, Dict, List, TypeVar
 
 from .._compat.locks import patch_lock
 from .options import Options
@@ -31,13 +31,19 @@ class KeepAlive:
 
 
 class Patching:
-    """Applies the highest level needed, through the `apply` that `_intercept/patches.py` sets."""
+    """Applies the highest level needed, through the functions that `_intercept/` has added."""
 
     def __init__(self) -> None:
-        self.apply: Callable[[Level], None] = lambda level: None
+        self._appliers: List[Callable[[Level], None]] = []
         self.kept_alive: Dict[object, Options] = {}  # The options of each live `KeepAlive`.
         self._needs: Dict[object, Level] = {}
         self._is_applying = False
+
+    def add(self, apply: Callable[[Level], None]) -> None:
+        """Have this function make a group of patches match the level, from now on."""
+        with patch_lock():
+            self._appliers.append(apply)
+            self._apply_highest()
 
     def need(self, user: object, level: Level) -> None:
         """Say which level this user needs from now on."""
@@ -80,7 +86,9 @@ class Patching:
         idle = EXTENSIONS_ONLY if self.kept_alive else OFF
         try:
             self._is_applying = True
-            self.apply(max(self._needs.values(), default=idle))
+            level = max(self._needs.values(), default=idle)
+            for apply in self._appliers:
+                apply(level)
         finally:
             self._is_applying = False
 

@@ -1,20 +1,17 @@
 """What we keep of a rescue: the decision, the count and the log."""
 
-from typing import List, Optional
+from typing import List
 
 from .._compat.tensors import shape
 from .._errors import CannotFallBack
-from .._launch.extension import Launch
 from .._launch.failures import FORCED, SIZE_DEPENDENT, Failure, Kernel
-from .._launch.relaunch import Relaunched
 from .._report.ledger import Row
 from .._report.log import warn
 from .._report.record import Record, Site
 from . import on_gpu, permanent_cures, strict
 from .calls import Call, Outcome
-from .decisions import Key
 from .layers import running_layer
-from .ops import SCRIPT, Op
+from .ops import SCRIPT
 from .options import Options
 from .state import state
 from .thread import thread
@@ -43,35 +40,6 @@ def note_rescue(
             _log_once(call.op.name, declined.reason)
     if not outcome.is_recorded:
         _count(call, failure, options, outcome)
-
-
-def note_relaunch(
-    launch: Launch, how: Relaunched, key: Key, op: Optional[Op], failure: Failure, seconds: float
-) -> None:
-    """Count a relaunch, under the name of its op or, with None, of its kernel."""
-    name = launch.name if op is None else op.name
-
-    def first_record() -> Record:
-        kernel = launch.kernel()
-        return Record.first(
-            op=name,
-            route="relaunch",
-            reason=failure.kind,
-            device=key.device,
-            dtype=key.dtype,
-            error=failure.text,
-            kernel=kernel.name,
-            library=kernel.library,
-            registers=kernel.registers,
-            cure=permanent_cures.cure(op, failure._replace(kernel=kernel), key.device),
-            **how._asdict(),
-        )
-
-    detail = (launch.extension.path, how)
-    row = Row(key.op, key.device, key.dtype, key.options, name, "relaunch", detail)
-    site = Site(state.users_line(), (), 1, 0.0, seconds, 0, running_layer())
-    state.ledger.count(row, first_record, site)
-    thread.rescues += 1
 
 
 def _log_once(name: str, reason: str) -> None:

@@ -1,8 +1,7 @@
 """What all threads share: the open scopes, the running backward passes, decisions and counts."""
 
-from typing import TYPE_CHECKING, List, Optional, Set, Tuple
+from typing import TYPE_CHECKING, Callable, List, Optional, Set, Tuple
 
-from .._compat.compiler import hide_from_compiler
 from .._compat.locks import patch_lock
 from .._launch import relaunch
 from .._report.ledger import Ledger
@@ -43,6 +42,8 @@ class State:
         # The ops that an option or a decision may apply to. Any other takes the fast path.
         self.named_ops: Set[str] = set()
         self.ops_seen: Set[str] = set()  # The names of the ops that have come to us.
+        # Each waits for a framework's queued launches, before the last scope closes.
+        self.waits: List[Callable[[], None]] = []
         self._environment = NO_OPTIONS  # The variables' options.
 
     def open_scope(self, scope: OpenScope) -> None:
@@ -53,9 +54,13 @@ class State:
 
     def close_scope(self, scope: OpenScope) -> None:
         """Close the scope, if it is open."""
-        with patch_lock():
-            self.scopes = tuple([each for each in self.scopes if each is not scope])
-            patching.need(scope, OFF)
+        try:
+            for wait in self.waits if self.scopes == (scope,) else ():
+                wait()
+        finally:
+            with patch_lock():
+                self.scopes = tuple([each for each in self.scopes if each is not scope])
+                patching.need(scope, OFF)
 
     def guard(self) -> Optional[Guard]:
         """Return the running call's guard or, in a backward pass, the guard that owns the node."""
@@ -96,9 +101,9 @@ class State:
         name = guard.backward_name
         return Guard(options, guard.keep_alive, name=name, backward_name=name)
 
-    def users_line(self) -> str:
+    def users_line(self, otherwise: str = "") -> str:
         """Return the user's running line. Autograd's threads have none, and get the pass's."""
-        return users_line(next((each.where for each in self.passes[:1]), ""))
+        return users_line(next((each.where for each in self.passes[:1]), otherwise))
 
     def frees_graph(self) -> bool:
         """Return whether the running backward pass is sure to be the last through its nodes."""
@@ -137,5 +142,3 @@ class State:
 
 
 state = State()
-hide_from_compiler(State.open_scope)
-hide_from_compiler(State.close_scope)

@@ -4,8 +4,6 @@ import enum
 import threading
 from typing import TYPE_CHECKING, Any, Callable, Dict, NamedTuple, Optional, Tuple, TypeVar
 
-import torch
-
 from .._launch.failures import Failure, Kernel
 from .._report.record import Unrescued
 from .names import Name
@@ -14,6 +12,8 @@ from .options import Options
 from .patching import KeepAlive
 
 if TYPE_CHECKING:
+    import torch
+
     from .._backward.substituted import SubstitutedCall
 
 
@@ -56,13 +56,13 @@ GUARDED, BARE, PROBE, RERUN, HOST = Mode  # An enum is slow to look into.
 class Rerun:
     """One call that is being run on the CPU in place of a device."""
 
-    def __init__(self, device: torch.device, blocks_launches: bool = False) -> None:
+    def __init__(self, device: "torch.device", blocks_launches: bool = False) -> None:
         self.device = device
         self.blocks_launches = blocks_launches  # A kernel would get host pointers.
         self.blocked_kernel: Optional[Kernel] = None  # The first that the rerun tried to launch.
         # The rest is for a guarded function with no substitute, whose ops are followed one by one.
         self.follows_ops = False
-        self.on_host: Dict[int, torch.Tensor] = {}  # By memory, what belongs on the CPU anyway.
+        self.on_host: Dict[int, "torch.Tensor"] = {}  # By memory, what belongs on the CPU anyway.
         self.before_backward: Callable[[], None] = lambda: None
 
 

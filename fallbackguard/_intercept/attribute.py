@@ -17,9 +17,9 @@ class Patch(Protocol):
 
 
 class Attribute:
-    """A patch of one class attribute with `make(original)`, which must pass on unguarded calls."""
+    """A patch of one attribute with `make(original)`, which must pass on unguarded calls."""
 
-    def __init__(self, owner: type, name: str, make: Callable[[Any], object]) -> None:
+    def __init__(self, owner: object, name: str, make: Callable[[Any], object]) -> None:
         self._owner = owner
         self._name = name
         self._make = make

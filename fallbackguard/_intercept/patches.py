@@ -1,17 +1,18 @@
-"""Every change that we make to torch and to the process: putting them in, and taking them out.
+"""Every change that we make to torch: putting them in, and taking them out.
 
 Importing this file gives `patching` the function that does so.
 """
 
-import atexit
 from typing import List, Optional
 
 from .._backward import custom, data_writes, dispatched, engine, isolation
 from .._compat import dispatch, namespaces
+from .._compat.compiler import hide_from_compiler
 from .._core import launches
 from .._core.cub import CubErrors
 from .._core.patching import FAST_PATH, OFF, SLOW_PATH, Level, patching
-from . import graphs, script, torch_ops
+from .._core.state import State
+from . import graphs, loading, script, torch_ops
 from .attribute import Patch
 from .builtins import Builtins
 from .handlers import Table
@@ -27,7 +28,6 @@ _HANDLERS = {FAST_PATH: table.fast, SLOW_PATH: table.slow}
 _FOR_ANY_GUARD: List[Patch] = [
     *([] if dispatch.has_modes else [CubErrors()]),
     engine.patch(dispatched.DispatchedOps(table)),
-    *_extension_finder.patches(),
     *graphs.patches(),
     custom.patch(),
     *data_writes.patches(),
@@ -79,6 +79,7 @@ class _Patches:
             torch_builtins.redirect.switch(True, _HANDLERS.get(level))
 
 
-patching.apply = _Patches().apply
-atexit.register(launches.count_unanswered)
-atexit.register(launches.launch_hooks.switch, False)
+hide_from_compiler(State.open_scope)
+hide_from_compiler(State.close_scope)
+loading.on_import.append(lambda module: _extension_finder.register_among([module]))
+patching.add(_Patches().apply)

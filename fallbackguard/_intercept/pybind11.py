@@ -1,8 +1,5 @@
-"""Extensions as they load: their launches are hooked, and their pybind11 functions are ops."""
+"""Making an op of each pybind11 function of an extension whose launches are hooked."""
 
-import ctypes
-import functools
-import importlib.machinery
 import os
 import sys
 import types
@@ -11,12 +8,10 @@ from typing import Any, Dict, Iterator, List, Tuple
 from .._compat import cpython
 from .._compat.cpython import instances_of
 from .._compat.locks import patch_lock
-from .._core.ops import PYBIND11, Function, Op
+from .._core.ops import PYBIND11, Op
 from .._launch.extension import Extension
 from .._launch.hooking import LaunchHooks
-from .._launch.loads import loads
 from .._substitutes.registry import CPU_SUBSTITUTES, recognise
-from .attribute import Attribute, Patch
 from .builtins import Builtins
 
 
@@ -55,21 +50,12 @@ class ExtensionFinder:
         self._registered: List[Extension] = []
         self._modules_sought = 0  # The hooks' `modules_found` at our last search for modules.
 
-    def patches(self) -> List[Patch]:
-        return [
-            self._hooks,
-            Attribute(importlib.machinery.ExtensionFileLoader, "exec_module", self._after_import),
-            Attribute(ctypes.CDLL, "__init__", self._after_dlopen),
-        ]
-
     def look_if_needed(self) -> None:
-        """Hook new libraries, and register the modules among them that were imported unseen."""
-        if loads.are_unseen:
-            self._hooks.search()
+        """Register the hooked modules that were imported unseen."""
         if self._modules_sought != self._hooks.modules_found:
             found = self._hooks.modules_found
             if self._waiting():  # A module built on the fly is not always in `sys.modules`.
-                self._register_among([*sys.modules.values(), *instances_of(types.ModuleType)])
+                self.register_among([*sys.modules.values(), *instances_of(types.ModuleType)])
             self._modules_sought = found
 
     def _waiting(self) -> Dict[str, Extension]:
@@ -78,7 +64,7 @@ class ExtensionFinder:
         waiting = [each for each in modules if each not in self._registered]
         return {extension.real_path: extension for extension in waiting}
 
-    def _register_among(self, candidates: List[Any]) -> None:
+    def register_among(self, candidates: List[Any]) -> None:
         with patch_lock():
             waiting = self._waiting()
             for each in candidates if waiting else ():
@@ -99,21 +85,3 @@ class ExtensionFinder:
             op = Op(PYBIND11, qualified, name, native, native)
             self._builtins.add_op(function, name, namespace, op)
         self._registered.append(extension)
-
-    def _after_import(self, native: Function) -> Function:
-        @functools.wraps(native)
-        def exec_module(loader: object, module: types.ModuleType) -> None:
-            native(loader, module)
-            self._hooks.search()
-            self._register_among([module])
-
-        return exec_module
-
-    def _after_dlopen(self, native: Function) -> Function:
-        @functools.wraps(native)
-        def init(library: ctypes.CDLL, *args: Any, **kwargs: Any) -> None:
-            native(library, *args, **kwargs)
-            if not sys._getframe(1).f_globals.get("__name__", "").startswith("fallbackguard."):
-                self._hooks.search()
-
-        return init

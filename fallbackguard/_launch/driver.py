@@ -3,8 +3,10 @@
 Each function raises `DriverError` if the call fails, or if there is no driver.
 """
 
+import contextlib
 import ctypes
 import functools
+import sys
 from typing import Optional, Sequence
 
 _P = ctypes.c_void_p
@@ -36,7 +38,7 @@ class DriverError(Exception):
 
 @functools.lru_cache(maxsize=None)
 def _library() -> ctypes.CDLL:
-    library = ctypes.CDLL("libcuda.so.1")
+    library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     # The arguments are the function, the seven `sizes`, the stream, the kernel's own, and extras.
     library.cuLaunchKernel.argtypes = [_P] + [ctypes.c_uint] * 7 + [_P] * 3
     return library
@@ -80,6 +82,14 @@ def device() -> int:
 def device_attribute(attribute: int, index: int) -> int:
     """Return one attribute, such as `THREADS_PER_BLOCK`, of the GPU with this index."""
     return _get_int("cuDeviceGetAttribute", attribute, index)
+
+
+def gpu_name(index: int) -> str:
+    """Return the name of the GPU with this index, or "" unless the driver has started."""
+    name = ctypes.create_string_buffer(256)
+    with contextlib.suppress(DriverError):
+        _call("cuDeviceGetName", name, len(name), index)
+    return name.value.decode(errors="replace")
 
 
 def capability() -> int:

@@ -19,8 +19,8 @@ from .loads import Memory
 # torch 1.4 has one library for everything, and some later builds have two for CUDA.
 _TORCH_LIBRARIES = ("libtorch_cuda.so", "libtorch_cuda_cu.so", "libtorch.so")
 # Other frameworks, which check their own launches and raise their own errors.
-_FRAMEWORKS = (
-    "cupy cupy_backends mxnet tensorflow tensorflow_core jaxlib onnxruntime triton".split()
+FRAMEWORKS = (
+    "cupy cupy_backends mxnet tensorflow tensorflow_core jaxlib numba onnxruntime triton".split()
 )
 # The paths of NVIDIA's libraries, and of the frameworks' where they lie outside their packages.
 _NOT_EXTENSIONS = re.compile(
@@ -55,6 +55,8 @@ _P = ctypes.c_void_p
 @functools.lru_cache(maxsize=None)
 def _torch_folder() -> Optional[str]:
     """Return torch's folder, if torch is installed, without importing it."""
+    if "torch" in sys.modules and not getattr(sys.modules["torch"], "__spec__", None):
+        return None  # The program has blocked or faked it.
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
         return None
@@ -66,15 +68,19 @@ def _is_in_torch(path: str) -> bool:
     return folder is not None and os.path.realpath(path).startswith(folder + os.sep)
 
 
-def holds_torch_kernels(path: str) -> bool:
-    return os.path.basename(path) in _TORCH_LIBRARIES and _is_in_torch(path)
+def framework_of(path: str) -> str:
+    """Return "torch" or "mxnet" for a library that holds that framework's kernels, or else ""."""
+    file = os.path.basename(path)
+    if file in _TORCH_LIBRARIES and _is_in_torch(path):
+        return "torch"
+    return "mxnet" if file == "libmxnet.so" else ""
 
 
 def may_be_an_extension(path: str) -> bool:
     """Whether a library is other than torch's, NVIDIA's or another framework's."""
     if _is_in_torch(path) or _NOT_EXTENSIONS.search(path):
         return False
-    return package_of(path) not in _FRAMEWORKS
+    return package_of(path) not in FRAMEWORKS
 
 
 def package_of(path: str) -> str:
@@ -127,15 +133,16 @@ class Extension:
     def __init__(self, library: Library) -> None:
         self.path = os.path.abspath(library.path)
         self.real_path = os.path.realpath(self.path)
-        self.is_torch = _is_in_torch(self.path)
-        self.package = "torch" if self.is_torch else package_of(library.path)
+        framework = framework_of(self.path)
+        self.is_framework = bool(framework)
+        self.package = framework or package_of(library.path)
         self.file = os.path.basename(self.path)
         self._library = library
         imports = list(library.imports())
         # Each launcher that the library imports, and the address of its slot.
         self.launchers = [(name, slot) for name, slot in imports if name in LAUNCHERS]
         self.request_slots = [slot for name, slot in imports if name == REQUEST]
-        if self.is_torch:  # torch checks its own launches, so we need only those that we narrow.
+        if self.is_framework:  # It checks its own launches, so we need only those that we narrow.
             self.launchers = [each for each in self.launchers if is_plain_launcher(each[0])]
             self.request_slots = []
         self.hooks: Dict[Slot, Hook] = {}
@@ -153,8 +160,8 @@ class Extension:
 
     def keep_loaded(self, stack: contextlib.ExitStack) -> bool:
         """Keep the library loaded until the stack ends. False if the program has closed it."""
-        if self.is_module or self.is_torch:
-            return True  # Python and torch never close these.
+        if self.is_module or self.is_framework:
+            return True  # Python and the frameworks never close these.
         library = Library.if_loaded(self._library.path)
         if library is not None:
             stack.callback(library.release)

@@ -147,8 +147,8 @@ class Hook:
     is the next try's `interrupt`, for the listener to pass on.
 
     `notice(kernel, code)` hears of the failures on threads where `listener` cannot be called.
-    `peek` is the address of a function that reads CUDA's last error. Making a hook can raise
-    OSError.
+    `peek` is the address of a function that reads CUDA's last error. `on_any_thread` says that
+    nobody holds the GIL while waiting for the library's threads. Making a hook can raise OSError.
     """
 
     def __init__(
@@ -158,6 +158,7 @@ class Hook:
         notice: Callable[[int, int], None],
         shared: Shared = _shared,
         peek: int = 0,
+        on_any_thread: bool = False,
     ) -> None:
         machine = platform.machine()
         if machine not in _CODE or ctypes.sizeof(ctypes.c_void_p) != 8:
@@ -169,10 +170,13 @@ class Hook:
         self._shared = shared
         self._messages: Dict[str, bytes] = {}  # Another thread may be about to read an old message.
         python = ctypes.pythonapi
+        may_take_gil = (
+            python.Py_GetVersion if on_any_thread else python.PyGILState_GetThisThreadState
+        )
         self._table = _AddressTable(
             shared=ctypes.addressof(shared),
             launch=function,
-            thread_has_python_state=_pointer(python.PyGILState_GetThisThreadState),
+            thread_has_python_state=_pointer(has_state),  # The version is never null.
             take_gil=_pointer(python.PyGILState_Ensure),
             release_gil=_pointer(python.PyGILState_Release),
             call=_pointer(python.PyObject_CallFunction),

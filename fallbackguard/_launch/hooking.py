@@ -1,4 +1,4 @@
-"""Putting the launch hook into torch's library and each extension's, and taking it out again.
+"""Putting the launch hook into each library that launches kernels, and taking it out again.
 
 The hook sees a refused launch at its source. So it does not matter what an extension would do next,
 be that to print, to exit or nothing.
@@ -14,7 +14,7 @@ from .._compat.locks import patch_lock
 from .._report.log import warn
 from .binary import Binary, Unreadable
 from .captures import captures
-from .extension import REQUEST, Extension, holds_torch_kernels, may_be_an_extension
+from .extension import REQUEST, Extension, framework_of, may_be_an_extension
 from .hook import Hook, Shared
 from .libraries import Library, Slot
 from .listener import Listener
@@ -33,8 +33,11 @@ class LaunchHooks:
         self.modules_found = 0  # How many of the extensions have been Python modules.
 
     def extensions(self) -> List[Extension]:
-        """List the libraries that have our hook, but for torch's own."""
-        return [each for each in self._hooked if not each.is_torch]
+        """List the libraries that have our hook, but for the frameworks' own."""
+        return [each for each in self._hooked if not each.is_framework]
+
+    def has_hooked(self, package: str) -> bool:
+        return any(each.package == package for each in self._hooked)
 
     def search(self) -> None:
         """Hook the libraries that were loaded since the last search."""
@@ -64,8 +67,8 @@ class LaunchHooks:
         launches, *needs = library.has_in_names(b"cudaLaunch", b"\0shm_open\0", b"\0dlopen\0")
         may_hold_runtime = all(needs)
         path = os.path.abspath(library.path)
-        if launches and holds_torch_kernels(path):
-            with contextlib.suppress(OSError):  # With no hook, torch still raises its own errors.
+        if launches and framework_of(path):
+            with contextlib.suppress(OSError):  # With no hook, it still raises its own errors.
                 self._add(Extension(library))
         elif (launches or may_hold_runtime) and may_be_an_extension(path):
             try:
@@ -84,7 +87,10 @@ class LaunchHooks:
             on_launch = functools.partial(listener.on_launch, extension, launcher)
             on_own_thread = functools.partial(listener.on_own_thread, extension, launcher)
             arguments = (extension.address(launcher), on_launch, on_own_thread)
-            if extension.is_torch:
+            if extension.package == "mxnet":
+                # Its engine launches on threads of its own, and is waited for without the GIL.
+                extension.hooks[Slot(address)] = Hook(*arguments, Shared(), on_any_thread=True)
+            elif extension.is_framework:
                 peek = extension.address("cudaPeekAtLastError")
                 extension.hooks[Slot(address)] = Hook(*arguments, captures.torch_switch, peek)
             else:

@@ -63,7 +63,7 @@ class Listener:
     ) -> int:
         """Answer for a launch that has failed, or that the hook has blocked."""
         launch, caller = Launch(extension, launcher, frame.words[:]), _python_caller()
-        earlier = None if extension.is_torch else pending.blocking()
+        earlier = None if extension.is_framework else pending.blocking()
         if earlier is not None and _is_a_retry(launch, earlier):
             pending.forget()
         elif earlier is not None:
@@ -78,19 +78,19 @@ class Listener:
                 return answer
             frame.code = launch.make()  # The block was for a capture, or for another thread.
             failed = failed._replace(code=frame.code)
-        if failed.code == OK or (extension.is_torch and failed.code not in REFUSED):
+        if failed.code == OK or (extension.is_framework and failed.code not in REFUSED):
             return failed.code
         answer = self.callbacks.on_failure(failed)
         if answer == OK:
             extension.clear_error()
-        elif extension.is_torch and extension.peek_at_error() != answer:
+        elif extension.is_framework and extension.peek_at_error() != answer:
             launch.make()  # torch reads only the last error, which a call of ours has overwritten.
         return answer
 
     def _answer_in_advance(self, failed: FailedLaunch) -> Optional[int]:
         """Return the code for a blocked launch that must not be made, or None for one that may."""
         launch = failed.launch
-        failure = None if launch.extension.is_torch else self.callbacks.why_blocked(launch)
+        failure = None if launch.extension.is_framework else self.callbacks.why_blocked(launch)
         if failure is not None:
             return self.fail_call(failed, failure, is_in_op=True)
         if captures.running and launch.is_plain:
@@ -120,7 +120,7 @@ class Listener:
 
     def on_own_thread(self, extension: Extension, launcher: str, kernel: int, code: int) -> None:
         """Hear, later and on the main thread, of a failure on a thread of the library's own."""
-        if extension.is_torch:  # torch's own threads raise by themselves.
+        if extension.is_framework:  # torch's own threads raise by themselves.
             return
         launch = Launch.of_kernel(extension, 0 if "ExC" in launcher else kernel)
         self.callbacks.on_failure(FailedLaunch(launch, code, is_on_own_thread=True))
@@ -138,7 +138,9 @@ class Listener:
         if failed.is_on_own_thread:
             pending.add(NOBODY, error)
             return code
-        if extension.is_torch:  # torch raises by itself, but not for a launch that was never made.
+        if (
+            extension.is_framework
+        ):  # torch raises by itself, but not for a launch that was never made.
             error.is_blocking = failed.is_predicted
             pending.add(threading.get_ident(), error)
             return OK if failed.is_predicted else code

@@ -1,4 +1,4 @@
-"""Narrowing: a refused kernel of torch's or torchvision's is launched again, in smaller blocks."""
+"""Narrowing: a refused kernel that is listed as safe is launched again, in smaller blocks."""
 
 import sys
 from typing import List

@@ -22,6 +22,7 @@ class Relaunched(NamedTuple):
     register_cap: int = 0
     block: Sizes = ()
     narrowed_block: Sizes = ()
+    options: Tuple[str, ...] = ()  # What a compiler was given, such as "num_stages=2".
 
 
 def forget() -> None:
@@ -35,8 +36,8 @@ def _work_out(launch: Launch) -> How:
     try:
         return narrowing.blocks_to_try(launch)
     except CannotRelaunch as reason:
-        # torch's own files are too large to search for PTX.
-        return str(reason) if launch.extension.is_torch else recompile.source_of(launch)
+        # A framework's own files are too large to search for PTX.
+        return str(reason) if launch.extension.is_framework else recompile.source_of(launch)
 
 
 def _key_of(launch: Launch) -> Hashable:
@@ -71,8 +72,8 @@ def relaunch(launch: Launch) -> Relaunched:
         if blocks:
             _how[key] = blocks
             return Relaunched(block=launch.block, narrowed_block=blocks[0].block)
-        is_torch = launch.extension.is_torch
-        how = "it is refused in smaller blocks too" if is_torch else recompile.source_of(launch)
+        is_framework = launch.extension.is_framework
+        how = "it is refused in smaller blocks too" if is_framework else recompile.source_of(launch)
     try:
         if isinstance(how, Source):
             how = recompile.compile_for(launch, how)

@@ -91,6 +91,8 @@ class Record(NamedTuple):
             return f"{self.kernel} is narrowed from {old} to {new} threads a block on {self.device}"
         if self.route == "relaunch":
             recompiled = f"{self.kernel} is compiled again for {self.device}"
+            if self.options:
+                return f"{recompiled}, with {', '.join(self.options)}"
             if self.registers <= self.register_cap:  # The cap is not what has made it fit.
                 return recompiled
             return f"{recompiled}, with {self.register_cap} registers in place of {self.registers}"

@@ -16,6 +16,8 @@ def device() -> "torch.device":
     Before torch 2.5 no device can be simulated. The CPU then plays the accelerator for the rest of
     the process: a rescue copies the arguments, runs on the copies, and copies the results back.
     """
+    import torch  # noqa: F401  (Its import must end before that of our modules begins.)
+
     from ._device_choice import choose
 
     return choose()
@@ -30,6 +32,8 @@ def refuse(*ops: str) -> "ContextManager[Refusal]":
     "conv2d[dilated]" refuses only the calls that have this word among a record's `options`.
     "*" refuses every op.
     """
+    import torch  # noqa: F401
+
     from ._refusal import refusing
 
     return refusing(ops)
