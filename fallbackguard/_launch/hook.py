@@ -176,7 +176,7 @@ class Hook:
         self._table = _AddressTable(
             shared=ctypes.addressof(shared),
             launch=function,
-            thread_has_python_state=_pointer(has_state),  # The version is never null.
+            thread_has_python_state=_pointer(may_take_gil),  # The version is never null.
             take_gil=_pointer(python.PyGILState_Ensure),
             release_gil=_pointer(python.PyGILState_Release),
             call=_pointer(python.PyObject_CallFunction),
