@@ -170,13 +170,11 @@ class Hook:
         self._shared = shared
         self._messages: Dict[str, bytes] = {}  # Another thread may be about to read an old message.
         python = ctypes.pythonapi
-        may_take_gil = (
-            python.Py_GetVersion if on_any_thread else python.PyGILState_GetThisThreadState
-        )
+        has_state = python.Py_GetVersion if on_any_thread else python.PyGILState_GetThisThreadState
         self._table = _AddressTable(
             shared=ctypes.addressof(shared),
             launch=function,
-            thread_has_python_state=_pointer(may_take_gil),  # The version is never null.
+            thread_has_python_state=_pointer(has_state),  # The version is never null.
             take_gil=_pointer(python.PyGILState_Ensure),
             release_gil=_pointer(python.PyGILState_Release),
             call=_pointer(python.PyObject_CallFunction),
