@@ -107,11 +107,11 @@ def extensions(capability: Optional[int], limit: Optional[int] = None) -> Iterat
 
     `limit` is the registers that a block may have. With no GPU, the heavy kernels are a Nano's.
     """
+    can_be_hooked = sys.platform == "linux"
     for path in _libraries():
         try:
             if not Binary(path).has_kernels():
                 continue
-            can_be_hooked = bool(Binary(path).launchers())
         except Unreadable:
             continue
         images: List[Image] = []

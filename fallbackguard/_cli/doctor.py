@@ -20,7 +20,7 @@ _MOST_NAMED = 12
 FAILED = ("refused", "silent", "error", "crashed")
 # The keys say whether an extension can be hooked, and whether its kernels can be relaunched.
 _ABILITIES = {
-    (False, False): "cannot be hooked, since it has a CUDA runtime of its own inside",
+    (False, False): "cannot be hooked on this system",
     (True, False): "can be hooked, but not relaunched, since no PTX for this GPU was found in it",
     (True, True): "can be hooked and relaunched",
 }

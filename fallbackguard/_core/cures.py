@@ -11,13 +11,14 @@ WRAP_THE_CALL = (
     "does the same job on the CPU."
 )
 WRAP_UNSEEN_CODE = (
-    "Wrap that call: fallbackguard.guard(fn), with cpu=substitute if it has no CPU path. A "
-    "compiled function or model then runs uncompiled."
+    "Wrap that call: fallbackguard.guard(fn, cpu=substitute). A compiled function or model needs "
+    "no substitute, and then runs uncompiled."
 )
 FORCE_THE_FORWARD_OP = (
     "If it is an op's backward kernel, pass force=[that op], and both passes run on the CPU."
 )
 REBUILD_WITH_PTX = 'Or rebuild it with "+PTX" after the architecture in TORCH_CUDA_ARCH_LIST.'
+REBUILD_WITH_NVCC = "Or build it with nvcc's -arch, which keeps the PTX, in place of -gencode."
 GIVE_A_CPU_SUBSTITUTE = "If it has no CPU path, give it one with guard(fn, cpu=substitute)."
 GIVE_A_CPU_SUBSTITUTE_OR_UNFORCE = (
     f"{GIVE_A_CPU_SUBSTITUTE} If it calls a model on the GPU, it cannot be forced."
@@ -57,6 +58,15 @@ NEEDS_SMALLER_COMPILED_KERNELS = "ask torch.compile for smaller kernels, or leav
 
 def for_unknown_kernel(registers: int) -> str:
     return f"give its kernel fewer threads a block, or at most {registers} registers a thread"
+
+
+def for_other_kernel(kernel: str, package: str, registers: int) -> str:
+    """Return the permanent cure for a kernel that torch's tools have not built."""
+    flag = {
+        "cupy": f'options=("--maxrregcount={registers}",)',
+        "numba": f"@cuda.jit(max_registers={registers})",
+    }.get(package, f"nvcc's -maxrregcount={registers}")
+    return f"give {kernel} fewer threads a block, or compile it with {flag}"
 
 
 def never_start(force_option: str) -> str:

@@ -85,7 +85,8 @@ def not_relaunched(failure: Failure) -> CannotFallBack:
     """Return the reason why an extension's kernel could not be relaunched, with its cure."""
     cure = cures.WRAP_THE_CALL
     if "no PTX" in failure.not_relaunched:
-        cure += f" {cures.REBUILD_WITH_PTX}"
+        by_torch = failure.kernel is None or failure.kernel.is_built_by_torch
+        cure += f" {cures.REBUILD_WITH_PTX if by_torch else cures.REBUILD_WITH_NVCC}"
     cure += f" {cures.FORCE_THE_FORWARD_OP}" if failure.is_in_backward else ""
     return CannotFallBack(
         f"its launch was refused, and cannot be made again: {failure.not_relaunched}", cure

@@ -15,7 +15,7 @@ from .._compat.devices import is_thread_capturing
 from .._compat.modes import saves_through_hooks
 from .._cpu import round_trip, under_autocast
 from .._errors import CannotFallBack, FallbackError
-from .._launch.failures import FORCED, Failure
+from .._launch.failures import FORCED, Failure, is_from_the_driver
 from .._substitutes import CPU_SUBSTITUTES
 from . import blame, cures, explain, fork_check, on_gpu, records, repeated_writes, strict
 from .blame import Refused
@@ -132,6 +132,9 @@ def _on_cpu(rescue: Rescue) -> Outcome:
     if op.runs_users_code and not op.has_users_substitute and rescue.failure.is_on_own_thread:
         reason = "it launches from a thread of its own, where a rerun's launches cannot be blocked"
         raise CannotFallBack(reason, cures.WRAP_THE_CALL)
+    if not (op.is_builtin or op.cpu_substitute) and is_from_the_driver(rescue.failure):
+        reason = "it launches through CUDA's driver, which a rerun would hand pointers to the CPU"
+        raise CannotFallBack(reason, cures.GIVE_A_CPU_SUBSTITUTE)
     fork_check.require_no_fork(op, call.device)
     if op.runs_users_code and op.cpu_substitute is not None:
         call = call._replace(op=op._replace(cpu_substitute=_checked(rescue, op.cpu_substitute)))

@@ -50,6 +50,8 @@ def cure(op: Optional[Op], failure: Failure, device: str) -> str:
     capability, registers = _limits(device)
     if failure.kind == "no_kernel":
         return rebuilds.rebuild(package or rebuilds.Package("its kernel's package", ""), capability)
+    if failure.kernel is not None and not failure.kernel.is_built_by_torch:
+        return cures.for_other_kernel(failure.kernel.name, failure.kernel.package, registers)
     if package is None:
         return cures.for_unknown_kernel(registers)
     kernel = "the kernel" if failure.kernel is None else failure.kernel.name

@@ -1,4 +1,4 @@
-"""What a library's file holds: its kernels' images, its imports and its private names."""
+"""What a library's file holds: its kernels' images and its private names."""
 
 import contextlib
 import ctypes
@@ -9,7 +9,7 @@ import struct
 import sys
 import types
 from importlib.machinery import PathFinder
-from typing import TYPE_CHECKING, Iterator, List, NamedTuple, Optional, Set, Type, cast
+from typing import TYPE_CHECKING, Iterator, List, NamedTuple, Optional, Type, cast
 
 if TYPE_CHECKING:
     from elftools.elf.elffile import ELFFile
@@ -200,14 +200,6 @@ class Binary:
         """List every image in the file."""
         section = self.kernel_section()
         return [] if section is None else list(images(section.data))
-
-    def launchers(self) -> Set[str]:
-        """Return the `LAUNCHERS` that the library imports: none, if it has its own CUDA runtime."""
-        with self._open() as elf:
-            # .dynsym lists what the loader sees. An import is a symbol that no section defines.
-            table = cast("SymbolTableSection", elf.get_section_by_name(".dynsym"))
-            imported = (s for s in table.iter_symbols() if s["st_shndx"] == "SHN_UNDEF")
-            return {symbol.name for symbol in imported}.intersection(LAUNCHERS)
 
     def names_with(self, part: str) -> List[str]:
         """List the names in the library, private ones too, that have this text in them."""

@@ -19,7 +19,9 @@ _CAPABILITY_MINOR = 76
 
 # Values of CUfunction_attribute.
 MOST_THREADS = 0
+SHARED_BYTES = 1
 REGISTERS = 4
+COMPILED_FOR = 5  # CU_FUNC_ATTRIBUTE_PTX_VERSION
 DYNAMIC_SHARED_BYTES = 8
 CARVE_OUT = 9
 
@@ -69,6 +71,19 @@ def _get_handle(name: str, *args: object) -> int:
     return result.value or 0
 
 
+def handle() -> int:
+    """Return the driver's handle from dlopen. This loads the driver, and does not start it."""
+    try:
+        return _library()._handle
+    except OSError:
+        raise DriverError("there is no driver") from None
+
+
+def address(name: str) -> Optional[int]:
+    """Return the address of one of the driver's functions, if it has that one."""
+    return ctypes.cast(getattr(_library(), name, 0), _P).value
+
+
 def context() -> Optional[int]:
     """Return the calling thread's CUDA context, if it has one."""
     return _get_handle("cuCtxGetCurrent") or None
@@ -77,6 +92,13 @@ def context() -> Optional[int]:
 def device() -> int:
     """Return the index of the current context's GPU."""
     return _get_int("cuCtxGetDevice")
+
+
+def device_or_first() -> int:
+    """Return that index, or 0 on a thread that has no context."""
+    with contextlib.suppress(DriverError):
+        return device()
+    return 0
 
 
 def device_attribute(attribute: int, index: int) -> int:
@@ -109,6 +131,24 @@ def kernel_name(handle: int) -> str:
     name = ctypes.c_char_p()
     _call("cuKernelGetName", ctypes.byref(name), _P(handle))
     return (name.value or b"").decode()
+
+
+def function_name(handle: int) -> str:
+    """Return the mangled name of a `CUfunction`. Drivers before CUDA 12.3 cannot."""
+    name = ctypes.c_char_p()
+    _call("cuFuncGetName", ctypes.byref(name), _P(handle))
+    return (name.value or b"").decode()
+
+
+def function_of(kernel: int) -> int:
+    """Return the `CUfunction` of a `CUkernel`, in the current context."""
+    return _get_handle("cuKernelGetFunction", _P(kernel))
+
+
+def error_text(code: int) -> str:
+    text = ctypes.c_char_p()
+    _call("cuGetErrorString", code, ctypes.byref(text))
+    return (text.value or b"").decode()
 
 
 def is_capturing(stream: int) -> bool:

@@ -9,6 +9,7 @@ import re
 import sys
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
+from .._compat.optional_torch import has_torch
 from . import driver, ptx
 from .binary import LAUNCHERS, Binary, Image, Unreadable, images
 from .failures import Kernel
@@ -130,6 +131,8 @@ class Extension:
     An instance keeps the runtime loaded, but not the library, which the program is free to close.
     """
 
+    has_own_runtime = False
+
     def __init__(self, library: Library) -> None:
         self.path = os.path.abspath(library.path)
         self.real_path = os.path.realpath(self.path)
@@ -222,6 +225,10 @@ class Extension:
         with contextlib.suppress(OSError):
             self._call("cudaGetDevice", ctypes.byref(index))
         return index.value
+
+    def words_of(self, launcher: str, given: Sequence[int]) -> List[int]:
+        """Return a launch's words, from those that the hook has saved."""
+        return list(given[:8])
 
     def launch(self, launcher: str, words: Sequence[int]) -> int:
         """Call a launcher itself, past our hook, and return CUDA's code."""
@@ -374,10 +381,12 @@ class Launch(NamedTuple):
         else:
             width, height, depth = self.block
             threads = width * height * depth
+        is_other = self.extension.has_own_runtime or self.extension.package == "mxnet"
         return Kernel(
             name=self.name,
             library=self.extension.path,
             threads=threads,
             registers=registers,
             package=self.extension.package,
+            is_built_by_torch=has_torch() and not is_other,
         )

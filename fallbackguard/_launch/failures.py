@@ -27,6 +27,7 @@ class Kernel(NamedTuple):
     threads: int  # In a block. If the block is not known, both `threads` and `registers` are 0.
     registers: int
     package: str = ""
+    is_built_by_torch: bool = True  # As far as we know, so torch's variables steer its build.
 
     def __str__(self) -> str:
         threads = f" with {self.threads} threads" if self.threads else ""
@@ -232,6 +233,14 @@ _VAGUE = re.compile(
 def vague(error: BaseException) -> Optional[Failure]:
     """Return the refusal that one of old torch's vague errors may stand for."""
     return _search(LAUNCH, _VAGUE, str(error)) if type(error) is RuntimeError else None
+
+
+_FROM_THE_DRIVER = re.compile("CUDA_ERROR_|cuLaunchKernel")
+
+
+def is_from_the_driver(failure: Failure) -> bool:
+    """Whether Python code made the launch through CUDA's driver, as CuPy, Numba and PyCUDA do."""
+    return bool(_FROM_THE_DRIVER.search(failure.text))
 
 
 _ABOUT_DEVICES = re.compile("cuda|cpu|gpu|same device|not implemented", re.IGNORECASE)

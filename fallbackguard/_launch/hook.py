@@ -11,7 +11,7 @@ hook_code.py. Both take these steps:
     if shared.is_blocking and table.thread_has_python_state():
         code = BLOCKED
     else:
-        code = table.launch(the eight words)
+        code = table.launch(the words)
     if code == 0:
         shared.launch_count += 1
     elif table.thread_has_python_state():
@@ -32,6 +32,16 @@ hook_code.py. Both take these steps:
 A thread of the extension's own must not wait for the GIL, since its caller may hold the GIL and be
 waiting for the thread. So its error is passed on unchanged, and the main thread is told later.
 Autograd's threads are not of that kind: torch gives each a Python state as it starts.
+
+A CUDA runtime that is inside a library looks the driver's launchers up. lookup_*.S wraps dlsym and
+cuGetProcAddress, so that it finds our hooks instead. That needs no GIL, and so works on any thread:
+
+    if table.handle and table.handle != the first argument:
+        jump to table.function
+    result = table.function(the arguments)
+    found = result if table.handle else what the second argument points to
+    replace found by its partner, if it has one in table.pairs
+    return result
 """
 
 import ctypes
@@ -40,7 +50,7 @@ import platform
 import threading
 from typing import TYPE_CHECKING, Callable, Dict, List, Optional, Union
 
-from .hook_code import CODE
+from .hook_code import HOOK_CODE, LOOKUP_CODE
 from .libraries import protect
 
 if TYPE_CHECKING:
@@ -52,7 +62,7 @@ BLOCKED = -2  # The code that the listener is given for a launch that was not ma
 REFUSED = (7, 701)  # CUDA's code for a refusal. CUDA 10.1 renumbered it.
 TRIES = 4  # What `Frame.tries` holds when the listener is first called.
 
-_CODE: Dict[str, bytes] = CODE  # By `platform.machine()`.
+_CODE: Dict[str, bytes] = HOOK_CODE  # By `platform.machine()`.
 _THROW_RUNTIME_ERROR = "_ZSt21__throw_runtime_errorPKc"  # std::__throw_runtime_error(const char*)
 _ONE_NUMBER = ctypes.c_char_p(b"K")  # The format of a call's arguments, for PyObject_CallFunction.
 _Word = ctypes.c_uint64
@@ -67,7 +77,7 @@ class Frame(ctypes.Structure):
     """
 
     _fields_ = [
-        ("words", _Word * 8),  # The launcher's arguments.
+        ("words", _Word * 11),  # The launcher's arguments. The runtime's have only eight.
         ("code", ctypes.c_int),  # The launcher's error and, in the end, the listener's answer.
         ("tries", ctypes.c_int),
         ("is_answered", ctypes.c_int),
@@ -160,9 +170,6 @@ class Hook:
         peek: int = 0,
         on_any_thread: bool = False,
     ) -> None:
-        machine = platform.machine()
-        if machine not in _CODE or ctypes.sizeof(ctypes.c_void_p) != 8:
-            raise OSError(f"there is no launch hook for {machine}")
         self._listener = listener
         self._notice = notice
         self._interrupts: List[BaseException] = []  # Exceptions for the main thread to raise.
@@ -187,17 +194,7 @@ class Hook:
             throw=_pointer(getattr(ctypes.PyDLL("libstdc++.so.6"), _THROW_RUNTIME_ERROR)),
             peek=peek,
         )
-
-        # The code finds its table through the word that follows its last instruction.
-        page = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
-        page.write(_CODE[machine])
-        page.write(bytes(_Word(ctypes.addressof(self._table))))
-        self._code = ctypes.c_char.from_buffer(page)
-        self.address = ctypes.addressof(self._code)
-        protect(self.address, mmap.PROT_READ | mmap.PROT_EXEC)
-        # A hook is never freed: a thread may still be inside its code while Python shuts down.
-        python.Py_IncRef(ctypes.py_object(self))
-        python.Py_IncRef(ctypes.py_object(_ONE_NUMBER))
+        self.address = _install(_CODE, self._table, self, _ONE_NUMBER)
 
     def set_message(self, text: str) -> None:
         """Choose the text of the C++ exception that `THROW` causes."""
@@ -220,6 +217,37 @@ class Hook:
             self._notice(self._table.kernel, code)
         elif self._interrupts:
             raise self._interrupts.pop()
+
+
+class _LookupTable(ctypes.Structure):
+    """The addresses that one wrapper of a lookup uses."""
+
+    _fields_ = [
+        ("function", _Word),
+        ("handle", _Word),  # For dlsym, the driver's handle. For cuGetProcAddress, null.
+        ("pairs", _Word),  # Each of the driver's addresses and then ours. A null ends them.
+    ]
+
+
+def wrap_lookup(function: int, handle: int, pairs: "ctypes.Array[_Word]") -> int:
+    """Return the address of code that calls dlsym or cuGetProcAddress, and swaps what it finds."""
+    return _install(LOOKUP_CODE, _LookupTable(function, handle, ctypes.addressof(pairs)), pairs)
+
+
+def _install(codes: Dict[str, bytes], table: ctypes.Structure, *used: object) -> int:
+    """Put this machine's code on a page of its own, and return its address, or raise OSError."""
+    machine = platform.machine()
+    if machine not in codes or ctypes.sizeof(ctypes.c_void_p) != 8:
+        raise OSError(f"there is no launch hook for {machine}")
+    # The code finds its table through the word that follows its last instruction.
+    page = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+    page.write(codes[machine])
+    page.write(bytes(_Word(ctypes.addressof(table))))
+    code = ctypes.c_char.from_buffer(page)
+    protect(ctypes.addressof(code), mmap.PROT_READ | mmap.PROT_EXEC)
+    # Nothing is ever freed: a thread may still be inside the code while Python shuts down.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((code, table, used)))
+    return ctypes.addressof(code)
 
 
 def _pointer(value: "Union[CFuncPtr, ctypes.c_char_p]") -> Optional[int]:

@@ -1,13 +1,15 @@
 /* The launch hook for aarch64. hook.py gives the same steps as pseudocode.
  * Run scripts/assemble-hook after any change.
  *
- * A launcher's arguments fill eight words, which arrive in x0 to x7. Calls preserve x19, so x19
- * holds the table throughout. x16 and x17 are scratch registers.
+ * A launcher's arguments fill up to 11 words: eight in x0 to x7, and three on the stack. Calls
+ * preserve x19, so x19 holds the table throughout. x16 and x17 are scratch registers.
  */
 .include "hook_layout.inc"
 
 /* The stack, as offsets from sp after the prologue. The size keeps sp a multiple of 16. */
-.equ .LFRAME, 16                                /* Past the saved x29 and x30. */
+.equ .LOUTGOING, 0                              /* The launcher's three stack arguments. */
+.equ .LSAVED_X29, 32                            /* And x30. */
+.equ .LFRAME, 48
 .equ .LWORDS, .LFRAME + FRAME_WORDS
 .equ .LSAVED_X19, .LFRAME + FRAME_SIZE
 .equ .LLOCAL_BYTES, (.LSAVED_X19 + 8 + 15) & -16
@@ -32,8 +34,9 @@
 .endm
 
 .text
-    stp     x29, x30, [sp, -.LLOCAL_BYTES]!
-    mov     x29, sp
+    sub     sp, sp, .LLOCAL_BYTES
+    stp     x29, x30, [sp, .LSAVED_X29]
+    add     x29, sp, .LSAVED_X29
     str     x19, [sp, .LSAVED_X19]
     ldr     x19, .Ltable_address
 
@@ -42,6 +45,11 @@
     stp     x2, x3, [sp, .LWORDS + 2 * 8]
     stp     x4, x5, [sp, .LWORDS + 4 * 8]
     stp     x6, x7, [sp, .LWORDS + 6 * 8]
+.irp n, 0, 1, 2
+    ldr     x16, [sp, .LLOCAL_BYTES + \n * 8]
+    str     x16, [sp, .LWORDS + (8 + \n) * 8]
+    str     x16, [sp, .LOUTGOING + \n * 8]
+.endr
 
     /* A failed launch overwrites CUDA's last error, so note what it holds now. */
     ldr     x0, [x19, TABLE_PEEK]
@@ -71,7 +79,8 @@
 .Lleave:                                        /* The code is in w0. */
     mov     x17, x19
     ldr     x19, [sp, .LSAVED_X19]
-    ldp     x29, x30, [sp], .LLOCAL_BYTES
+    ldp     x29, x30, [sp, .LSAVED_X29]
+    add     sp, sp, .LLOCAL_BYTES
     cmp     w0, THROW
     b.eq    .Lthrow
     ret

@@ -1,4 +1,4 @@
-/* What the two assembly files and hook.py must agree on.
+/* What the assembly files and hook.py must agree on.
  *
  * Each offset is named STRUCTURE_FIELD, after the ctypes structure in hook.py that explains the
  * field. tests/internals/launch/test_hook.py fails if a value here differs from Python's.
@@ -37,10 +37,16 @@
 
 /* Frame: one for each launch, on the stack of the thread that makes the launch. */
 .equ FRAME_WORDS, 0
-.equ FRAME_CODE, 64
-.equ FRAME_TRIES, 68
-.equ FRAME_IS_ANSWERED, 72
-.equ FRAME_GIL, 76
-.equ FRAME_ERROR, 80
-.equ FRAME_ERROR_BEFORE, 104
-.equ FRAME_SIZE, 112
+.equ FRAME_CODE, 88
+.equ FRAME_TRIES, 92
+.equ FRAME_IS_ANSWERED, 96
+.equ FRAME_GIL, 100
+.equ FRAME_ERROR, 104
+.equ FRAME_ERROR_BEFORE, 128
+.equ FRAME_SIZE, 136
+
+/* _LookupTable: one for each lookup that is wrapped. */
+.equ LOOKUP_FUNCTION, 0
+.equ LOOKUP_HANDLE, 8
+.equ LOOKUP_PAIRS, 16
+.equ LOOKUP_SIZE, 24

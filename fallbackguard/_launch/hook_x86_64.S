@@ -1,15 +1,15 @@
 /* The launch hook for x86-64. hook.py gives the same steps as pseudocode.
  * Run scripts/assemble-hook after any change.
  *
- * A launcher's arguments fill eight words. The System V convention passes six in rdi, rsi, rdx,
- * rcx, r8 and r9, and two on the stack. Calls preserve rbx, so rbx holds the table throughout.
+ * A launcher's arguments fill up to 11 words. The System V convention passes six in rdi, rsi, rdx,
+ * rcx, r8 and r9, and five on the stack. Calls preserve rbx, so rbx holds the table throughout.
  */
 .intel_syntax noprefix
 .include "hook_layout.inc"
 
 /* The stack, as offsets from rsp after the prologue. The size keeps rsp a multiple of 16. */
-.equ .LOUTGOING, 0                              /* The launcher's two stack arguments. */
-.equ .LFRAME, 16
+.equ .LOUTGOING, 0                              /* The launcher's five stack arguments. */
+.equ .LFRAME, 48
 .equ .LWORDS, .LFRAME + FRAME_WORDS
 .equ .LLOCAL_BYTES, (.LFRAME + FRAME_SIZE + 15) & -16
 .equ .LINCOMING, .LLOCAL_BYTES + 16             /* Past the saved rbx and the return address. */
@@ -42,10 +42,10 @@
     mov     [rsp + .LWORDS + 3 * 8], rcx
     mov     [rsp + .LWORDS + 4 * 8], r8
     mov     [rsp + .LWORDS + 5 * 8], r9
-    mov     rax, [rsp + .LINCOMING]
-    mov     [rsp + .LWORDS + 6 * 8], rax
-    mov     rax, [rsp + .LINCOMING + 8]
-    mov     [rsp + .LWORDS + 7 * 8], rax
+.irp n, 0, 1, 2, 3, 4
+    mov     rax, [rsp + .LINCOMING + \n * 8]
+    mov     [rsp + .LWORDS + (6 + \n) * 8], rax
+.endr
 
     /* A failed launch overwrites CUDA's last error, so note what it holds now. */
     mov     rax, [rbx + TABLE_PEEK]
@@ -68,10 +68,10 @@
     mov     rcx, [rsp + .LWORDS + 3 * 8]
     mov     r8, [rsp + .LWORDS + 4 * 8]
     mov     r9, [rsp + .LWORDS + 5 * 8]
-    mov     rax, [rsp + .LWORDS + 6 * 8]
-    mov     [rsp + .LOUTGOING], rax
-    mov     rax, [rsp + .LWORDS + 7 * 8]
-    mov     [rsp + .LOUTGOING + 8], rax
+.irp n, 0, 1, 2, 3, 4
+    mov     rax, [rsp + .LWORDS + (6 + \n) * 8]
+    mov     [rsp + .LOUTGOING + \n * 8], rax
+.endr
     call    [rbx + TABLE_LAUNCH]
     test    eax, eax
     jnz     .Lfailed

@@ -19,6 +19,7 @@ from .hook import Hook, Shared
 from .libraries import Library, Slot
 from .listener import Listener
 from .loads import loads
+from .own_runtime import OwnRuntime
 
 _FIX = "Guard its calls with fallbackguard.guard(fn, cpu=substitute, force=True) if one fails."
 
@@ -72,10 +73,13 @@ class LaunchHooks:
                 self._add(Extension(library))
         elif (launches or may_hold_runtime) and may_be_an_extension(path):
             try:
-                if launches:
-                    self._add(Extension(library))
-                elif _has_kernels(path):
-                    raise OSError("it has a CUDA runtime of its own inside")
+                extension = Extension(library) if launches else None
+                if extension is not None and extension.launchers:
+                    self._add(extension)
+                elif may_hold_runtime and _has_kernels(path):
+                    own = OwnRuntime(library)
+                    own.hook(self._listener)
+                    self._keep(own)
             except OSError as error:
                 message = f"The launches of {path} cannot be hooked: {error}. {_FIX}"
                 warn("limited", message, library=path)
@@ -104,6 +108,9 @@ class LaunchHooks:
             extension.hooks[Slot(address)] = hook
         for slot in extension.hooks:
             slot.require_writable()
+        self._keep(extension)
+
+    def _keep(self, extension: Extension) -> None:
         self.modules_found += extension.is_module
         self._hooked.append(extension)
         self._point_slots(extension)

@@ -12,6 +12,7 @@ import functools
 import mmap
 import os
 import struct
+import sys
 from typing import Dict, Iterator, List, Optional, Tuple
 
 _P = ctypes.c_void_p
@@ -51,6 +52,11 @@ _SYMBOL = struct.Struct(
     "16x"  # st_value and st_size
 )
 _SHN_UNDEF = 0  # The section of a symbol that another library defines.
+
+# Elf64_Ehdr's e_phoff and e_phnum: the place and the length of the table of segments.
+_PROGRAM_TABLE = struct.Struct("32xQ16xH")
+_SEGMENT = struct.Struct("II8xQ16xQ8x")  # Elf64_Phdr's p_type, p_flags, p_vaddr and p_memsz.
+_PT_LOAD, _PF_W = 1, 2  # A segment that is in memory, and one that is writable.
 
 
 class LinkMap(ctypes.Structure):
@@ -174,6 +180,8 @@ class Library:
     """A loaded 64-bit library, which stays loaded until `release`. "" is the program itself."""
 
     def __init__(self, path: str, may_load: bool = False) -> None:
+        if sys.platform != "linux":
+            raise OSError("the launch hook needs Linux")
         self.path = path
         flags = os.RTLD_LAZY if may_load else os.RTLD_NOLOAD | os.RTLD_LAZY
         self.handle = _P(_loader().dlopen(os.fsencode(path) or None, flags))
@@ -209,6 +217,21 @@ class Library:
         return [
             bool(libc().memmem(table, size, text, ctypes.c_size_t(len(text)))) for text in texts
         ]
+
+    def places_of(self, value: int) -> Iterator[int]:
+        """Yield the address of each word in the library's variables that holds this value."""
+        table, count = _PROGRAM_TABLE.unpack(ctypes.string_at(self.base, _PROGRAM_TABLE.size))
+        segments = ctypes.string_at(self.base + table, count * _SEGMENT.size)
+        word = bytes(_P(value))
+        for kind, flags, offset, size in _SEGMENT.iter_unpack(segments):
+            place, end = self.base + offset, self.base + offset + size
+            while kind == _PT_LOAD and flags & _PF_W and place:
+                left = ctypes.c_size_t(end - place)
+                place = libc().memmem(_P(place), left, word, ctypes.c_size_t(len(word)))
+                if place:
+                    if place % len(word) == 0:
+                        yield place
+                    place += 1
 
     def imports(self) -> Iterator[Tuple[str, int]]:
         """Yield each name that the library imports, and the address of the name's slot."""

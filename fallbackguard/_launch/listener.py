@@ -62,7 +62,8 @@ class Listener:
         self, extension: Extension, launcher: str, frame: Frame, interrupt: Optional[BaseException]
     ) -> int:
         """Answer for a launch that has failed, or that the hook has blocked."""
-        launch, caller = Launch(extension, launcher, frame.words[:]), _python_caller()
+        launch = Launch(extension, launcher, extension.words_of(launcher, frame.words[:]))
+        caller = _python_caller()
         earlier = None if extension.is_framework else pending.blocking()
         if earlier is not None and _is_a_retry(launch, earlier):
             pending.forget()
@@ -168,7 +169,7 @@ class Listener:
         A clean end is never sure. In a destructor, in `noexcept` code or beside a joinable thread,
         a throw aborts the process. So unknown code gets one only where going on is worse.
         """
-        if caller is None or extension.is_in_parallel_region():
+        if caller is None or extension.has_own_runtime or extension.is_in_parallel_region():
             return False
         return self.callbacks.catches_exceptions(caller)
 

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import re
+import sys
 from typing import Dict, Iterable, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 from . import lambdas
@@ -45,10 +46,10 @@ class CannotRelaunch(Exception):
 @functools.lru_cache(maxsize=None)
 def demangled(name: str) -> str:
     """Return a C++ symbol as its source spells it. Any other name is returned unchanged."""
+    if not name.startswith("_Z") or sys.platform != "linux":
+        return name
     demangle = ctypes.CDLL("libstdc++.so.6").__cxa_demangle
     demangle.restype = ctypes.c_void_p
-    if not name.startswith("_Z"):
-        return name
     text = demangle(name.encode(), None, None, None)
     if text is None:
         return name

@@ -34,6 +34,8 @@ def _source(extension: Extension, handle: int, capability: int) -> Union[ptx.Sou
     try:
         images, name = extension.images(), extension.mangled_name(handle)
         if not name and any(image.is_ptx for image in images):
+            if extension.has_own_runtime:
+                return "it was loaded where we could not see, and this driver forgets its name"
             return "the library was stripped of the kernel's name"
         similar = Binary(extension.path).names_with(HOST_MARK) if HOST_MARK in name else []
         compiled_for = extension.attributes(handle).compiled_for

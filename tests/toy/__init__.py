@@ -87,12 +87,19 @@ def _compile(name, source, *flags, images=b""):
 
 def runtime_path():
     # Its names have a version, as CUDA's do, so that torch's own runtime does not answer to them.
-    return _compile("libcudart_toy.so", "toy_runtime.cpp", "-Wl,--version-script=versions")
+    return _compile("libcudart_toy.so", "toy_runtime.cpp", "-Wl,--version-script=versions", "-ldl")
 
 
 def library(*flags, images=None):
     """The extension without pybind11."""
     return _extension("-DPLAIN", *flags, images=images)
+
+
+def own_runtime(*flags, images=None):
+    """A library that finds the toy runtime as its driver."""
+    images = fat_binary((2, 53, b"\x7fELF"), (1, 35, PTX)) if images is None else images
+    flags = (*flags, f'-DDRIVER="{runtime_path()}"', "-pthread", "-ldl", "-lrt")
+    return _compile("own.so", "toy_own_runtime.cpp", *flags, images=images)
 
 
 def module():

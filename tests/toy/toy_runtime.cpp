@@ -1,5 +1,7 @@
 // A CUDA runtime and driver in one, with a Nano's limit, for any machine and any torch.
 // A kernel is a host function that takes the launch's arguments, so its results are real.
+#include <dlfcn.h>
+
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -89,10 +91,16 @@ int cuModuleGetFunction(Function **function, Module *module, const char *name) {
 }
 int cuFuncGetAttribute(int *value, int attribute, Function *function) {
   if (attribute == 9 && toy_lacks_carve_out) return kInvalid;
-  *value = attribute == 4 ? function->registers
+  *value = attribute == 5 ? 53 : attribute == 4 ? function->registers
          : attribute == 9 ? function->carve_out
          : attribute == 8 ? function->dynamic_bytes : kLimit / function->registers;
   return 0;
+}
+int cuFuncGetName(const char **name, Function *function) { return *name = kernels[function->code].name.c_str(), 0; }
+int cuGetProcAddress_v2(const char *name, void **found) {
+  Dl_info self;
+  dladdr(&toy_ran, &self);
+  return *found = dlsym(dlopen(self.dli_fname, RTLD_LAZY), name), 0;
 }
 int cuFuncSetAttribute(Function *function, int attribute, int value) {
   (attribute == 9 ? function->carve_out : function->dynamic_bytes) = value;

@@ -30,6 +30,7 @@ class Hooked:
 
     def __init__(self, launcher=None, answer=None):
         self.heard = []
+        self.count = 8  # Of the words to note.
         self.noticed = []
         self.errors = []  # The listener raises each of these before it answers.
         self._answer = answer
@@ -38,7 +39,7 @@ class Hooked:
         self.call = Launcher(self.hook.address)
 
     def _listen(self, frame, interrupt):
-        self.heard.append((frame.words[:], frame.code))
+        self.heard.append((frame.words[: self.count], frame.code))
         if self.errors:
             raise self.errors.pop()
         self.interrupt = interrupt
@@ -68,6 +69,7 @@ def switches_off():
 def test_python_and_the_assembly_agree_on_the_layout():
     expected = {"THROW": hook.THROW, "BLOCKED": hook.BLOCKED, "TRIES": hook.TRIES}
     structures = {"SHARED": hook.Shared, "TABLE": hook._AddressTable, "FRAME": hook.Frame}
+    structures["LOOKUP"] = hook._LookupTable
     for prefix, kind in structures.items():
         expected[f"{prefix}_SIZE"] = ctypes.sizeof(kind)
         for name, _ in kind._fields_:
@@ -127,8 +129,9 @@ def test_blocking_stops_the_launches_of_old_and_new_hooks():
     assert hook.launch_count() == before[0] + 1
 
 
-def test_all_eight_words_arrive():
-    sent = [0x0101010101010101 * place for place in range(1, 9)]
+def test_all_of_the_driver_s_eleven_words_arrive():
+    sent = [0x0101010101010101 * place for place in range(1, 12)]
+    Launcher = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * 11)
     received = []
 
     def launcher(*given):
@@ -136,6 +139,7 @@ def test_all_eight_words_arrive():
         return 701
 
     hooked = Hooked(Launcher(launcher))
+    hooked.count, hooked.call = 11, Launcher(hooked.hook.address)
     assert hooked.call(*sent) == 701
     assert received == sent
     assert hooked.heard == [(sent, 701)]

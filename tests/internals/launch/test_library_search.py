@@ -35,7 +35,7 @@ def test_an_op_searches_only_when_a_library_has_been_loaded(tmp_path):
         assert not loads.loads.are_unseen
 
 
-def test_the_kernels_of_a_healthy_or_unhooked_library_are_never_read(tmp_path, monkeypatch, log):
+def test_the_kernels_of_a_healthy_library_are_never_read(tmp_path, monkeypatch, log):
     monkeypatch.setattr(binary.Binary, "kernel_section", None)
     # With these, the toy has no launcher among its imports, and two that a static runtime has.
     static = ["-DcudaLaunchKernel=shm_open", "-DcudaGetLastError=dlopen", "-lrt", "-ldl"]
@@ -43,4 +43,4 @@ def test_the_kernels_of_a_healthy_or_unhooked_library_are_never_read(tmp_path, m
         healthy, _ = Loaded(tmp_path / "a.so"), Loaded(tmp_path / "b.so", *static)
         torch.ones(1)
         assert healthy.call("prints") == 4
-    assert ["runtime of its own" in each["message"] for each in log] == [True]
+    assert not log
