@@ -20,9 +20,9 @@ sys.path.insert(
     0, os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "examples")
 )
 
-from . import cases, extensions, memory, narrowing, training  # noqa: E402
+from . import cases, extensions, frameworks, memory, narrowing, training  # noqa: E402
 
-ALL = [*cases.ALL, *extensions.ALL, *narrowing.ALL, *training.ALL, *memory.ALL]
+ALL = [*cases.ALL, *extensions.ALL, *frameworks.ALL, *narrowing.ALL, *training.ALL, *memory.ALL]
 
 torch.set_num_threads(4)  # As on a Nano.
 logger.disable("fallbackguard")

@@ -12,7 +12,7 @@ import itertools
 import operator
 import sys
 import types
-from typing import TYPE_CHECKING, Any, Callable, Dict, Iterable, List, Optional, Tuple
+from typing import TYPE_CHECKING, Any, Callable, Dict, Iterable, Iterator, List, Optional, Tuple
 
 from .locks import ProcessLock
 
@@ -35,6 +35,8 @@ _SEQUENCE_SLOTS = {"__getitem__": 3, "__setitem__": 5}  # sq_item and sq_ass_ite
 _MAPPING_SLOTS = {"__getitem__": 1, "__setitem__": 2}  # mp_subscript and mp_ass_subscript
 
 # Bits of tp_flags.
+_IMMUTABLE = 1 << 8  # From Python 3.10, the type's attributes cannot be set.
+_HEAPTYPE = 1 << 9  # Python made the type. Before 3.10, only such a type's can.
 _BASETYPE = 1 << 10  # The type may be subclassed.
 _METHOD_DESCRIPTOR = 1 << 17  # `x.method()` may skip binding, and pass x as the first argument.
 
@@ -118,6 +120,21 @@ def _subclass(base: type) -> type:
         flags.value &= ~_BASETYPE
     _field(kind, _FLAGS).value |= base.__flags__ & _METHOD_DESCRIPTOR
     return kind
+
+
+@contextlib.contextmanager
+def writable(kind: Any) -> Iterator[None]:
+    """Let the attributes of a class that C code has made be set, for a `with` block."""
+    flags, has_collector = _field(kind, _FLAGS), gc.isenabled()
+    flipped = flags.value & _IMMUTABLE if sys.version_info >= (3, 10) else ~flags.value & _HEAPTYPE
+    gc.disable()  # The collector would take a heap type for one of its own objects.
+    flags.value ^= flipped
+    try:
+        yield
+    finally:
+        flags.value ^= flipped
+        if has_collector:
+            gc.enable()
 
 
 class Retyping:

@@ -18,7 +18,7 @@ def _patch(name: str, module: ModuleType) -> None:
     package = name.partition(".")[0]
     try:
         patches = importlib.import_module(f"{__name__}.{package}").patches(module)
-    except (AttributeError, ImportError) as error:
+    except (AttributeError, ImportError, TypeError) as error:
         message = f"This version of {NAMES[package]} is unknown, so its kernels are not relaunched"
         warn("limited", f"{message}: {error}.", package=package)
     else:

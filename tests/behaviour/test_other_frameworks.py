@@ -1,0 +1,163 @@
+"""Programs with no torch, and kernels that Python compiles. tests/gpu has the real compilers."""
+
+import pytest
+import torch
+
+import fallbackguard
+from fallbackguard import FallbackError, enabled, guard
+
+from ..support import REFUSED, needs, needs_torch, output_of, python, write
+
+
+def test_a_scope_imports_no_torch_and_guards_it_from_when_the_program_does():
+    source = """
+import sys, fallbackguard
+with fallbackguard.enabled(strict=False) as scope:
+    assert "torch" not in sys.modules and not fallbackguard.report() and not scope.report()
+    fallbackguard.reset()
+    import torch
+    x = torch.ones(1, 1, 4, 4).to(fallbackguard.testing.device())
+    with fallbackguard.testing.refuse("avg_pool2d"):
+        torch.nn.functional.avg_pool2d(x, 2)
+print([record.op for record in scope.report()])
+"""
+    assert output_of("-c", source) == "['avg_pool2d']\n"
+
+
+def test_where_torch_is_missing_a_scope_works_and_a_guard_says_why_not():
+    source = f"""
+import sys
+sys.modules["torch"] = None
+import fallbackguard
+try:
+    with fallbackguard.enabled():
+        raise RuntimeError("{REFUSED}")
+except fallbackguard.FallbackError:
+    print(len(fallbackguard.report().failures))
+fallbackguard.guard(len)
+"""
+    done = python("-c", source)
+    assert done.stdout == "1\n" and "guard() needs torch" in done.stderr
+
+
+@pytest.mark.parametrize("package", ["cupy", "triton", "mxnet"])
+def test_an_unknown_version_is_declined_with_one_line(tmp_path, package):
+    write(tmp_path / f"{package}.py", "")
+    source = "import fallbackguard\n" + f"with fallbackguard.enabled(): import {package}\n" * 2
+    done = python("-c", source, cwd=tmp_path)
+    assert done.returncode == 0 and done.stderr.count("\n") == done.stderr.count("is unknown") == 1
+
+
+def test_a_function_that_launches_through_the_driver_is_not_rerun_on_the_cpu(device):
+    starts = []
+
+    def launch(x):
+        starts.append(x.device)
+        raise RuntimeError(f"CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES: {REFUSED}")
+
+    x = torch.ones(1).to(device)
+    with pytest.raises(FallbackError, match="pointers to the CPU"):
+        guard(launch)(x)
+    assert starts == [x.device] and guard(launch, cpu=lambda x: x * 2)(x).item() == 2
+
+
+LIKE_WINDOWS = """
+import builtins, ctypes, mmap, os, signal, sys, torch, loguru
+for module, names in [
+    (os, "fork register_at_fork RTLD_LAZY RTLD_NOLOAD fchown fchmod"),
+    (signal, "SIGQUIT SIGHUP SIGKILL SIGPIPE SIGCHLD"),
+    (mmap, "PROT_READ MAP_PRIVATE"),
+]:
+    for name in names.split():
+        vars(module).pop(name, None)
+sys.modules.update(fcntl=None, resource=None)
+def no_library(name, *_):
+    raise FileNotFoundError(name) if name else TypeError()
+ctypes._dlopen, sys.platform = no_library, "win32"
+import fallbackguard, json
+from fallbackguard._cli.main import main
+x = torch.ones(1, 1, 4, 4).to(fallbackguard.testing.device())
+for op in ("avg_pool2d", "max_pool2d"):
+    with fallbackguard.testing.refuse(op), fallbackguard.enabled(decisions="board.json"):
+        print(getattr(torch.nn.functional, op)(x, 2).sum().item())
+with open("report.json", "w") as file:
+    json.dump(fallbackguard.report().to_dict(), file)
+assert main(["report", "report.json"]) == 0
+main(["run", "script.py"])
+"""
+
+
+def test_with_no_posix_torch_s_ops_fall_back_and_run_says_why_it_cannot(tmp_path):
+    done = python("-c", LIKE_WINDOWS, cwd=tmp_path)
+    assert done.stdout.startswith("4.0\n4.0\n") and "max_pool2d" in done.stdout, done.stderr
+    assert done.stderr.splitlines()[-1].startswith("fallbackguard: `run` needs Linux")
+    assert (tmp_path / "board.json").read_text().count("pool2d") == 2
+
+
+@needs("triton")
+@needs_torch(getattr(torch, "compiler", None), "set_stance")  # An older Triton is declined.
+class TestTriton:
+    """Triton's own classes, with a launch that needs 100 bytes of shared memory for each stage."""
+
+    @pytest.fixture
+    def kernel(self):
+        import triton
+        from triton.runtime.errors import OutOfResources
+
+        from fallbackguard._frameworks.triton import _guard_runs
+
+        def run(self, limit, grid, warmup, num_stages=3):
+            self.tried.append(num_stages)
+            if 100 * num_stages > limit:
+                raise OutOfResources(100 * num_stages, limit, "shared memory")
+            return num_stages
+
+        def product(limit):
+            pass
+
+        made = type("Kernel", (triton.JITFunction,), {"run": _guard_runs(run)})(product)
+        made.tried = []
+        return made
+
+    def test_it_gets_the_most_stages_that_fit_and_the_search_is_made_once(self, kernel):
+        with enabled():
+            assert [kernel[1,](limit, num_stages=5) for limit in (250, 250, 900)] == [2, 2, 5]
+        assert kernel.tried == [5, 4, 3, 2, 5, 2, 5]
+        (record,) = fallbackguard.report()
+        assert (record.op, record.route, record.calls) == ("product", "relaunch", 2)
+        assert record.inputs().endswith("with num_stages=2")
+
+    def test_what_never_fits_is_our_error_and_triton_s(self, kernel):
+        from triton.runtime.errors import OutOfResources
+
+        with pytest.raises(FallbackError, match="even with one stage") as caught, enabled():
+            kernel[1,](50)
+        assert isinstance(caught.value, OutOfResources) and caught.value.limit == 50
+        assert [(f.op, f.calls) for f in fallbackguard.report().failures] == [("product", 1)]
+
+    def test_an_autotuner_and_an_unguarded_program_see_the_failure(self, kernel):
+        def _bench():
+            kernel[1,](250)
+
+        for launch, around in ((_bench, enabled()), (lambda: kernel[1,](250), torch.no_grad())):
+            with around, pytest.raises(Exception, match="out of resource") as caught:
+                launch()
+            assert not isinstance(caught.value, FallbackError)
+
+    def test_strict_exclude_and_the_decisions_file(self, kernel, tmp_path):
+        path = tmp_path / "board.json"
+        with pytest.raises(FallbackError, match=r"force=\['product'\]"), enabled(strict=True):
+            kernel[1,](250)
+        with pytest.raises(Exception, match="^out of resource"), enabled(exclude=["product"]):
+            kernel[1,](250)
+        for strict in (False, True):
+            with enabled(decisions=path, strict=strict):
+                assert kernel[1,](250) == 2
+        assert '"triton::product"' in path.read_text() and "torch" not in path.read_text()
+
+    def test_the_user_s_substitute_comes_first_and_a_rerun_launches_nothing(self, kernel, device):
+        x = torch.ones(1).to(device)
+        assert guard(lambda x: kernel[1,](250), gpu=lambda x: 7)(x) == 7
+        with pytest.raises(FallbackError, match="no CPU path.*product"):
+            guard(lambda x: kernel[1,](900), force=True)(x)
+        assert kernel.tried == [3]
