@@ -1,12 +1,13 @@
 """The permanent cure for a kernel that the doctor found failing."""
 
 import re
-import signal
 from typing import Any, Dict
 
 from .._core import rebuilds
 from .._launch import failures
 from .checkup import Finding
+
+_SIGKILL = 9  # Windows has no such name.
 
 
 def lacked_memory(finding: Finding) -> bool:
@@ -16,7 +17,7 @@ def lacked_memory(finding: Finding) -> bool:
     """
     detail: str = finding["detail"]
     if finding["status"] == "crashed":
-        return detail.endswith(f"status {-signal.SIGKILL}") or detail.startswith("no answer")
+        return detail.endswith(f"status {-_SIGKILL}") or detail.startswith("no answer")
     ran_out = re.search("out of memory|ALLOC_FAILED|allocate memory", detail, re.IGNORECASE)
     return bool(ran_out) or failures.classify(detail).kind == "oom"
 

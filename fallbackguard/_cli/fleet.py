@@ -78,7 +78,8 @@ def _complain(text: str) -> None:
 
 def main(paths: List[str]) -> int:
     """Print the reports that can be read. The exit status is 1 if any cannot."""
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # The reader may be `head`.
+    if sys.platform != "win32":
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # The reader may be `head`.
     by_path: Dict[str, Report] = {}
     first_with: Dict[str, str] = {}  # By its report as JSON, each file's path.
     status = 0

@@ -131,6 +131,8 @@ def _start_forecast(given: argparse.Namespace) -> List[str]:
 
 def _run(parser: argparse.ArgumentParser, given: argparse.Namespace, argv: List[str]) -> None:
     """Check the arguments of `run`, and run its command."""
+    if sys.platform != "linux":
+        sys.exit("fallbackguard: `run` needs Linux, so call fallbackguard.enable() in your script.")
     from . import program, run
 
     words = _script_command(argv)

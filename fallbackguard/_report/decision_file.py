@@ -4,7 +4,8 @@ import contextlib
 import json
 import os
 import stat
-from typing import Any, Callable, Dict, Iterable, Iterator, List, Tuple
+import sys
+from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional, Tuple
 
 Entry = Dict[str, Any]  # One decision: a JSON object with `_FIELDS`, and any that the user added.
 
@@ -98,11 +99,14 @@ def read(path: str) -> Dict[str, Any]:
 
 
 @contextlib.contextmanager
-def locked(folder: str) -> Iterator[int]:
-    """Hold a folder's lock for a `with` block, whose value is the folder's descriptor.
+def locked(folder: str) -> Iterator[Optional[int]]:
+    """Hold a folder's lock for a `with` block, whose value is its descriptor. Windows has neither.
 
     A lock on the file would be lost when the file is replaced. A killed process's lock is freed.
     """
+    if sys.platform == "win32":
+        yield None
+        return
     import fcntl
 
     descriptor = os.open(folder, os.O_RDONLY)
@@ -118,6 +122,8 @@ def locked(folder: str) -> Iterator[int]:
 
 def _copy_owner_and_mode(source: str, descriptor: int) -> bool:
     """Give an open file the owner and mode of `source`, and return whether it has that owner."""
+    if sys.platform == "win32":  # A new file there takes its folder's rights.
+        return True
     wanted = os.stat(source)
     with contextlib.suppress(OSError):  # Only root can give a file away.
         os.fchown(descriptor, wanted.st_uid, wanted.st_gid)
@@ -183,6 +189,7 @@ def add(path: str, entries: Iterable[Entry]) -> None:
                     new.append(entry)
             if new or not os.path.exists(target):
                 replace(target, _with_entries(read_bytes(target), new))
-                os.fsync(folder)
+                if folder is not None:
+                    os.fsync(folder)
     except (OSError, ValueError, RecursionError, ImportError) as error:
         raise UnusableFile(f"Cannot write {path}: {error}.") from None
