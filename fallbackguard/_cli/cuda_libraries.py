@@ -8,7 +8,7 @@ import functools
 import struct
 import sys
 from importlib.machinery import ExtensionFileLoader
-from typing import Any, Callable, List, Set, Tuple
+from typing import Any, Callable, List, Tuple
 
 # The end of one of these imports starts the guard instead. They load hundreds of libraries.
 FRAMEWORKS = ("torch", "cupy", "mxnet", "numba.cuda", "triton")
@@ -40,7 +40,7 @@ def watch(found: Callable[[], None]) -> Callable[[], None]:
     import wrapt
 
     patched: List[Tuple[type, str, Any]] = []
-    seen: Set[str] = set()
+    seen = set(_mapped_libraries())
     is_watching = True
 
     def look() -> None:

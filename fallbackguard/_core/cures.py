@@ -10,6 +10,7 @@ WRAP_THE_CALL = (
     "Wrap the call that launched it: fallbackguard.guard(fn, cpu=substitute), where substitute "
     "does the same job on the CPU."
 )
+SEE_THE_LOG = "If the log does not say why, give that kernel fewer threads a block."
 WRAP_UNSEEN_CODE = (
     "Wrap that call: fallbackguard.guard(fn, cpu=substitute). A compiled function or model needs "
     "no substitute, and then runs uncompiled."
@@ -18,7 +19,7 @@ FORCE_THE_FORWARD_OP = (
     "If it is an op's backward kernel, pass force=[that op], and both passes run on the CPU."
 )
 REBUILD_WITH_PTX = 'Or rebuild it with "+PTX" after the architecture in TORCH_CUDA_ARCH_LIST.'
-REBUILD_WITH_NVCC = "Or build it with nvcc's -arch, which keeps the PTX, in place of -gencode."
+REBUILD_WITH_NVCC = "Or give nvcc a flag that keeps the PTX, such as -arch=sm_53 for a Nano."
 GIVE_A_CPU_SUBSTITUTE = "If it has no CPU path, give it one with guard(fn, cpu=substitute)."
 GIVE_A_CPU_SUBSTITUTE_OR_UNFORCE = (
     f"{GIVE_A_CPU_SUBSTITUTE} If it calls a model on the GPU, it cannot be forced."

@@ -33,8 +33,6 @@ class Package(NamedTuple):
 def rebuild(package: Package, capability: int) -> str:
     """Say how to rebuild the package for this GPU, with the PTX that a relaunch needs."""
     name = package.name
-    if name == "mxnet":  # Its build does not read torch's variable.
-        return f"rebuild {name} for sm_{capability}"
     first, mended = _HAS_ARCH_FLAG.get(name, ((), ()))
     if package.is_before(mended) and not package.is_before(first):
         return f"change -arch=sm_35 to -arch=sm_{capability} in its setup.py, and rebuild {name}"

@@ -8,6 +8,7 @@ from typing import Optional
 
 import loguru
 
+from .._compat.optional_torch import has_torch
 from .report_table import printable
 
 _NOT_THE_USER = frozenset(
@@ -35,21 +36,22 @@ def users_line(otherwise: str = "") -> str:
         package = _package(frame.f_globals.get("__name__"))
         if package not in _NOT_THE_USER and not frame.f_code.co_filename.startswith(_GENERATED):
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        if in_a_library is None and package != "fallbackguard":
+        if in_a_library is None and package not in ("fallbackguard", "loguru"):
             in_a_library = frame
         frame = frame.f_back
     if otherwise:
         return otherwise
     if in_a_library is not None:
         return f"{in_a_library.f_code.co_filename}:{in_a_library.f_lineno}"
-    return "the backward pass"  # Autograd's own threads have no Python caller.
+    # Autograd's own threads have no Python caller, and nor have MXNet's or an exit handler.
+    return "the backward pass" if has_torch() else "an unknown line"
 
 
 def _point_at_users_line(record: "loguru.Record") -> None:
     """Make loguru's prefix read "fallbackguard:model.py:5", where it would name this file."""
     file, _, line = users_line().rpartition(":")
     record["name"] = "fallbackguard"
-    record["function"] = printable(os.path.basename(file)) or "backward"
+    record["function"] = printable(os.path.basename(file)) or ("backward" if has_torch() else "")
     record["line"] = int(line) if line.isdigit() else 0
 
 

@@ -65,10 +65,9 @@ def imported(source):
 def make_nvcc():
     import cupy
 
+    target = f"-arch=sm_{cupy.cuda.Device().compute_capability}"
     x, y = cupy.asarray(values()), cupy.zeros(BLOCKS * 1024, "float32")
-    greedy, capped = (
-        ctypes.CDLL(nvcc("-arch=native", *more)) for more in ([], ["-maxrregcount=64"])
-    )
+    greedy, capped = (ctypes.CDLL(nvcc(target, *more)) for more in ([], ["-maxrregcount=64"]))
     places = [ctypes.c_void_p(each.data.ptr) for each in (x, y)]
 
     def launch(variant, rounds):

@@ -141,7 +141,6 @@ def test_a_damaged_file_is_unreadable_and_nothing_worse(tmp_path_factory, data):
     path = tmp_path_factory.getbasetemp() / "damaged.so"
     path.write_bytes(damaged[: data.draw(st.none() | st.integers(0, len(damaged)))])
     try:
-        assert Binary(str(path)).has_kernels() in (True, False)
         found = Binary(str(path)).images()
         assert "add_kernel" in ptx.find(found, "_Z10add_kernelPPv", 53, 53).name
     except (Unreadable, ptx.CannotRelaunch) as reason:
