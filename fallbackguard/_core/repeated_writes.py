@@ -58,7 +58,8 @@ def _watch(op: Op, args: Args, kwargs: Kwargs, with_tensors: bool) -> List[_Watc
             tensor = value
         else:
             continue
-        found.append(_Watched(value, tensor, _values(tensor)))
+        if tensor.numel():  # The first try cannot have written to an empty one.
+            found.append(_Watched(value, tensor, _values(tensor)))
     return found
 
 
@@ -76,6 +77,8 @@ def call_checked(
     written = [(e, now) for e, now in written if copies.contents(now) != copies.contents(e.before)]
     if not written:
         return result
+    if any(now.shape != each.before.shape for each, now in written):
+        raise explain.changed_its_input(op)
 
     # Run it again with other values there. Autograd has recorded the tensors, so they get copies.
     starts = [other_values(each.before) for each, _ in written]

@@ -122,6 +122,9 @@ def only_fills(
     there too. That does not matter if the substitute ignores what was there. To learn that, we run
     it again on other values.
     """
+    changed = [copy for copy in changed if copy.original.numel()]  # An empty one held nothing.
+    if not changed:
+        return True
     memories = [copy.memory for copy in arguments.copies]
     for copy in changed:
         if not is_plain_memory(copy.host) or copy.is_reshaped or memories.count(copy.memory) > 1:

@@ -51,3 +51,10 @@ def test_a_gpu_substitute_that_writes_nothing_is_called_once(device):
 def test_a_random_generator_in_an_argument_counts_as_changed(device, make):
     with pytest.raises(FallbackError, match="force=True"):
         guard(lambda x, settings: refused_kernel())(torch.ones(1).to(device), {"rng": make()})
+
+
+@either_substitute
+def test_a_substitute_may_size_an_empty_output_and_fill_it(device, option):
+    x, out = torch.ones(3).to(device), torch.zeros(0).to(device)
+    substitute = {option: lambda x, out: out.resize_(3).copy_(x * 2)}
+    assert guard(lambda x, out: refused_kernel(), **substitute)(x, out).tolist() == [2, 2, 2]
