@@ -169,7 +169,7 @@ class _EqualToModuleClass(type(GuardedModule)):  # type: ignore[misc]
 def proxy_class(module_class: type) -> Any:
     """Return the subclass of `GuardedModule` for modules of this class."""
     fields = {"_module_class": module_class}
-    return _EqualToModuleClass(module_class.__name__, (GuardedModule,), fields)
+    return _EqualToModuleClass(f"Guarded{module_class.__name__}", (GuardedModule,), fields)
 
 
 hide_from_compiler(GuardedModule.__call__, with_callees=False)

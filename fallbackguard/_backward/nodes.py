@@ -19,7 +19,7 @@ from .._core import cures, explain
 from .._core.blame import counted, take_leftover, vague_failure
 from .._core.facts import is_op_name
 from .._core.last_error import last_error
-from .._core.names import op_of_node
+from .._core.names import forward_ops, op_of_node
 from .._core.state import state
 from .._core.thread import thread
 from .._errors import CannotFallBack, FallbackError
@@ -41,6 +41,7 @@ def _cannot_rescue(failure: Failure, suspects: List[Node]) -> FallbackError:
     names = sorted({op_of_node(type(node).__name__) for node in suspects})
     # A node does not tell whether its op was the in-place one.
     spellings = [op for name in names for op in (name, name + "_")]
+    spellings += [op for name in names for op in forward_ops(name) if op not in spellings]
     ops = list(filter(is_op_name, spellings))
     reason += f", at the step of {' or '.join(names)}, which this torch cannot rescue"
     declined = CannotFallBack(reason, cures.for_old_step(ops, state.ops_seen))

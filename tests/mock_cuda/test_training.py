@@ -77,3 +77,15 @@ def test_a_guard_covers_the_graph_of_its_gradients(first_pass):
     before = sum(record.calls for record in fallbackguard.report())
     (slope * slope).sum().backward()
     assert sum(record.calls for record in fallbackguard.report()) > before
+
+
+@pytest.mark.skipif(has_modes(), reason="torch 2 rescues the backward op by itself")
+@pytest.mark.filterwarnings("ignore")
+def test_the_cure_for_a_hooked_layer_s_step_names_the_op_that_the_program_calls():
+    layer, x = nn.InstanceNorm2d(2).cuda(), torch.rand(2, 2, 4, 4).cuda().requires_grad_()
+    layer.register_backward_hook(lambda *_: None)
+    mock_cuda.refuse("batch_norm_backward")
+    with pytest.raises(fallbackguard.FallbackError, match=r"force=\[.*'instance_norm'"), enabled():
+        layer(x).sum().backward()
+    with enabled(force=["instance_norm"]):
+        layer(x).sum().backward()
