@@ -64,6 +64,18 @@ def has_modes():
     return dispatch.has_modes
 
 
+def open_scopes():
+    from fallbackguard._core.state import state
+
+    return len(state.scopes)
+
+
+def graph_size(outputs):
+    from fallbackguard._compat.autograd import nodes_under
+
+    return len(list(nodes_under([each.grad_fn for each in outputs])))
+
+
 def in_a_rerun():
     """Whether the CPU route is running. Where the CPU plays the GPU, nothing else tells."""
     from fallbackguard._core.thread import thread

@@ -43,8 +43,8 @@ def _launch_in_fewer_stages(launch: Callable[[int], None], key: Hashable, given:
 
 def _guard_runs(native: Function) -> Function:
     @functools.wraps(native)
-    def run(__kernel: Any, *args: Any, **options: Any) -> Any:
-        kernel = __kernel
+    def run(self: Any, *args: Any, **options: Any) -> Any:
+        kernel = self  # No other name is sure to differ from those of the kernel's arguments.
         if thread.rerun is not None:
             jit.require_no_rerun("Triton", kernel.__name__)
         try:

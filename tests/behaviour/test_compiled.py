@@ -7,7 +7,7 @@ from torch import nn
 import fallbackguard
 from fallbackguard import FallbackError, guard
 
-from ..support import Lambda, assert_same, needs_torch, out_of_resources
+from ..support import Lambda, assert_same, needs_torch, open_scopes, out_of_resources
 
 can_switch_compiler = pytest.mark.skipif(
     not hasattr(getattr(torch, "compiler", None), "set_stance"),
@@ -122,12 +122,10 @@ def test_a_forced_substitute_serves_in_compiled_code(form, how):
 @either_way
 @pytest.mark.parametrize("form", ["function", "method", "class", "module", "layer"])
 def test_what_a_guard_wraps_is_compiled_and_runs_in_its_scope(form, how):
-    from fallbackguard._core.state import state
-
     def backend(graph, examples):
         def run(*args):
             if any(word in graph.code for word in ("sin", "linear")):
-                scopes.append(len(state.scopes))
+                scopes.append(open_scopes())
             return graph(*args)
 
         return run

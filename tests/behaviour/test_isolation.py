@@ -14,7 +14,17 @@ from fallbackguard import FallbackError, enabled, guard
 from fallbackguard.testing import refuse
 
 from .. import toy
-from ..support import assert_same, fallen, has_modes, image, needs, needs_torch, new_op, resize
+from ..support import (
+    assert_same,
+    fallen,
+    graph_size,
+    has_modes,
+    image,
+    needs,
+    needs_torch,
+    new_op,
+    resize,
+)
 
 needs_ops = needs_torch(getattr(torch, "library", None), "custom_op")
 
@@ -284,10 +294,8 @@ def test_gradients_of_gradients_pass_through_isolated_ops(device, is_refused):
 
 @pytest.mark.skipif(hasattr(torch, "inference_mode"), reason="this torch stops at the inputs")
 def test_a_step_s_own_pass_cannot_walk_into_the_rest_of_the_graph(device, monkeypatch):
-    from fallbackguard._compat.autograd import nodes_under
-
     def counting(outputs, *args, **kwargs):
-        sizes.append(len(list(nodes_under([each.grad_fn for each in outputs]))))
+        sizes.append(graph_size(outputs))
         return grad(outputs, *args, **kwargs)
 
     grad, sizes, h = torch.autograd.grad, [], image(device, 2, 2, 6, grad=True)

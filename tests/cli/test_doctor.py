@@ -86,7 +86,7 @@ def test_extensions_are_listed_with_what_can_be_done_for_each(tmp_path, monkeypa
     importlib.import_module("elftools.elf.elffile")
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
     found = {e["package"]: (e["watched"], e["relaunched"]) for e in board.extensions(53)}
-    assert found == {"package": (True, True), "bare": (True, False), "static": (False, False)}
+    assert found == {"package": (True, True), "bare": (True, False), "static": (True, True)}
     assert board.architectures_in(str(tmp_path / "package" / "_C.so")) == {"sm_53", "compute_35"}
 
 

@@ -127,7 +127,7 @@ class TestStrict:
 
     def test_a_run_with_no_torch_is_no_pass(self, tmp_path):
         done = python(*FORECAST, "--strict", write(tmp_path / "idle.py", "pass"))
-        assert done.returncode == 3 and "none imported torch" in done.stderr
+        assert done.returncode == 3 and "no Python in reach imported torch" in done.stderr
 
 
 @pytest.mark.slow

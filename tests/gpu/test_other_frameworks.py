@@ -182,3 +182,9 @@ def test_a_library_that_jax_calls(tmp_path):
         "-m", "fallbackguard", "run", script, built, XLA_PYTHON_CLIENT_PREALLOCATE="false"
     )
     assert done.stdout == "1 False\n" and "relaunch" in done.stderr, done.stderr
+
+
+@pytest.mark.parametrize("name", greedy.MAKERS)
+def test_the_user_s_substitute_comes_before_a_relaunch(name):
+    launch = greedy.MAKERS[name]()
+    assert guard(lambda: launch("refused", 9), cpu=lambda: "mine")() == "mine"

@@ -118,8 +118,8 @@ CASES = [
         case(f"attention {n}", "MultiScaleDeformableAttention", lambda n=n: attention(n), 2)
         for n in (32, 64, 30, 71, 1025, 2048)  # Each has a backward kernel of its own.
     ],
-    case("DCNv2", "dcn_v2", lambda: dcn((1, 1)), 4),
-    case("DCNv2, two paddings", "dcn_v2", lambda: dcn((1, 2)), 4),
+    case("DCNv2", "dcn_v2", lambda: dcn((1, 1)), 3),
+    case("DCNv2, two paddings", "dcn_v2", lambda: dcn((1, 2)), 3),
     case("torch_spline_conv", "torch_spline_conv", spline, 6),
     case("torch_cluster", "torch_cluster", cluster, 6),
 ]
@@ -136,7 +136,8 @@ def test_each_kernel_in_turn(make, count, way, monkeypatch, capfd):
         texts = [image.text() for image in images if image.is_ptx]
     kernels = [k for k in kernels_of(run) if any(f".entry {k}(" in text for text in texts)]
     kernels = [k for k in kernels if not k.startswith("_ZN2at")]  # torchvision has copies of these.
-    assert len(kernels) == count, kernels
+    # Only older builds of DCNv2 have a kernel that works out cuBLAS's pointers.
+    assert len([k for k in kernels if "createBatchGemmBuffer" not in k]) == count, kernels
     for kernel in kernels:
         fallbackguard.reset()
         prefer = "gpu" if way == "relaunch" or "gpu" in way else None

@@ -15,11 +15,11 @@ from .rig import careless, needs_rig, refusing, without_ptx
 pytestmark = needs_rig
 
 
-def fill_then_mix(x):
+def fill_then_mix(x, name="mix_or_exit"):
     """Two kernels of careless.cu, on whichever device `x` is."""
     library, rows = ctypes.CDLL(os.path.join(ROOT, "build", "careless.so")), x.clone()
     library.fill_unchecked(ctypes.c_void_p(rows.data_ptr()), 32)
-    library.mix_or_exit(ctypes.c_void_p(rows.data_ptr()), 256, None)
+    getattr(library, name)(ctypes.c_void_p(rows.data_ptr()), 256, None)
     return rows
 
 
@@ -32,7 +32,10 @@ def assert_the_gpu_lives():
 @pytest.mark.parametrize("force", [None, True])
 @pytest.mark.parametrize("where", ["forward", "backward"])
 def test_a_function_with_no_ptx_gives_a_clear_error(where, force):
-    steps = (fill_then_mix, torch.clone) if where == "forward" else (torch.clone, fill_then_mix)
+    def mix(x):  # With no substitute, a library that exits on a refusal does so.
+        return fill_then_mix(x, "mix_or_exit" if force else "mix_and_print")
+
+    steps = (mix, torch.clone) if where == "forward" else (torch.clone, mix)
 
     class Name(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: steps[0](x))

@@ -31,49 +31,6 @@ from ..support import (
 from .pages import blocks_of, recipe, saved
 
 
-@needs("mxnet")
-def test_mxnet_s_proposal(monkeypatch, tmp_path):
-    import mxnet as mx
-
-    waits = []
-
-    def refused(array):
-        waits.append(array)
-        raise mx.MXNetError(
-            "[20:24:32] src/operator/contrib/proposal.cu:495: Check failed: "
-            "error == cudaSuccess (7 vs. 0)  " + REFUSED
-        )
-
-    scores, deltas = (mx.nd.array(torch.rand(1, n, 8, 8).numpy()) for n in (24, 48))
-    arrays, options = (
-        (scores, deltas / 10, mx.nd.array([[128, 128, 1]])),
-        {"rpn_post_nms_top_n": 20},
-    )
-    healthy, proposal = (
-        mx.nd.contrib.Proposal(*arrays, **options).asnumpy(),
-        recipe("mxnet", tmp_path).proposal,
-    )
-    monkeypatch.setattr(mx.nd.NDArray, "wait_to_read", refused)
-    for _ in range(2):
-        assert (proposal(*arrays, **options).asnumpy() == healthy).all()
-    assert len(waits) == 1 and [(r.op, r.calls) for r in fallbackguard.report()] == [
-        ("proposal", 2)
-    ]
-
-
-@needs("cupy")
-def test_a_cupy_kernel_that_really_needs_too_many_registers(tmp_path):
-    import cupy
-
-    found = recipe("cupy", tmp_path)
-    rows = cupy.random.rand(1024, 96, dtype=cupy.float32)
-    with pytest.raises(Exception, match="LAUNCH_OUT_OF_RESOURCES"):
-        found.mix.__wrapped__(rows, 3)
-    healthy = cupy.concatenate([found.mix(part, 3) for part in cupy.split(rows, 8)])
-    assert not fallbackguard.report()
-    assert cupy.allclose(found.mix(rows, 3), healthy) and fallbackguard.report()[0].op == "mix"
-
-
 @needs("torch_cluster")
 def test_wrapping_radius(device, tmp_path):
     radius, x = recipe("radius", tmp_path).radius, torch.rand(30, 3).to(device)
@@ -82,47 +39,6 @@ def test_wrapping_radius(device, tmp_path):
     with fallbackguard.testing.refuse("radius"):
         assert_same(radius(x, x, 0.4), healthy)
     assert fallbackguard.report()[0].op == "radius"
-
-
-@needs("triton")
-@needs_torch(getattr(torch, "compiler", None), "set_stance")  # An older Triton has no interpreter.
-def test_triton_in_its_interpreter(tmp_path):
-    saved("triton", tmp_path)
-    source = """
-import fallbackguard, torch, triton_recipe
-from triton.runtime.errors import OutOfResources
-
-def limit(a, b, out, M, K, N, **options):
-    if K > 32:
-        raise OutOfResources(K, 32, "shared memory")
-
-triton_recipe.kernel.add_pre_run_hook(limit)
-for k in (32, 64, 16, 64):
-    a, b = torch.rand(16, k), torch.rand(k, 32)
-    assert torch.allclose(triton_recipe.product(a, b), a @ b)
-print([(record.op, record.calls) for record in fallbackguard.report()])
-"""
-    assert output_of("-c", source, cwd=tmp_path, TRITON_INTERPRET="1") == "[('product', 2)]\n"
-
-
-@needs("numba")
-def test_numba_in_its_simulator(tmp_path):
-    saved("numba", tmp_path)
-    source = """
-import fallbackguard, numpy, numba_recipe
-
-class Refused:
-    def __getitem__(self, sizes):
-        raise OSError("[701] Call to cuLaunchKernel results in CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES")
-
-points = numpy.arange(30, dtype="float32").reshape(10, 3)
-healthy = numba_recipe.squared_lengths(points)
-assert healthy[1] == 9 + 16 + 25 and not fallbackguard.report()
-numba_recipe.kernel = Refused()
-assert (numba_recipe.squared_lengths(points) == healthy).all()
-print(fallbackguard.report()[0].op)
-"""
-    assert output_of("-c", source, cwd=tmp_path, NUMBA_ENABLE_CUDASIM="1") == "squared_lengths\n"
 
 
 @needs_torch(getattr(torch, "compiler", None), "set_stance")

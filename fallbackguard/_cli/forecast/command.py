@@ -9,7 +9,7 @@ from typing import Iterator, List, Optional, Tuple
 from ..._core.options import Options
 from ..._report.report_table import wrapped
 from .. import waiting
-from ..run_report import NOT_GUARDED, let_go_of_files, write_last
+from ..run_report import let_go_of_files, write_last
 from . import call_notes, table
 from .call_notes import RefusedCall, Seen
 
@@ -34,7 +34,7 @@ def _lines_of(found: List[RefusedCall]) -> Iterator[str]:
 
 def _text(seen: Seen, board: str, status: int) -> Iterator[str]:
     if not seen.has_begun:
-        yield "fallbackguard: there is no forecast, and " + NOT_GUARDED
+        yield "fallbackguard: there is no forecast, since no Python in reach imported torch."
         return
     ops = len({each.op for each in seen.calls})
     count = {0: "no op", 1: "1 op"}.get(ops, f"{ops} ops")

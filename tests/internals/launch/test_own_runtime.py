@@ -1,5 +1,6 @@
 """A library that has a CUDA runtime of its own inside, on the toy driver."""
 
+import _ctypes
 import ctypes
 import shutil
 
@@ -75,21 +76,24 @@ def test_a_first_use_on_the_library_s_own_thread_is_no_silent_garbage(load):
 
 
 @pytest.mark.parametrize("was_used", [False, True])
-def test_a_driver_that_forgets_names_needs_to_be_watched_from_the_start(
-    load, monkeypatch, was_used
+def test_a_driver_that_forgets_names_must_be_watched_from_the_start(
+    monkeypatch, tmp_path, was_used
 ):
     def nameless(handle):
         raise driver.DriverError("the driver has no cuFuncGetName")
 
-    address, function = driver.address, load()
+    address = driver.address
     monkeypatch.setattr(driver, "function_name", nameless)
     monkeypatch.setattr(driver, "address", lambda n: None if n == "cuFuncGetName" else address(n))
+    # A guard of another test's may be alive, and would see a load through CDLL.
+    handle = _ctypes.dlopen(str(shutil.copy(toy.own_runtime(), tmp_path / "libown.so")))
+    launch = ctypes.CFUNCTYPE(None, ctypes.c_long)(_ctypes.dlsym(handle, "ignores"))
     if was_used:
-        value_after(function("fits"))
+        value_after(launch)
         with enabled(), pytest.raises(FallbackError, match="forgets its name"):
-            value_after(function("ignores"))
+            value_after(launch)
     else:
-        assert enabled()(value_after)(function("ignores")) == 2
+        assert enabled()(value_after)(launch) == 2
 
 
 def test_the_library_s_other_lookups_are_left_alone(tmp_path):
