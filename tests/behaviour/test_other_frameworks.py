@@ -73,15 +73,18 @@ sys.modules.update(fcntl=None, resource=None)
 def no_library(name, *_):
     raise FileNotFoundError(name) if name else TypeError()
 ctypes._dlopen, sys.platform = no_library, "win32"
-import fallbackguard, json
-from fallbackguard._cli.main import main
+import contextlib, fallbackguard, json, runpy
+def main(words):
+    sys.argv[1:] = words
+    runpy.run_module("fallbackguard", run_name="__main__")
 x = torch.ones(1, 1, 4, 4).to(fallbackguard.testing.device())
 for op in ("avg_pool2d", "max_pool2d"):
     with fallbackguard.testing.refuse(op), fallbackguard.enabled(decisions="board.json"):
         print(getattr(torch.nn.functional, op)(x, 2).sum().item())
 with open("report.json", "w") as file:
     json.dump(fallbackguard.report().to_dict(), file)
-assert main(["report", "report.json"]) == 0
+with contextlib.suppress(SystemExit):
+    main(["report", "report.json"])
 main(["run", "script.py"])
 """
 

@@ -76,9 +76,7 @@ def test_a_first_use_on_the_library_s_own_thread_is_no_silent_garbage(load):
 
 
 @pytest.mark.parametrize("was_used", [False, True])
-def test_a_driver_that_forgets_names_must_be_watched_from_the_start(
-    monkeypatch, tmp_path, was_used
-):
+def test_a_driver_that_forgets_names_is_watched_from_the_start(monkeypatch, tmp_path, was_used):
     def nameless(handle):
         raise driver.DriverError("the driver has no cuFuncGetName")
 
