@@ -69,6 +69,7 @@ def _count(
 
     def first_record() -> Record:
         kernel = refused.describe()
+        cure = permanent_cures.cure(op, failure._replace(kernel=kernel), key.device)
         return Record.first(
             op=name,
             route="relaunch",
@@ -79,7 +80,7 @@ def _count(
             kernel=kernel.name,
             library=kernel.library,
             registers=kernel.registers,
-            cure=permanent_cures.cure(op, failure._replace(kernel=kernel), key.device),
+            cure=f"launch it with {', '.join(how.options)}" if how.options else cure,
             **how._asdict(),
         )
 

@@ -66,9 +66,6 @@ class OwnRuntime(Extension):
         code: int = _Launcher(driver.address(_LAUNCHERS[launcher]) or 0)(*words)
         return code
 
-    def may_exit(self) -> bool:
-        return False  # Its runtime must be told the truth anyway.
-
     def error_text(self, code: int) -> str:
         text = "too many resources requested for launch" if code in REFUSED else f"code {code}"
         with contextlib.suppress(driver.DriverError):

@@ -40,7 +40,8 @@ class TestTriton:
         assert kernel.tried == [5, 4, 3, 2, 5, 2, 5]
         (record,) = fallbackguard.report()
         assert (record.op, record.route, record.calls) == ("product", "relaunch", 2)
-        assert record.inputs().endswith("with num_stages=2")
+        assert record.inputs().endswith("with num_stages=2") and "num_stages=2" in record.cure
+        assert record.where.startswith(__file__)
 
     def test_what_never_fits_is_our_error_and_triton_s(self, kernel):
         from triton.runtime.errors import OutOfResources
