@@ -25,6 +25,8 @@ _CHAINING = frozenset(
 class Rebuilder:
     """Guards another target with the same options, as a copy or a pickle of a guard needs."""
 
+    is_forced = False
+
     def __call__(self, target: Any) -> Any:
         raise NotImplementedError
 
@@ -97,6 +99,11 @@ class Guarded(_Copyable, wrapt.FunctionWrapper):  # type: ignore[type-arg]
         inner = self.__wrapped__
         binds = hasattr(type(inner), "__get__") and not inspect.ismethod(inner)
         return super().__get__(instance, owner) if binds else self
+
+    def __prepare_scriptable__(self) -> Any:
+        if self._self_recipe.is_forced:
+            raise TypeError("a script would drop a guard's force=True: script its substitute")
+        return self.__wrapped__
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         try:  # Used as a decorator, the guard has taken the function's name.

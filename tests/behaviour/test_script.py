@@ -207,3 +207,11 @@ def test_a_script_may_first_run_inside_a_backward_pass(how):
     with enabled():
         for _ in range(4):
             assert_same(torch.autograd.grad(Own.apply(x).sum(), x), [slope(ones, ones)])
+
+
+@pytest.mark.skipif(not hasattr(torch, "compile"), reason="old torch does not ask a function")
+def test_a_forced_function_cannot_be_scripted_and_any_other_can():
+    with pytest.raises(TypeError, match="force=True"):
+        torch.jit.script(guard(slope, gpu=torch.add, force=True))
+    x = torch.ones(2)
+    assert_same(torch.jit.script(guard(slope))(x, x), slope(x, x))
