@@ -13,7 +13,8 @@ from .report_table import printable
 
 _NOT_THE_USER = frozenset(
     "fallbackguard wrapt torch torchvision torch_cluster torch_scatter torch_sparse "
-    "torch_geometric pyg_lib cupy numba triton jax contextlib threading concurrent asyncio runpy loguru "
+    "torch_geometric pyg_lib cupy numba triton jax "
+    "contextlib threading concurrent asyncio runpy loguru "
     "importlib _frozen_importlib _frozen_importlib_external".split()
 )
 _GENERATED = "<eval_with_key>"  # How the file names of torch.fx's code begin.
