@@ -95,11 +95,6 @@ class Guarded(_Copyable, wrapt.FunctionWrapper):  # type: ignore[type-arg]
         super().__init__(fn, pausing_compiler(call))
         self._self_recipe = recipe
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        inner = self.__wrapped__
-        binds = hasattr(type(inner), "__get__") and not inspect.ismethod(inner)
-        return super().__get__(instance, owner) if binds else self
-
     def __prepare_scriptable__(self) -> Any:
         if self._self_recipe.is_forced:
             raise TypeError("a script would drop a guard's force=True: script its substitute")
@@ -113,6 +108,19 @@ class Guarded(_Copyable, wrapt.FunctionWrapper):  # type: ignore[type-arg]
         except (AttributeError, KeyError):
             pass
         return self._self_recipe.reduce(self.__wrapped__)
+
+
+class _NeverBound(Guarded):
+    """A guard of what Python does not bind to an instance, such as a builtin or a bound method."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self
+
+
+def guarded_function(fn: Any, recipe: Rebuilder, call: Callable[..., Any]) -> Guarded:
+    """Return the proxy for a function. torch.compile cannot trace wrapt's `__get__` from ours."""
+    binds = hasattr(type(fn), "__get__") and not inspect.ismethod(fn)
+    return (Guarded if binds else _NeverBound)(fn, recipe, call)
 
 
 class GuardedModule(_Copyable, wrapt.ObjectProxy):  # type: ignore[type-arg]

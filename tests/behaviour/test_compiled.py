@@ -120,7 +120,7 @@ def test_a_forced_substitute_serves_in_compiled_code(form, how):
 
 @can_switch_compiler
 @either_way
-@pytest.mark.parametrize("form", ["function", "method", "class", "module", "layer"])
+@pytest.mark.parametrize("form", ["function", "method", "looked up", "class", "module", "layer"])
 def test_what_a_guard_wraps_is_compiled_and_runs_in_its_scope(form, how):
     def backend(graph, examples):
         def run(*args):
@@ -130,7 +130,9 @@ def test_what_a_guard_wraps_is_compiled_and_runs_in_its_scope(form, how):
 
         return run
 
+    holder = type("Holder", (), {"method": guard(lambda self, x: x.sin())})()
     others = {"class": guard(type("Own", (Scale,), {}))(), "module": guard(Scale())}
+    others["looked up"] = lambda x: holder.method(x)
     fn, scopes, x = (
         dict(guarded_forms(), layer=guard(nn.Linear(2, 2)), **others)[form],
         [],
