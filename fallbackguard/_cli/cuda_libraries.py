@@ -55,7 +55,7 @@ def watch(found: Callable[[], None]) -> Callable[[], None]:
         @functools.wraps(native)
         def load(*args: Any, **kwargs: Any) -> None:
             native(*args, **kwargs)
-            if is_watching and sys.modules.keys().isdisjoint(FRAMEWORKS):
+            if is_watching and not any(map(sys.modules.get, FRAMEWORKS)):
                 look()
 
         if is_watching:

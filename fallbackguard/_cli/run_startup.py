@@ -86,7 +86,7 @@ def start(had: Set[str]) -> None:
         nonlocal is_guarded
         is_torch = getattr(module, "__name__", "") == "torch"
         # While torch is being imported, it may load a library or another framework.
-        if is_guarded or ("torch" in sys.modules and not is_torch):
+        if is_guarded or (sys.modules.get("torch") and not is_torch):
             return
         is_guarded = True
         stop_watching()

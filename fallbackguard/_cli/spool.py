@@ -100,7 +100,7 @@ def follow(folder: str) -> None:
         writer.origin(origin_of([], is_guarded=True))
         when_cuda_starts(lambda: writer.origin({"gpu": running_gpu(), "versions": {}}))
 
-    if "torch" not in sys.modules:
+    if not sys.modules.get("torch"):
         writer.origin(origin_of([], is_guarded=True))
     wrapt.register_post_import_hook(note_torch, "torch")
     state.ledger.on_call += [writer.call, note_new_package]

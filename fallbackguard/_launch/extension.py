@@ -2,8 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
-import importlib.util
 import os
 import re
 import sys
@@ -53,20 +51,11 @@ _LOW_HALF = 0xFFFFFFFF  # Of a 64-bit word.
 _P = ctypes.c_void_p
 
 
-@functools.lru_cache(maxsize=None)
-def _torch_folder() -> Optional[str]:
-    """Return torch's folder, if torch is installed, without importing it."""
-    if "torch" in sys.modules and not getattr(sys.modules["torch"], "__spec__", None):
-        return None  # The program has blocked or faked it.
-    spec = importlib.util.find_spec("torch")
-    if spec is None or spec.origin is None:
-        return None
-    return os.path.realpath(os.path.dirname(spec.origin))
-
-
 def _is_in_torch(path: str) -> bool:
-    folder = _torch_folder()
-    return folder is not None and os.path.realpath(path).startswith(folder + os.sep)
+    file = getattr(sys.modules.get("torch"), "__file__", None)
+    if file is None:
+        return False
+    return os.path.realpath(path).startswith(os.path.realpath(os.path.dirname(file)) + os.sep)
 
 
 def framework_of(path: str) -> str:

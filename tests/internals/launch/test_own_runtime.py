@@ -102,18 +102,23 @@ def test_the_library_s_other_lookups_are_left_alone(tmp_path):
 
 WITH_NO_TORCH = """
 import ctypes, sys
+if sys.argv[3] == "blocked":
+    sys.modules["torch"] = None
 from fallbackguard._launch import driver
 driver._library = lambda: toy
 toy = ctypes.CDLL(sys.argv[2])
 toy.cuLaunchKernel.argtypes = [ctypes.c_void_p] + [ctypes.c_uint] * 7 + [ctypes.c_void_p] * 3
 place = ctypes.c_float(1)
 ctypes.CDLL(sys.argv[1]).ignores(ctypes.byref(place))
-print(place.value, "torch" in sys.modules)
+print(place.value, bool(sys.modules.get("torch")))
 """
 
 
-def test_run_guards_a_program_that_has_no_framework(tmp_path):
+@pytest.mark.parametrize("torch", ["unused", "blocked"])
+def test_run_guards_a_program_that_has_no_framework(tmp_path, torch):
     script = write(tmp_path / "plain.py", WITH_NO_TORCH)
-    done = python("-m", "fallbackguard", "run", script, toy.own_runtime(), toy.runtime_path())
+    done = python(
+        "-m", "fallbackguard", "run", script, toy.own_runtime(), toy.runtime_path(), torch
+    )
     assert done.stdout == "2.0 False\n", done.stderr
     assert "add_kernel" in done.stderr and "relaunch" in done.stderr
