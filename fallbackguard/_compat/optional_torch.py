@@ -42,7 +42,8 @@ def came_through_compiled_code(error: BaseException) -> bool:
     """Whether the exception came from what `torch.compile` or `resuming_compiler` returned."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     return any(
-        frame.f_globals.get("__name__") in (EVAL_FRAME, f"{__package__}.compiler")
+        frame.f_globals.get("__name__") == EVAL_FRAME
+        or frame.f_code.co_name == "call_with_compiler"
         for frame in frames
     )
 

@@ -17,7 +17,7 @@ import fallbackguard
 from fallbackguard import FallbackError, guard
 from fallbackguard.testing import refuse
 
-from ..support import RESIZE, assert_same, fallen, image, refused_kernel, resize
+from ..support import RESIZE, Lambda, assert_same, fallen, image, refused_kernel, resize
 
 
 def double(x, label=""):
@@ -240,3 +240,9 @@ def test_an_except_clause_does_not_hide_a_refusal_from_the_substitute(device, op
     with refuse(RESIZE) as refused:
         assert_same([fn(x), fn(x)], [x + 1, x + 1])
     assert fallen() == {"mine"} and refused.count == 1 and not fallbackguard.report().failures
+
+
+def test_a_refusal_out_of_an_inner_guarded_model_is_not_taken_for_compiled_code(device):
+    inner, x = guard(Lambda(lambda: refused_kernel())), torch.ones(2).to(device)
+    assert_same(guard(lambda x: inner() or x * 2)(x), x * 2)
+    assert [record.route for record in fallbackguard.report()] == ["cpu"]
