@@ -46,7 +46,9 @@ def _torch_gpu(device: str) -> str:
 def environment(qualified: str, device: str) -> Dict[str, str]:
     """Return the "environment" of a decision about this op. The dict is shared: don't change it."""
     package = package_of(qualified)
-    if has_torch() and package not in FRAMEWORKS:
+    # A guarded function, which has "@" in its name, may come from any package.
+    is_frameworks_kernel = package in FRAMEWORKS and "@" not in qualified
+    if has_torch() and not is_frameworks_kernel:
         found = {"gpu": _torch_gpu(device), **_torch_versions()}
     else:
         found = {"gpu": driver.gpu_name(int(device.partition(":")[2] or 0)) or "unknown"}

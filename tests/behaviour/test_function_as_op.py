@@ -246,3 +246,13 @@ def test_a_refusal_out_of_an_inner_guarded_model_is_not_taken_for_compiled_code(
     inner, x = guard(Lambda(lambda: refused_kernel())), torch.ones(2).to(device)
     assert_same(guard(lambda x: inner() or x * 2)(x), x * 2)
     assert [record.route for record in fallbackguard.report()] == ["cpu"]
+
+
+def test_the_entry_for_a_guarded_function_of_another_framework_s_names_torch(device, tmp_path):
+    def proposal(x):
+        refused_kernel()
+
+    proposal.__module__, path = "mxnet.ndarray.contrib", tmp_path / "board.json"
+    guard(proposal, cpu=lambda x: x, decisions=path)(torch.ones(2).to(device))
+    (entry,) = json.loads(path.read_text())["decisions"]
+    assert entry["environment"]["torch"] == torch.__version__  # As 0.3.0 wrote and matches it.
