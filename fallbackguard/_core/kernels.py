@@ -21,6 +21,7 @@ class RefusedKernel(NamedTuple):
 
     name: str
     package: str
+    library: str
     device: int
     describe: Callable[[], Kernel]  # This asks CUDA, so it is called only for a message.
 
@@ -84,7 +85,7 @@ def _count(
             **how._asdict(),
         )
 
-    row = Row(key.op, key.device, key.dtype, key.options, name, "relaunch", how)
+    row = Row(key.op, key.device, key.dtype, key.options, name, "relaunch", (refused.library, how))
     where = state.users_line("MXNet's engine" if refused.package == "mxnet" else "")
     state.ledger.count(row, first_record, Site(where, (), 1, 0.0, seconds, 0, _running_layer()))
     thread.rescues += 1

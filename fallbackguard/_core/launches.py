@@ -73,7 +73,9 @@ def _on_failure(failed: FailedLaunch) -> int:
         _count_unasked(failed, failures.classify(said))
         return failed.code
     if failure.kind == LAUNCH and failed.can_be_repeated and not blame.has_users_substitute(op):
-        kernel = RefusedKernel(launch.name, extension.package, extension.device(), launch.kernel)
+        kernel = RefusedKernel(
+            launch.name, extension.package, extension.path, extension.device(), launch.kernel
+        )
         why_not = _why_not_possible(launch, kernel, options)
         if not why_not and (may_relaunch(op, options) or _is_allowed_by_name(kernel, options)):
             try:

@@ -63,7 +63,9 @@ def relaunch(
     error: Exception, failure: Failure, kernel: Kernel, launch: Callable[[], Relaunched]
 ) -> None:
     """Call `launch` in place of the launch that has raised `error`, or raise for that."""
-    refused = RefusedKernel(kernel.name, kernel.package, driver.device_or_first(), lambda: kernel)
+    refused = RefusedKernel(
+        kernel.name, kernel.package, kernel.library, driver.device_or_first(), lambda: kernel
+    )
     options = state.options()
     if blame.is_excluded([*refused.names(), kernel.package], options):
         failures.attach(error, Note(kernel.name, failure, is_open=False))

@@ -25,7 +25,7 @@ class Row(NamedTuple):
     options: FrozenSet[str]
     name: str  # What the report calls the op.
     route: str
-    detail: Hashable  # The kind of failure or, for a relaunch, the block or the cap.
+    detail: Hashable  # The kind of failure or, for a relaunch, the library and how.
 
 
 class Counts:
