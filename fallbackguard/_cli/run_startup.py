@@ -13,6 +13,7 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Optional, Set
 
+from .._compat.optional_torch import has_torch
 from . import cuda_libraries, own_script, processes, shadows, spool
 from .run_report import finish
 from .run_settings import VARIABLE, Run, this_python
@@ -86,7 +87,7 @@ def start(had: Set[str]) -> None:
         nonlocal is_guarded
         is_torch = getattr(module, "__name__", "") == "torch"
         # While torch is being imported, it may load a library or another framework.
-        if is_guarded or (sys.modules.get("torch") and not is_torch):
+        if is_guarded or (has_torch() and not is_torch):
             return
         is_guarded = True
         stop_watching()

@@ -3,10 +3,10 @@
 import contextlib
 import json
 import os
-import sys
 import time
 from typing import Any, Dict, Hashable, Iterator, Mapping, Set, Tuple
 
+from .._compat.optional_torch import has_torch
 from .._report.record import Record, Site, Tally, Unrescued
 from .._report.report import Origin, Report, origin_here
 
@@ -100,7 +100,7 @@ def follow(folder: str) -> None:
         writer.origin(origin_of([], is_guarded=True))
         when_cuda_starts(lambda: writer.origin({"gpu": running_gpu(), "versions": {}}))
 
-    if not sys.modules.get("torch"):
+    if not has_torch():
         writer.origin(origin_of([], is_guarded=True))
     wrapt.register_post_import_hook(note_torch, "torch")
     state.ledger.on_call += [writer.call, note_new_package]

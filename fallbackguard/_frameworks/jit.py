@@ -2,11 +2,11 @@
 
 from typing import Any, Callable, Dict, Hashable, Optional, Sequence, Tuple, TypeVar, Union
 
-from .._core import blame, cures, explain, kernels
+from .._core import blame, explain, kernels
 from .._core.kernels import RefusedKernel
 from .._core.state import state
 from .._core.thread import PROBE, thread
-from .._errors import CannotFallBack, FallbackError, in_one_line
+from .._errors import FallbackError, in_one_line
 from .._launch import driver, failures
 from .._launch.failures import LAUNCH, Failure, Kernel, Note
 from .._launch.ptx import CannotRelaunch
@@ -82,9 +82,9 @@ def relaunch(
     try:
         kernels.relaunch(refused, failure, options, launch_or_decline)
     except CannotRelaunch as reason:
-        text = f"its launch was refused, and cannot be made again: {reason}"
+        declined = explain.not_relaunched(failure._replace(not_relaunched=str(reason)))
         failure = failure._replace(text=f"{failure.text.rstrip('.')}, for {kernel}", kernel=kernel)
-        ours = explain.error_for(kernel.name, failure, [CannotFallBack(text, cures.WRAP_THE_CALL)])
+        ours = explain.error_for(kernel.name, failure, [declined])
         raise blame.counted(_as_both(ours, error)) from error
 
 

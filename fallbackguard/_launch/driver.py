@@ -71,6 +71,13 @@ def _get_handle(name: str, *args: object) -> int:
     return result.value or 0
 
 
+def _get_name(name: str, handle: int) -> str:
+    """Call a function that writes a handle's name through its first argument, and return that."""
+    result = ctypes.c_char_p()
+    _call(name, ctypes.byref(result), _P(handle))
+    return (result.value or b"").decode()
+
+
 def handle() -> int:
     """Return the driver's handle from dlopen. This loads the driver, and does not start it."""
     try:
@@ -128,16 +135,12 @@ def register_limit() -> int:
 
 def kernel_name(handle: int) -> str:
     """Return the mangled name of the kernel that a `CUkernel` handle stands for."""
-    name = ctypes.c_char_p()
-    _call("cuKernelGetName", ctypes.byref(name), _P(handle))
-    return (name.value or b"").decode()
+    return _get_name("cuKernelGetName", handle)
 
 
 def function_name(handle: int) -> str:
     """Return the mangled name of a `CUfunction`. Drivers before CUDA 12.3 cannot."""
-    name = ctypes.c_char_p()
-    _call("cuFuncGetName", ctypes.byref(name), _P(handle))
-    return (name.value or b"").decode()
+    return _get_name("cuFuncGetName", handle)
 
 
 def function_of(kernel: int) -> int:
