@@ -20,7 +20,7 @@ from .._substitutes import CPU_SUBSTITUTES
 from . import blame, cures, explain, fork_check, on_gpu, records, repeated_writes, strict
 from .blame import Refused
 from .calls import Call, Outcome
-from .ops import COMPILED_MODULE, EXTENSION, FUNCTION, PYBIND11, Args, Function, Kwargs, Op
+from .ops import COMPILED_MODULE, EXTENSION, FUNCTION, PYBIND11, Function, Op
 from .options import Options
 from .replay import Replay
 from .snapshot import Snapshot
@@ -165,12 +165,8 @@ def _checked(rescue: Rescue, substitute: Function, with_tensors: bool = False) -
     """Wrap the user's substitute, to decline if it repeats a write that the first try has made."""
     if not isinstance(rescue.first_try, Snapshot):
         return substitute
-
-    def run(args: Args, kwargs: Kwargs) -> Any:
-        return substitute(*args, **kwargs)
-
-    op = rescue.call.op
-    return lambda *args, **kwargs: repeated_writes.call_checked(op, run, args, kwargs, with_tensors)
+    check = functools.partial(repeated_writes.call_checked, rescue.call.op, substitute)
+    return lambda *args, **kwargs: check(args, kwargs, with_tensors)
 
 
 def _interpreted(rescue: Rescue) -> Outcome:

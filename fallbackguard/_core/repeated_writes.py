@@ -4,7 +4,7 @@ A Triton, CuPy or Numba kernel changes an array with no version counter to show 
 what the substitute writes. If it only fills an output, an earlier write there does no harm.
 """
 
-from typing import Any, Callable, List, NamedTuple
+from typing import Any, List, NamedTuple
 
 import torch
 
@@ -13,7 +13,7 @@ from .._compat.tensors import is_plain_memory, memory_of
 from .._cpu import copies
 from .._cpu.function_arguments import agree, ignores_start, other_values
 from . import containers, explain
-from .ops import Args, Kwargs, Op
+from .ops import Args, Function, Kwargs, Op
 from .thread import HOST, thread
 
 
@@ -25,7 +25,7 @@ class _Watched(NamedTuple):
     before: torch.Tensor
 
 
-def is_gpu_array(value: object) -> bool:
+def _is_gpu_array(value: object) -> bool:
     """Return whether the value is an array of another framework's, such as CuPy or Numba."""
     has_interface = hasattr(type(value), "__cuda_array_interface__")
     return has_interface and not isinstance(value, torch.Tensor)
@@ -48,7 +48,7 @@ def _put(tensor: torch.Tensor, values: torch.Tensor) -> None:
 def _watch(op: Op, args: Args, kwargs: Kwargs, with_tensors: bool) -> List[_Watched]:
     found = []
     for value, _ in containers.walk((args, kwargs, op.bound)):
-        if is_gpu_array(value):
+        if _is_gpu_array(value):
             try:
                 tensor = torch.as_tensor(value, device="cuda")
             except (TypeError, ValueError, RuntimeError):  # torch has no such dtype or strides.
@@ -64,14 +64,14 @@ def _watch(op: Op, args: Args, kwargs: Kwargs, with_tensors: bool) -> List[_Watc
 
 
 def call_checked(
-    op: Op, run: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs, with_tensors: bool
+    op: Op, substitute: Function, args: Args, kwargs: Kwargs, with_tensors: bool
 ) -> Any:
-    """Return `run(args, kwargs)`, or raise `CannotFallBack` if it changes an array that it reads.
+    """Call the substitute, and raise `CannotFallBack` if it changes an array that it reads.
 
     torch's tensors are watched only `with_tensors`, since a CPU rerun has its own copies of them.
     """
     watched = _watch(op, args, kwargs, with_tensors)
-    result = run(args, kwargs)
+    result = substitute(*args, **kwargs)
     _wait_for(watched)
     written = [(each, _values(each.tensor)) for each in watched]
     written = [(e, now) for e, now in written if copies.contents(now) != copies.contents(e.before)]
@@ -96,8 +96,9 @@ def call_checked(
     )
     if only_fills:
         _wait_for(watched)
+        args, kwargs = containers.replaced((args, kwargs), replacements)
         with torch.no_grad():
-            again = run(*containers.replaced((args, kwargs), replacements))
+            again = substitute(*args, **kwargs)
         _wait_for(watched)
         only_fills = agree(result, again, [each.tensor for each, _ in written] + others) and all(
             ignores_start(each.before, first, start, _values(other))

@@ -30,7 +30,7 @@ def _ptx_of(state: Dict[str, Any]) -> str:
     return text if isinstance(text, str) else str(text, "latin-1")
 
 
-def _capped(kernel: Any, state: Dict[str, Any], cap: int) -> Any:
+def _capped(state: Dict[str, Any], cap: int) -> Any:
     """Compile a copy of the kernel, which is in a module of its own."""
     if state["code"] is None:
         raise CannotRelaunch(f"it was loaded from {state['file_path']}, and has no source")
@@ -56,9 +56,7 @@ def _guard_calls(native: Function) -> Function:
 
             def launch() -> Relaunched:
                 cap = register_cap(threads)
-                copy = jit.remembered(
-                    _copies, (*state.values(), cap), lambda: _capped(kernel, state, cap)
-                )
+                copy = jit.remembered(_copies, (*state.values(), cap), lambda: _capped(state, cap))
                 for name in _SETTINGS:
                     if getattr(copy, name) != getattr(kernel, name):
                         setattr(copy, name, getattr(kernel, name))

@@ -139,9 +139,7 @@ class Listener:
         if failed.is_on_own_thread:
             pending.add(NOBODY, error)
             return code
-        if (
-            extension.is_framework
-        ):  # torch raises by itself, but not for a launch that was never made.
+        if extension.is_framework:  # It raises by itself, but not for a launch that was never made.
             error.is_blocking = failed.is_predicted
             pending.add(threading.get_ident(), error)
             return OK if failed.is_predicted else code
